@@ -1,0 +1,5 @@
+# The rows of your own table: add --data.path FILE.
+task: points
+name: points
+model:
+  vocabulary_size: 5

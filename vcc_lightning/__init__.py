@@ -1,0 +1,37 @@
+"""Cooperative communication between a teacher and a learner.
+
+The names in `__all__` are the public interface. Each is imported on first use, so that importing the
+package loads neither torch nor Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
+    from vcc_lightning.marginals import GaussianMixture, Marginal
+    from vcc_lightning.runs.api import fit, load
+
+__version__ = "0.1.0"
+__all__ = ["GaussianLearner", "GaussianMixture", "Learner", "MLPTeacher", "Marginal", "Teacher", "fit", "load"]
+
+_HOMES = {
+    "GaussianLearner": "agents",
+    "Learner": "agents",
+    "MLPTeacher": "agents",
+    "Teacher": "agents",
+    "GaussianMixture": "marginals",
+    "Marginal": "marginals",
+    "fit": "runs.api",
+    "load": "runs.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

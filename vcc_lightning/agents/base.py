@@ -1,0 +1,35 @@
+"""The interface that every teacher and learner follows."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution
+
+DEFAULT_VARIANCE_FLOOR = 1e-6
+
+
+class Agent(nn.Module, ABC):
+    """A conditional distribution."""
+
+    @abstractmethod
+    def forward(self, context: Tensor) -> Distribution:
+        """One distribution for each of the contexts in the first dimension."""
+
+
+class Teacher(Agent):
+    """q(d|h). A run builds it as `cls(dimension, vocabulary_size, **init_args)`."""
+
+    @abstractmethod
+    def forward(self, context: Tensor) -> Categorical:
+        """Hypotheses [N, D] in, N distributions over the K data out."""
+
+
+class Learner(Agent):
+    """p(h|d). A run builds it as `cls(vocabulary_size, dimension, covariance, **init_args)`."""
+
+    # The Gaussians that start a learner, and those that it is compared with, keep this much variance.
+    variance_floor: float = DEFAULT_VARIANCE_FLOOR
+
+    @abstractmethod
+    def forward(self, context: Tensor) -> Distribution:
+        """Indices of data [B] in, B distributions with event shape [D] out."""

@@ -1,0 +1,87 @@
+"""The paper's learner, with a choice of covariance."""
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
+
+from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Learner
+from vcc_lightning.agents.networks import perceptron, tell_apart
+from vcc_lightning.errors import require_positive
+from vcc_lightning.exact.gaussians import Covariance, Gaussians, has_correlations
+
+
+class GaussianLearner(Learner):
+    """A network that maps a one-hot datum to a Gaussian's mean and log-variances.
+
+    Args:
+        depth: The number of linear layers.
+        width: The number of units in each hidden layer.
+        variance_floor: Added to every variance, as a share of the hypotheses' own variance. It keeps a
+            datum from shrinking onto a few repeated points.
+    """
+
+    identity: Tensor
+    below_diagonal: Tensor
+
+    def __init__(
+        self,
+        vocabulary_size: int,
+        dimension: int,
+        covariance: Covariance,
+        depth: int = 3,
+        width: int = 256,
+        variance_floor: float = DEFAULT_VARIANCE_FLOOR,
+    ) -> None:
+        super().__init__()
+        require_positive("the learner's variance_floor", variance_floor)
+        self.dimension, self.covariance, self.variance_floor = dimension, covariance, variance_floor
+        self.register_buffer("identity", torch.eye(vocabulary_size), persistent=False)
+        # A covariance matrix is U diag(variances) Uᵀ, where U has ones on its diagonal and these below.
+        rows = dimension if has_correlations(covariance) else 0
+        self.register_buffer("below_diagonal", torch.tril_indices(rows, rows, -1), persistent=False)
+        self.variance_count = 1 if covariance == "spherical" else dimension
+        spread_size = self.variance_count + self.below_diagonal.shape[1]
+        self.tied_spread = nn.Parameter(torch.zeros(spread_size)) if covariance == "tied" else None
+        outputs = dimension if covariance == "tied" else dimension + spread_size
+        self.network = perceptron(vocabulary_size, outputs, depth=depth, width=width, owner="learner")
+
+    def forward(self, context: Tensor) -> Distribution:
+        mean, spread = self.network(self.identity[context]).tensor_split([self.dimension], -1)
+        if self.tied_spread is not None:
+            spread = self.tied_spread.expand(len(mean), -1)
+        log_variance, shear = spread.tensor_split([self.variance_count], -1)
+        deviation = (log_variance.exp() + self.variance_floor).sqrt().expand_as(mean)
+        if not has_correlations(self.covariance):
+            return Independent(Normal(mean, deviation, validate_args=False), 1, validate_args=False)
+        unit = torch.diag_embed(torch.ones_like(mean))
+        unit[:, self.below_diagonal[0], self.below_diagonal[1]] = shear
+        return MultivariateNormal(mean, scale_tril=unit * deviation.unsqueeze(-2), validate_args=False)
+
+    @torch.no_grad()
+    def assign(self, gaussians: Gaussians) -> bool:
+        """Fit the output layer to K Gaussians by least squares, and say whether it holds them exactly."""
+        *hidden, last = self.network
+        assert isinstance(last, nn.Linear)
+        spread = self._spread_outputs(gaussians)
+        if self.tied_spread is not None:
+            self.tied_spread.copy_(spread[0])
+        wanted = gaussians.mean if self.tied_spread is not None else torch.cat([gaussians.mean, spread], -1)
+
+        features = tell_apart(hidden, self.identity).cpu().double()
+        features = torch.cat([features, torch.ones_like(features[:, :1])], -1)
+        # Directions weaker than this would need weights so large that the first step undid the fit.
+        weights = torch.linalg.pinv(features, rtol=1e-3) @ wanted
+        last.weight.copy_(weights[:-1].T)
+        last.bias.copy_(weights[-1])
+        return torch.allclose(features @ weights, wanted, atol=1e-6)
+
+    def _spread_outputs(self, gaussians: Gaussians) -> Tensor:
+        if gaussians.correlated:
+            factor = torch.linalg.cholesky(gaussians.spread)
+            deviation = factor.diagonal(dim1=-2, dim2=-1)
+            rows, columns = self.below_diagonal.cpu()
+            variance, shear = deviation.square(), (factor / deviation.unsqueeze(-2))[:, rows, columns]
+        else:
+            variance, shear = gaussians.spread[:, : self.variance_count], gaussians.spread[:, :0]
+        above_floor = (variance - self.variance_floor).clamp_min(self.variance_floor / 100)
+        return torch.cat([above_floor.log(), shear], -1)

@@ -1,0 +1,1 @@
+"""Where hypotheses come from: a mixture, or the rows of a table."""

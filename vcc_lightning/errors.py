@@ -1,0 +1,36 @@
+"""The two ways in which a command fails, and the checks on plain numbers."""
+
+import math
+from collections.abc import Sequence
+
+
+class InputError(ValueError):
+    """A mistake in the user's settings or files. Commands exit with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that started and cannot go on. Commands exit with status 1."""
+
+
+def require_non_negative(name: str, value: float) -> None:
+    if not (math.isfinite(value) and value >= 0):
+        raise InputError(f"{name} must be a finite number, 0 or more; got {value}")
+
+
+def require_positive(name: str, value: float) -> None:
+    if not (math.isfinite(value) and value > 0):
+        raise InputError(f"{name} must be a finite number above 0; got {value}")
+
+
+def normalised_weights(name: str, weights: Sequence[float] | None, count: int, *, of: str) -> list[float]:
+    """`count` weights that sum to 1, equal if none are given. `of` says what each one belongs to."""
+    if weights is None:
+        return [1 / count] * count
+    if len(weights) != count:
+        raise InputError(f"{name} needs {count} weights, one for each {of}; got {len(weights)}")
+    for index, weight in enumerate(weights):
+        require_non_negative(f"{name}[{index}]", weight)
+    total = math.fsum(weights)
+    if total == 0:
+        raise InputError(f"{name} are all zero")
+    return [weight / total for weight in weights]

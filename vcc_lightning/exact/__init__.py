@@ -1,0 +1,1 @@
+"""Best responses and their alternation, in torch and without networks."""

@@ -1,0 +1,89 @@
+"""The search for the best Gaussian learner: many starts, of which the better ones run on."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from vcc_lightning.exact.em import GaussianFits, GaussianProblem, alternate, start_from
+from vcc_lightning.exact.gaussians import has_correlations
+from vcc_lightning.exact.teacher import log_teacher
+
+SEARCH_POINTS = 50_000
+_SCREENING_POINTS = 3_000
+_RANKING_POINTS = 10_000
+_MOST_STARTS, _FEWEST_STARTS = 48, 8
+_WORK_PER_POINT = 60_000
+_RESHUFFLES = 2
+_FINALISTS = 4
+# Starts run in groups that fit the processor's cache, which also bounds the memory.
+_GROUP_ENTRIES = 2**19
+
+
+def search_gaussians(points: Tensor, problem: GaussianProblem, generator: torch.Generator) -> GaussianFits:
+    """The best single fit found for `points` [N, D], which are float64 and in random order.
+
+    A fit that stays off the variance floor beats any that rests on it: the floor is all that keeps the
+    loss of those from -∞.
+    """
+    few, more = points[:_SCREENING_POINTS], points[:_RANKING_POINTS]
+    size = len(problem.log_data_prior)
+    starts = _affordable_starts(size, points.shape[1], problem)
+
+    def tournament(draw_teacher: Callable[[], Tensor], count: int) -> GaussianFits:
+        fits = GaussianFits.join([start_from(draw_teacher()[None], few, problem) for _ in range(count)])
+        fits = _advance(fits, few, problem, rounds=30)
+        return _advance(fits[: max(2, count // 6)], more, problem, rounds=50)
+
+    fits = tournament(lambda: _random_cells(few, size, generator), starts if size > 1 else 1)
+    for _ in range(_RESHUFFLES if size > 1 else 0):
+        rivals = tournament(lambda: _reassign_a_datum(fits[0], few, generator), starts // 2)  # noqa: B023
+        fits = _ranked(GaussianFits.join([fits, rivals]), problem)
+    fits = _advance(fits[:_FINALISTS], more, problem, rounds=200)
+    return alternate(fits[:1], points, problem, rounds=500)[0]
+
+
+def _affordable_starts(size: int, dimension: int, problem: GaussianProblem) -> int:
+    powers = dimension**2 if has_correlations(problem.covariance) else dimension
+    return min(_MOST_STARTS, max(_FEWEST_STARTS, _WORK_PER_POINT // (size * (50 + powers))))
+
+
+def _advance(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:
+    group = max(1, _GROUP_ENTRIES // (len(problem.log_data_prior) * len(points)))
+    parts = [
+        alternate(fits[first : first + group], points, problem, rounds=rounds)
+        for first in range(0, len(fits.loss), group)
+    ]
+    return _ranked(GaussianFits.join(parts), problem)
+
+
+def _ranked(fits: GaussianFits, problem: GaussianProblem) -> GaussianFits:
+    fits = fits[fits.loss.argsort(stable=True)]
+    return fits[fits.learner.on_floor(problem.variance_floor).any(-1).argsort(stable=True)]
+
+
+def _random_cells(points: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    """A hard teacher [K, N] that names the nearest of K centres, drawn apart as in k-means++."""
+    distances = []
+    nearest = torch.ones_like(points[:, 0])
+    for _ in range(size):
+        centre = points[torch.multinomial(nearest + 1e-30, 1, generator=generator)]
+        distances.append((points - centre).square().sum(1))
+        nearest = distances[0] if len(distances) == 1 else nearest.minimum(distances[-1])
+    return one_hot(torch.stack(distances).argmin(0), size).T.to(points.dtype)
+
+
+def _reassign_a_datum(fit: GaussianFits, points: Tensor, generator: torch.Generator) -> Tensor:
+    """A teacher [K, N] that frees one datum and hands it half of another's points.
+
+    Alternation cannot carry a datum from one cluster to another, which is what its local minima need.
+    """
+    freed, shared = torch.randperm(len(fit.mean), generator=generator)[:2].tolist()
+    cost = fit.learner.cost(points)
+    cost[freed] = torch.inf
+    teacher = log_teacher(cost, fit.potentials, fit.log_data_prior, epsilon=1.0).exp()
+    normal = torch.randn(points.shape[1], generator=generator, dtype=points.dtype)
+    teacher[freed] = teacher[shared] * ((points - fit.mean[shared]) @ normal > 0)
+    teacher[shared] -= teacher[freed]
+    return teacher

@@ -1,0 +1,38 @@
+"""Writing a file whole or not at all, and the version of the stored formats."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from vcc_lightning.errors import InputError, RunError
+
+# Of checkpoints, config.yaml and summary.json. A change to any of them needs a migration.
+FORMAT_VERSION = 1
+
+
+def require_known_format(version: Any, path: Path) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}: "
+            "if a newer one wrote it, upgrade vcc_lightning"
+        )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path` and rename, so that a failed write leaves the previous file whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,150 @@
+"""Finitely many data for continuous hypotheses."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
+from vcc_lightning.agents.pair import Pair, Tables
+from vcc_lightning.datamodules.base import HypothesisDataModule
+from vcc_lightning.errors import InputError, normalised_weights, require_non_negative, require_positive
+from vcc_lightning.exact.em import GaussianProblem
+from vcc_lightning.exact.gaussians import Covariance
+from vcc_lightning.exact.search import SEARCH_POINTS
+from vcc_lightning.metrics import ObjectiveMetric
+from vcc_lightning.recipes import RECIPES, RecipeName
+from vcc_lightning.seeding import seeded_generator
+
+
+class SemiContinuousModule(LightningModule):
+    """A teacher and a learner that minimise distortion + ε · rate + δ · marginal_kl.
+
+    Args:
+        vocabulary_size: K, the number of data that the teacher chooses from.
+        epsilon: ε, the weight of the rate. Below 1 codes grow sharp; above 1 they fade into silence.
+        delta: δ, the weight that holds the teacher's use of the data to the data prior.
+        covariance: The form of the learner's covariance.
+        data_prior: μ, as K positive weights. Uniform by default.
+        learn_data_prior: Whether μ is trained too.
+        teacher: The network for q(d|h). Size it with --model.teacher.depth and --model.teacher.width.
+        learner: The network for p(h|d). Size it with --model.learner.depth and --model.learner.width.
+        recipe: How to train: from an exact warm start, or as in the paper.
+        standardise: Whether the networks see hypotheses with mean 0 and variance 1. Results are in the
+            data's own units either way.
+        teacher_learning_rate: Replaces the recipe's peak rate for the teacher.
+        learner_learning_rate: Replaces the recipe's peak rate for the learner.
+    """
+
+    def __init__(
+        self,
+        vocabulary_size: int = 10,
+        epsilon: float = 1.0,
+        delta: float = 0.0,
+        covariance: Covariance = "diagonal",
+        data_prior: list[float] | None = None,
+        learn_data_prior: bool = False,
+        teacher: Callable[[int, int], Teacher] = MLPTeacher,
+        learner: Callable[[int, int, Covariance], Learner] = GaussianLearner,
+        recipe: RecipeName = "fast",
+        standardise: bool = True,
+        teacher_learning_rate: float | None = None,
+        learner_learning_rate: float | None = None,
+    ) -> None:
+        super().__init__()
+        require_positive("model.vocabulary_size", vocabulary_size)
+        require_non_negative("model.epsilon", epsilon)
+        if delta == torch.inf:
+            raise InputError("model.delta must be finite for training: try a large one, such as 100")
+        require_non_negative("model.delta", delta)
+        for agent, rate in (("teacher", teacher_learning_rate), ("learner", learner_learning_rate)):
+            if rate is not None:
+                require_positive(f"model.{agent}_learning_rate", rate)
+        prior = normalised_weights("model.data_prior", data_prior, vocabulary_size, of="datum")
+        if 0 in prior:
+            raise InputError(
+                f"model.data_prior[{prior.index(0)}] is 0, which rules that datum out: lower model.vocabulary_size"
+            )
+        self.vocabulary_size, self.epsilon, self.delta = vocabulary_size, epsilon, delta
+        self.covariance, self.standardise, self.learn_data_prior = covariance, standardise, learn_data_prior
+        self._log_prior = torch.tensor(prior, dtype=torch.float64).log()
+        self._make_teacher, self._make_learner = teacher, learner
+        self._make_recipe = lambda: RECIPES[recipe](self.problem, teacher_learning_rate, learner_learning_rate)
+        self._started = False
+        self.metric = self.new_metric()
+
+    def build(self, coordinates: list[str], dtype: torch.dtype) -> None:
+        """Make the agents, once the data have said what a hypothesis is."""
+        self.coordinates, dimension = coordinates, len(coordinates)
+        teacher = self._make_teacher(dimension, self.vocabulary_size).to(dtype)
+        learner = self._make_learner(self.vocabulary_size, dimension, self.covariance).to(dtype)
+        log_prior = self._log_prior.to(dtype, copy=True)
+        self.pair = Pair(teacher, learner, log_prior, learn_data_prior=self.learn_data_prior, dimension=dimension)
+        self.pair.require_agents_fit()
+        self.problem = GaussianProblem(
+            self.epsilon, self.delta, self._log_prior, self.learn_data_prior, self.covariance, learner.variance_floor
+        )
+        self.recipe = self._make_recipe()
+
+    def new_metric(self) -> ObjectiveMetric:
+        return ObjectiveMetric(self.vocabulary_size, epsilon=self.epsilon, delta=self.delta)
+
+    @property
+    def datamodule(self) -> HypothesisDataModule:
+        return cast(Any, self.trainer).datamodule
+
+    def on_fit_start(self) -> None:
+        if self._started:
+            return
+        hypotheses = self.datamodule.sample(SEARCH_POINTS, "start")
+        if self.standardise:
+            self.pair.units.standardise(hypotheses, isotropic=self.covariance == "spherical")
+        generator = seeded_generator(self.datamodule.seed, "starts")
+        self.recipe.start(self.pair, hypotheses, generator, steps=self.trainer.max_steps)
+        self._started = True
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        groups = (self.pair.teacher.parameters(), self.pair.learner.parameters(), [self.pair.data_logits])
+        # Lightning cannot clip a fused optimiser's gradients under mixed precision.
+        fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
+        return torch.optim.Adam([{"params": group} for group in groups], betas=self.recipe.adam_betas, fused=fused)
+
+    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+        step = self.global_step
+        rates = self.recipe.rates(step, self.trainer.max_steps)
+        for group, rate in zip(self.trainer.optimizers[0].param_groups, rates, strict=True):
+            group["lr"] = rate
+        tables = self.pair(batch)
+        # self.log is dear, so it is called only on the steps that are written.
+        if self.trainer.log_every_n_steps and (step + 1) % self.trainer.log_every_n_steps == 0:
+            self._update_metric(tables, batch)
+            self._log_metric("train", prog_bar=True)
+            self.log_dict({"learning_rate/teacher": rates.teacher, "learning_rate/learner": rates.learner})
+        return self.recipe.loss(tables, step)
+
+    def validation_step(self, batch: Tensor, batch_idx: int) -> None:
+        self._update_metric(self.pair(batch), batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_metric("val")
+
+    test_step = validation_step
+
+    def on_test_epoch_end(self) -> None:
+        self._log_metric("test")
+
+    def predict_step(self, batch: Tensor, batch_idx: int) -> tuple[Tensor, Tensor]:
+        """The hypotheses, and q(d|h) for each as [N, K]."""
+        return batch, self.pair.teach(batch).probs
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._started = True
+
+    def _update_metric(self, tables: Tables, batch: Tensor) -> None:
+        self.metric.update(tables, self.datamodule.marginal.log_density(batch.cpu()))
+
+    def _log_metric(self, stage: str, *, prog_bar: bool = False) -> None:
+        self.log_dict({f"{stage}/{name}": value for name, value in self.metric.compute().items()}, prog_bar=prog_bar)
+        self.metric.reset()

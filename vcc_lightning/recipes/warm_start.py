@@ -1,0 +1,68 @@
+"""Bringing a learner of any kind to given Gaussians, and choosing rates that suit each network."""
+
+import torch
+from torch import Tensor, nn
+
+from vcc_lightning.agents import GaussianLearner, Learner, Teacher
+from vcc_lightning.exact.gaussians import Gaussians
+from vcc_lightning.recipes.schedules import one_cycle
+
+_FITTING_STEPS = 1_500
+_SAMPLES_PER_DATUM = 64
+_PROBE_RATE = 1e-5
+_NATS_PER_STEP = 0.3
+_LARGEST_LEARNER_RATE = 3e-2
+
+
+def fit_learner(learner: Learner, data: Tensor, gaussians: Gaussians, generator: torch.Generator) -> None:
+    """Solve for the output layer. Where that falls short, take likelihood steps on the Gaussians' samples."""
+    if isinstance(learner, GaussianLearner) and learner.assign(gaussians):
+        return
+    peak = learner_rate(learner, data, gaussians, generator)
+    optimizer = torch.optim.Adam(learner.parameters(), betas=(0.9, 0.99))
+    for step in range(_FITTING_STEPS):
+        optimizer.param_groups[0]["lr"] = peak * one_cycle(step / _FITTING_STEPS)
+        optimizer.zero_grad()
+        (-learner(data).log_prob(_samples(learner, gaussians, generator)).mean()).backward()
+        optimizer.step()
+    optimizer.zero_grad()
+
+
+def teacher_rate(teacher: Teacher) -> float:
+    """Adam moves all of a unit's weights at once, so a wider layer needs a smaller rate.
+
+    The constants give 0.4 for a linear teacher in the plane and 0.01 at width 256, which measured best.
+    """
+    fan_in = max((weight[0].numel() for weight in teacher.parameters() if weight.ndim > 1), default=256)
+    return 0.7 / fan_in**0.75
+
+
+def learner_rate(learner: Learner, data: Tensor, gaussians: Gaussians, generator: torch.Generator) -> float:
+    """The rate at which one step of Adam changes log p(h|d) by a set number of nats.
+
+    That change depends on depth, width and how tight the Gaussians are, over orders of magnitude, so it is
+    measured with a trial step.
+    """
+    samples = _samples(learner, gaussians, generator)
+    weights = {name: weight for name, weight in learner.named_parameters() if weight.requires_grad}
+    before = learner(data).log_prob(samples)
+    noise = torch.randn(before.shape, generator=generator).to(before)
+    gradients = torch.autograd.grad((before * noise).sum(), list(weights.values()), materialize_grads=True)
+    with torch.no_grad():
+        moved = {
+            name: weight + _PROBE_RATE * gradient.sign()
+            for (name, weight), gradient in zip(weights.items(), gradients, strict=True)
+        }
+        after = torch.func.functional_call(learner, moved, (data,)).log_prob(samples)
+        nats_per_rate = (after - before).square().mean().sqrt() / _PROBE_RATE
+    return float((_NATS_PER_STEP / nats_per_rate).clamp_max(_LARGEST_LEARNER_RATE))
+
+
+def _samples(learner: nn.Module, gaussians: Gaussians, generator: torch.Generator) -> Tensor:
+    """[samples, K, D], in the learner's precision and on its device."""
+    noise = torch.randn(_SAMPLES_PER_DATUM, *gaussians.mean.shape, generator=generator, dtype=torch.float64)
+    if gaussians.correlated:
+        offsets = torch.einsum("kij,skj->ski", torch.linalg.cholesky(gaussians.spread), noise)
+    else:
+        offsets = gaussians.spread.sqrt() * noise
+    return (gaussians.mean + offsets).to(next(learner.parameters()))

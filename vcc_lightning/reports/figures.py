@@ -1,0 +1,107 @@
+"""The picture of a code: which datum the teacher picks where, what each means, and how often it is used."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import colormaps, patheffects
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Ellipse
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from vcc_lightning.agents.pair import Pair
+from vcc_lightning.reports.projection import Plane
+
+_GRID = 250
+_MOST_NUMBERED = 30
+_GREY = "0.55"
+
+
+@torch.no_grad()
+def code_figure(pair: Pair, hypotheses: Tensor, coordinates: list[str], summary: Mapping[str, Any]) -> Figure:
+    """Three panels, drawn over a sample [N, D] of the hypotheses."""
+    figure = Figure(figsize=(13, 4.4), dpi=120, layout="constrained")
+    teacher_axes, learner_axes, use_axes = figure.subplots(1, 3, width_ratios=(1, 1, 0.8))
+    colours = _colours(len(pair.data))
+    if len(coordinates) == 1:
+        _draw_line(teacher_axes, learner_axes, pair, hypotheses, colours)
+        labels = coordinates
+    else:
+        plane = Plane.through(pair.units, hypotheses, coordinates)
+        _draw_teacher(teacher_axes, pair, hypotheses, plane, colours)
+        _draw_learner(learner_axes, pair, hypotheses, plane, colours)
+        learner_axes.set(xlim=teacher_axes.get_xlim(), ylim=teacher_axes.get_ylim())
+        labels = plane.labels
+    for axes in (teacher_axes, learner_axes):
+        for axis, label in zip((axes.xaxis, axes.yaxis), labels, strict=False):
+            axis.set_label_text(label, parse_math=False)
+    _draw_use(use_axes, summary, colours)
+    name = "loss" if summary["cc"] is None else "cc"
+    figure.suptitle(
+        f"{name} {summary[name]:z.4f} nats     best teacher for this learner {summary[f'best_teacher_{name}']:z.4f}"
+        f"     best Gaussian pair found {summary[f'best_gaussian_{name}']:z.4f}"
+    )
+    return figure
+
+
+def _colours(count: int) -> np.ndarray:
+    if count > 20:
+        return colormaps["turbo"](np.arange(count) * 0.382 % 1)[:, :3]
+    paired = colormaps["tab20"](np.arange(20))[:, :3]
+    return np.concatenate([paired[::2], paired[1::2]])[:count]
+
+
+def _draw_teacher(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colours: np.ndarray) -> None:
+    """Colours are mixed in proportion to q(d|h), so a blend shows where the teacher is unsure."""
+    shades = (pair.teach(hypotheses).probs.numpy() @ colours).clip(0, 1)
+    axes.scatter(*plane.project(hypotheses).T, c=shades, s=_dot_size(hypotheses), linewidths=0, zorder=2)
+    axes.set_title("Teacher: the datum picked for each hypothesis")
+    if hypotheses.shape[1] == 2:
+        extent = (*axes.get_xlim(), *axes.get_ylim())
+        across, up = (torch.linspace(*limits, _GRID, dtype=torch.float64) for limits in (extent[:2], extent[2:]))
+        grid = torch.cartesian_prod(up, across).flip(1)
+        regions = (pair.teach(grid).probs.numpy() @ colours).clip(0, 1).reshape(_GRID, _GRID, 3)
+        axes.imshow(regions, extent=extent, origin="lower", aspect="auto", alpha=0.25)
+
+
+def _draw_learner(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colours: np.ndarray) -> None:
+    axes.scatter(*plane.project(hypotheses).T, color=_GREY, s=_dot_size(hypotheses), alpha=0.5, linewidths=0)
+    means, covariances = plane.project_gaussians(pair.learner_moments())
+    halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
+    for datum, (mean, covariance, colour) in enumerate(zip(means, covariances, colours, strict=True)):
+        variances, directions = np.linalg.eigh(covariance)
+        width, height = 4 * np.sqrt(variances.clip(0))
+        angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
+        axes.add_patch(Ellipse(mean, width, height, angle=angle, fc=(*colour, 0.12), ec=colour, linewidth=1.8))
+        if len(means) <= _MOST_NUMBERED:
+            axes.annotate(str(datum), mean, ha="center", va="center", weight="bold", path_effects=halo)
+    axes.set_title("Learner: what each datum means (2 s.d.)")
+
+
+def _draw_line(teacher_axes: Axes, learner_axes: Axes, pair: Pair, hypotheses: Tensor, colours: np.ndarray) -> None:
+    low, high = hypotheses.min().item(), hypotheses.max().item()
+    grid = torch.linspace(low, high, 4 * _GRID, dtype=torch.float64).unsqueeze(1)
+    log_teacher, log_learner, log_prior = pair(grid)
+    learner_axes.hist(hypotheses[:, 0], bins=50, density=True, color=_GREY, alpha=0.4)
+    for datum, colour in enumerate(colours):
+        teacher_axes.plot(grid, log_teacher[datum].exp(), color=colour)
+        learner_axes.plot(grid, (log_learner[datum] + log_prior[datum]).exp(), color=colour)
+    teacher_axes.set(title="Teacher: the chance of each datum", ylabel="q(d|h)")
+    learner_axes.set(title="Learner: what each datum means", ylabel="p(h|d) μ(d)")
+
+
+def _draw_use(axes: Axes, summary: Mapping[str, Any], colours: np.ndarray) -> None:
+    data = np.arange(len(colours))
+    axes.bar(data, summary["data_use"], color=colours)
+    axes.hlines(summary["data_prior"], data - 0.45, data + 0.45, color="black", label="data prior μ")
+    axes.xaxis.set_major_locator(MaxNLocator(min(len(data) + 1, 13), integer=True, min_n_ticks=1))
+    axes.set(title="Use of each datum", xlabel="datum", ylabel="share of hypotheses", xlim=(-0.6, len(data) - 0.4))
+    axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
+    axes.legend(loc="upper right", frameon=False)
+
+
+def _dot_size(hypotheses: Tensor) -> float:
+    return float(np.clip(12_000 / len(hypotheses), 4, 16))

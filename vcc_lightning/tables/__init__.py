@@ -1,0 +1,1 @@
+"""Users' files in, labelled arrays out, and back."""

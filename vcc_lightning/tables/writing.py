@@ -1,0 +1,29 @@
+"""Writing tables whose labels stay text in a spreadsheet."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from vcc_lightning.files import replacing
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def escape(cell: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running a label such as =1+1."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip("'").startswith(_FORMULA_STARTS) else cell
+
+
+def unescape(label: str) -> str:
+    return label[1:] if label.startswith("'") and label.lstrip("'").startswith(_FORMULA_STARTS) else label
+
+
+def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    """Write `frame` without its index, with every digit of its numbers."""
+    frame = frame.rename(columns=escape)
+    for position, dtype in enumerate(frame.dtypes):
+        if not pd.api.types.is_numeric_dtype(dtype):
+            frame.isetitem(position, frame.iloc[:, position].map(escape))
+    with replacing(path) as file:
+        frame.to_csv(file, index=False)
