@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from vcc_lightning.runs.api import fit, load
 
 __version__ = "0.1.0"
-__all__ = ["GaussianLearner", "GaussianMixture", "Learner", "MLPTeacher", "Marginal", "Teacher", "fit", "load"]
+__all__ = [
+    "GaussianLearner",
+    "GaussianMixture",
+    "Learner",
+    "MLPTeacher",
+    "Marginal",
+    "Teacher",
+    "fit",
+    "load",
+]
 
 _HOMES = {
     "GaussianLearner": "agents",

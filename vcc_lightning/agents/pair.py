@@ -26,7 +26,13 @@ class Pair(nn.Module):
     """Both agents, the data prior μ and the units. Hypotheses go in and come out in the data's own units."""
 
     def __init__(
-        self, teacher: Teacher, learner: Learner, log_data_prior: Tensor, *, learn_data_prior: bool, dimension: int
+        self,
+        teacher: Teacher,
+        learner: Learner,
+        log_data_prior: Tensor,
+        *,
+        learn_data_prior: bool,
+        dimension: int,
     ) -> None:
         super().__init__()
         self.teacher, self.learner = teacher, learner
@@ -50,7 +56,10 @@ class Pair(nn.Module):
             raise InputError(
                 f"{type(self.teacher).__name__} must return a Categorical with logits [N, {size}]; got {choice!r:.80}"
             )
-        if not isinstance(belief, Distribution) or (belief.batch_shape, belief.event_shape) != ((size,), (dimension,)):
+        if not isinstance(belief, Distribution) or (belief.batch_shape, belief.event_shape) != (
+            (size,),
+            (dimension,),
+        ):
             raise InputError(
                 f"{type(self.learner).__name__} must return a distribution with batch shape [B] and event shape "
                 f"[{dimension}]; got {belief!r:.80}"

@@ -30,7 +30,11 @@ class PointsDataModule(HypothesisDataModule):
     marginal: PointCloud
 
     def __init__(
-        self, path: str | None = None, columns: list[str] | None = None, holdout: float = 0.1, batch_size: int = 600
+        self,
+        path: str | None = None,
+        columns: list[str] | None = None,
+        holdout: float = 0.1,
+        batch_size: int = 600,
     ) -> None:
         super().__init__(batch_size)
         if not 0 <= holdout < 1:
@@ -44,7 +48,9 @@ class PointsDataModule(HypothesisDataModule):
         self.seed = seed
         self.points = select_points(self.table or read_table(Path(str(self.path))), self.columns)
         self.coordinates = self.points.columns
-        self.fingerprint = hashlib.blake2b(np.ascontiguousarray(self.points.values).data, digest_size=16).hexdigest()
+        self.fingerprint = hashlib.blake2b(
+            np.ascontiguousarray(self.points.values).data, digest_size=16
+        ).hexdigest()
         self.hold_out(self.holdout)
 
     def hold_out(self, share: float) -> None:
@@ -54,7 +60,11 @@ class PointsDataModule(HypothesisDataModule):
             return
         order = torch.randperm(len(rows), generator=seeded_generator(self.seed, "holdout"))
         held, kept = order.tensor_split([max(1, round(share * len(rows)))])
-        self.marginal, self.scoring_points, self.scored_on = PointCloud(rows[kept]), rows[held], "held-out rows"
+        self.marginal, self.scoring_points, self.scored_on = (
+            PointCloud(rows[kept]),
+            rows[held],
+            "held-out rows",
+        )
 
     def require_trainable(self, vocabulary_size: int) -> None:
         rows, source = self.marginal.rows, self.points.source
@@ -71,7 +81,9 @@ class PointsDataModule(HypothesisDataModule):
                     f"{source}, column {name!r} is constant{where} ({column[0]:g}): leave it out of data.columns"
                 )
             if not 0 < column.var() < torch.inf:
-                raise InputError(f"{source}, column {name!r} is too large or small to take its variance: rescale it")
+                raise InputError(
+                    f"{source}, column {name!r} is too large or small to take its variance: rescale it"
+                )
 
     def sample(self, size: int, purpose: str) -> Tensor:
         rows = self.marginal.rows

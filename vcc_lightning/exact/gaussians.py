@@ -64,7 +64,9 @@ class Gaussians:
         return chunks[0] if len(chunks) == 1 else torch.cat(chunks, -1)
 
 
-def best_gaussians(points: Tensor, teacher: Tensor, covariance: Covariance, variance_floor: float) -> Gaussians:
+def best_gaussians(
+    points: Tensor, teacher: Tensor, covariance: Covariance, variance_floor: float
+) -> Gaussians:
     """The mean and covariance of `points` [N, D] under each row of q(d|h) [..., K, N], plus the floor."""
     dimension = points.shape[1]
     correlated = has_correlations(covariance)

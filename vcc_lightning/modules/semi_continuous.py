@@ -71,7 +71,9 @@ class SemiContinuousModule(LightningModule):
         self.covariance, self.standardise, self.learn_data_prior = covariance, standardise, learn_data_prior
         self._log_prior = torch.tensor(prior, dtype=torch.float64).log()
         self._make_teacher, self._make_learner = teacher, learner
-        self._make_recipe = lambda: RECIPES[recipe](self.problem, teacher_learning_rate, learner_learning_rate)
+        self._make_recipe = lambda: RECIPES[recipe](
+            self.problem, teacher_learning_rate, learner_learning_rate
+        )
         self._started = False
         self.metric = self.new_metric()
 
@@ -81,10 +83,17 @@ class SemiContinuousModule(LightningModule):
         teacher = self._make_teacher(dimension, self.vocabulary_size).to(dtype)
         learner = self._make_learner(self.vocabulary_size, dimension, self.covariance).to(dtype)
         log_prior = self._log_prior.to(dtype, copy=True)
-        self.pair = Pair(teacher, learner, log_prior, learn_data_prior=self.learn_data_prior, dimension=dimension)
+        self.pair = Pair(
+            teacher, learner, log_prior, learn_data_prior=self.learn_data_prior, dimension=dimension
+        )
         self.pair.require_agents_fit()
         self.problem = GaussianProblem(
-            self.epsilon, self.delta, self._log_prior, self.learn_data_prior, self.covariance, learner.variance_floor
+            self.epsilon,
+            self.delta,
+            self._log_prior,
+            self.learn_data_prior,
+            self.covariance,
+            learner.variance_floor,
         )
         self.recipe = self._make_recipe()
 
@@ -109,7 +118,9 @@ class SemiContinuousModule(LightningModule):
         groups = (self.pair.teacher.parameters(), self.pair.learner.parameters(), [self.pair.data_logits])
         # Lightning cannot clip a fused optimiser's gradients under mixed precision.
         fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
-        return torch.optim.Adam([{"params": group} for group in groups], betas=self.recipe.adam_betas, fused=fused)
+        return torch.optim.Adam(
+            [{"params": group} for group in groups], betas=self.recipe.adam_betas, fused=fused
+        )
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         step = self.global_step
@@ -146,5 +157,7 @@ class SemiContinuousModule(LightningModule):
         self.metric.update(tables, self.datamodule.marginal.log_density(batch.cpu()))
 
     def _log_metric(self, stage: str, *, prog_bar: bool = False) -> None:
-        self.log_dict({f"{stage}/{name}": value for name, value in self.metric.compute().items()}, prog_bar=prog_bar)
+        self.log_dict(
+            {f"{stage}/{name}": value for name, value in self.metric.compute().items()}, prog_bar=prog_bar
+        )
         self.metric.reset()

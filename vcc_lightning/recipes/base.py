@@ -27,7 +27,9 @@ class Recipe(nn.Module, ABC):
 
     adam_betas: tuple[float, float]
 
-    def __init__(self, problem: GaussianProblem, teacher_rate: float | None, learner_rate: float | None) -> None:
+    def __init__(
+        self, problem: GaussianProblem, teacher_rate: float | None, learner_rate: float | None
+    ) -> None:
         super().__init__()
         self.problem, self.teacher_rate, self.learner_rate = problem, teacher_rate, learner_rate
 

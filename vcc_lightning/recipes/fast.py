@@ -55,7 +55,9 @@ class FastRecipe(Recipe):
         if step >= self.imitation_steps:
             return super().loss(tables, step)
         with torch.no_grad():
-            target = log_teacher(-tables.log_learner, self.potentials, tables.log_data_prior, self.imitated_epsilon)
+            target = log_teacher(
+                -tables.log_learner, self.potentials, tables.log_data_prior, self.imitated_epsilon
+            )
         return -(target.exp() * tables.log_teacher).sum(0).mean()
 
     def rates(self, step: int, steps: int) -> Rates:

@@ -17,7 +17,10 @@ def score_table(summary: Mapping[str, Any]) -> str:
         "best teacher for this learner": "best_teacher_",
         "best Gaussian pair found": "best_gaussian_",
     }
-    lines = [f"In nats, on {summary['scored_points']:,} {summary['scored_on']}:".ljust(34) + "".join(f"{n:>10}" for n in names)]
+    lines = [
+        f"In nats, on {summary['scored_points']:,} {summary['scored_on']}:".ljust(34)
+        + "".join(f"{n:>10}" for n in names)
+    ]
     for label, prefix in rows.items():
         lines.append(f"  {label:<32}" + "".join(f"{_shown(summary[prefix + name]):>10}" for name in names))
     terms = ("distortion", "rate", "mutual_information", "marginal_kl")

@@ -1,0 +1,1 @@
+"""What a run checks, shows and writes."""

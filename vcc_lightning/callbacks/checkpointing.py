@@ -1,0 +1,100 @@
+"""Stopping at a loss that is not finite, and keeping the last checkpoint from before it."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import Tensor
+
+from vcc_lightning.errors import RunError
+from vcc_lightning.files import replacing
+
+_CHECK_EVERY = 50
+_SAVE_EVERY = 500
+
+
+class FiniteLoss(Callback):
+    """Notes every step's loss on its device, and reads the answer only now and then, to spare a GPU the wait."""
+
+    def __init__(self) -> None:
+        self.last_good: str | None = None
+        self._finite = torch.tensor(True)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Tensor, index: int
+    ) -> None:
+        self._finite = self._finite & outputs["loss"].isfinite()
+        if trainer.global_step % _CHECK_EVERY == 0:
+            self._require(bool(self._finite), trainer)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self.check_weights(trainer, module)
+
+    @torch.no_grad()
+    def check_weights(self, trainer: Trainer, module: Any) -> None:
+        """The last step may have ruined the weights after its own loss was taken, so try them on the next batch."""
+        step = trainer.global_step
+        with torch.random.fork_rng(devices=[]):
+            loss = module.recipe.loss(module.pair(module.datamodule.batch(step)), step)
+        self._require(bool(self._finite & loss.isfinite()), trainer)
+
+    def _require(self, finite: bool, trainer: Trainer) -> None:
+        if not finite:
+            kept = (
+                f"The last good checkpoint is {self.last_good}."
+                if self.last_good
+                else "No checkpoint was written."
+            )
+            raise RunError(
+                f"the loss turned NaN or infinite by step {trainer.global_step}. {kept} Try a smaller "
+                "model.teacher_learning_rate and model.learner_learning_rate."
+            )
+
+
+class LastCheckpoint(Checkpoint):
+    """Writes `path` at the start, at intervals and at the end, whenever the weights give a finite loss."""
+
+    def __init__(self, path: Path, guard: FiniteLoss) -> None:
+        self._path, self._guard = path, guard
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._save(trainer, module)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Tensor, index: int
+    ) -> None:
+        if trainer.global_step % _SAVE_EVERY == 0:
+            self._save(trainer, module)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self._save(trainer, module)
+
+    def _save(self, trainer: Trainer, module: Any) -> None:
+        self._guard.check_weights(trainer, module)
+        trainer.save_checkpoint(self._path, weights_only=False)
+        self._guard.last_good = f"{self._path}, from step {trainer.global_step}"
+
+
+class CheckpointLabel(Callback):
+    """Adds `label` to every checkpoint, those of a user's own ModelCheckpoint included."""
+
+    def __init__(self, label: dict[str, Any]) -> None:
+        self._label = label
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint.update(self._label)
+
+
+class ReplacingCheckpointIO(TorchCheckpointIO):
+    """Lightning's own writer goes through the system's temporary folder, and swallows a PermissionError."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        # torch.save would turn a full disk into an error that does not name it.
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
+        with replacing(Path(path)) as file:
+            file.write(content.getbuffer())

@@ -1,0 +1,32 @@
+"""code.png, in the run's folder and in TensorBoard."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib.image
+from lightning.pytorch import Callback, Trainer
+
+from vcc_lightning.callbacks.summary import Summary
+from vcc_lightning.callbacks.tensorboard import RunLogger
+from vcc_lightning.files import replacing
+from vcc_lightning.reports.figures import code_figure
+
+_DRAWN_POINTS = 3_000
+
+
+class CodeFigure(Callback):
+    """Comes after `summary` among the callbacks, since it shows its numbers."""
+
+    def __init__(self, folder: Path, summary: Summary) -> None:
+        self._path, self._summary = folder / "code.png", summary
+
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        data = module.datamodule
+        figure = code_figure(
+            module.pair, data.sample(_DRAWN_POINTS, "figure"), data.coordinates, self._summary.values
+        )
+        with replacing(self._path) as file:
+            figure.savefig(file, format="png")
+        if isinstance(trainer.logger, RunLogger):
+            pixels = matplotlib.image.imread(self._path)
+            trainer.logger.experiment.add_image("code", pixels, trainer.global_step, dataformats="HWC")

@@ -1,0 +1,55 @@
+"""Progress over the run's steps, with the current loss and cc."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_LINES_WITHOUT_TERMINAL = 10
+
+
+class StepProgress(ProgressBar):
+    """A bar in a terminal. A log file or a notebook gets ten plain lines."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        console = Console(force_jupyter=False)
+        columns = (MofNCompleteColumn(), BarColumn(), TimeRemainingColumn(elapsed_when_finished=True))
+        self._bar = Progress(
+            *columns, TextColumn("{task.description}"), console=console, disable=not console.is_terminal
+        )
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._task = self._bar.add_task("", total=trainer.max_steps, completed=trainer.global_step)
+        if self._enabled:
+            self._bar.start()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        step, steps = trainer.global_step, trainer.max_steps
+        latest = trainer.progress_bar_metrics
+        text = "  ".join(
+            f"{name} {latest[f'train/{name}']:z.4f}" for name in ("loss", "cc") if f"train/{name}" in latest
+        )
+        self._bar.update(self._task, completed=step, description=text)
+        if (
+            self._enabled
+            and self._bar.disable
+            and text
+            and step % max(1, steps // _LINES_WITHOUT_TERMINAL) == 0
+        ):
+            print(f"step {step}/{steps}  {text}", flush=True)
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    on_exception = on_train_end

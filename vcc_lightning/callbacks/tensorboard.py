@@ -1,0 +1,59 @@
+"""A run's TensorBoard log, and the row that it adds to the HParams page."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from vcc_lightning.callbacks.summary import Summary
+
+
+class RunLogger(TensorBoardLogger):
+    """Writes its events straight into `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            folder.parent.parent, folder.parent.name, folder.name, default_hp_metric=False, flush_secs=5
+        )
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        # A run is one endless epoch.
+        super().log_metrics({name: value for name, value in metrics.items() if name != "epoch"}, step)
+
+    def save(self) -> None:
+        """Leaves out hparams.yaml, since config.yaml is the record."""
+
+
+class Hyperparameters(Callback):
+    """Logs the settings with the final metrics. Comes after `summary` among the callbacks."""
+
+    def __init__(self, settings: dict[str, Any], summary: Summary) -> None:
+        self._settings, self._summary = settings, summary
+
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        summary, settings = self._summary.values, self._settings
+        shown = {"name": settings["name"], "seed": summary["seed"], "steps": summary["steps"]}
+        shown |= _flat(settings["model"]) | _flat(settings["data"], "data.")
+        metrics = {f"final/{name}": value for name, value in summary.items() if isinstance(value, float)}
+        for logger in trainer.loggers:
+            if isinstance(logger, RunLogger):
+                logger.log_hyperparams(shown, metrics, step=trainer.global_step)
+                logger.experiment.add_text("notes", "\n\n".join(summary["notes"]), trainer.global_step)
+            else:
+                logger.log_hyperparams(shown)
+                logger.log_metrics(metrics, trainer.global_step)
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Settings under their flags' names, without those that are unset or too long for a table's cell."""
+    flat = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat |= _flat(value, prefix if name == "init_args" else f"{prefix}{name}.")
+        elif value is not None and not (
+            isinstance(value, list) and any(isinstance(item, list) for item in value)
+        ):
+            flat[prefix + name] = value
+    return flat

@@ -1,0 +1,50 @@
+"""The `vcc` command."""
+
+import sys
+from collections.abc import Sequence
+
+from vcc_lightning import __version__
+from vcc_lightning.errors import InputError, RunError
+
+_COMMANDS = {
+    "fit": "train a teacher and a learner",
+    "validate": "score a checkpoint on the points of its summary",
+    "test": "score a checkpoint on new points",
+    "predict": "write the teacher's choice for each hypothesis to a CSV file",
+}
+_HELP = "\n".join(
+    [
+        "usage: vcc COMMAND [--config PRESET_OR_FILE] [flags]",
+        "",
+        "Cooperative communication between a teacher and a learner.",
+        "",
+        *(f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items()),
+        "",
+        "`vcc fit --help` lists the flags for mixtures, and `vcc fit --config points --help` those for tables.",
+    ]
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    command, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"vcc {__version__}" if command == "--version" else _HELP)
+        return 0
+    try:
+        _run(command, flags)
+    except (InputError, RunError) as error:
+        print(f"vcc: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+def _run(command: str, flags: list[str]) -> None:
+    if command not in _COMMANDS:
+        raise InputError(f"unknown command {command!r}. The commands are {', '.join(_COMMANDS)}")
+    # Lightning takes seconds to import, which `vcc --help` should not pay.
+    from vcc_lightning.runs.evaluating import EvaluateCommand
+    from vcc_lightning.runs.fitting import FitCommand
+    from vcc_lightning.runs.invocation import resolve
+
+    (FitCommand if command == "fit" else EvaluateCommand)(resolve(command, flags))

@@ -1,0 +1,1 @@
+"""One run: its settings, its LightningCLI, its folder and its checkpoints."""

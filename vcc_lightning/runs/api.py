@@ -1,0 +1,133 @@
+"""`vcc.fit` and `vcc.load`."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from vcc_lightning.callbacks.summary import SUMMARY_FILE
+from vcc_lightning.errors import InputError
+from vcc_lightning.files import require_known_format
+from vcc_lightning.modules.semi_continuous import SemiContinuousModule
+from vcc_lightning.runs.checkpoints import StoredRun
+from vcc_lightning.runs.command import listed
+from vcc_lightning.runs.configs import anchored
+from vcc_lightning.runs.fitting import FitCommand
+from vcc_lightning.runs.invocation import Argument, resolve
+from vcc_lightning.runs.parser import BriefParser
+from vcc_lightning.runs.run import Run
+from vcc_lightning.tables.reading import as_table
+
+Config = str | os.PathLike[str]
+
+
+def fit(
+    config: Config | Sequence[Config] | None = None,
+    *,
+    table: Any = None,
+    model: Mapping[str, Any] | None = None,
+    data: Mapping[str, Any] | None = None,
+    trainer: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+    ckpt_path: Config | None = None,
+) -> Run:
+    """`vcc fit` as a function: the same settings, and the same folder.
+
+    Args:
+        config: A preset's name or a YAML file, or several to stack. By default `gaussian5`, or `points`
+            if there is a `table`.
+        table: A DataFrame or an array in place of `data.path`. It is saved in the run's folder.
+        model: The `--model.*` settings, as in `{"vocabulary_size": 3, "teacher": {"depth": 1}}`.
+        data: The `--data.*` settings.
+        trainer: The `--trainer.*` settings. Its `callbacks` may be objects, which config.yaml leaves out.
+        seed: The run's seed.
+        name: The run goes to `logs/<name>/version_N`.
+        ckpt_path: A checkpoint or a run's folder to resume.
+
+    Raises:
+        ValueError: For bad input, before anything is written.
+        RuntimeError: If the loss turns NaN, or a file cannot be written.
+    """
+    if config is None:
+        config = [] if table is None else "points"
+    configs = [config] if isinstance(config, str | os.PathLike) else config
+    arguments: list[Argument] = [f"--config={os.fspath(item)}" for item in configs]
+
+    trainer, data = dict(trainer or {}), _plain(data or {}, "data")
+    callbacks = listed(trainer.pop("callbacks", None))
+    if described := [callback for callback in callbacks if not isinstance(callback, Callback)]:
+        trainer["callbacks"] = described
+    if isinstance(data.get("columns"), list):
+        data["columns"] = [str(column) for column in data["columns"]]
+    if table is not None and data.get("path") is not None:
+        raise InputError("give either table or data.path, not both")
+    given = dict(
+        model=model, data=data, trainer=trainer, seed_everything=seed, name=name, ckpt_path=ckpt_path
+    )
+    settings = {key: _plain(value, key) for key, value in given.items() if value is not None and value != {}}
+
+    invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd())])
+    if table is not None and invocation.task != "points":
+        raise InputError(
+            f"a table needs the points task, not {invocation.task}: call fit('points', table=...)"
+        )
+    command = FitCommand(
+        invocation,
+        table=None if table is None else as_table(table),
+        callbacks=[callback for callback in callbacks if isinstance(callback, Callback)],
+    )
+    return Run(
+        command.model.pair,
+        command.model.coordinates,
+        command.folder,
+        command.summary and command.summary.values,
+    )
+
+
+def load(path: Config) -> Run:
+    """Open a run's folder or a checkpoint, on the CPU and in its own precision. The run's data are not needed."""
+    stored = StoredRun.open(Path(path))
+    parser = BriefParser()
+    parser.add_lightning_class_args(SemiContinuousModule, "model")
+    module = parser.instantiate_classes(parser.parse_object({"model": stored.settings["model"]})).model
+    weights = stored.checkpoint["state_dict"]
+    module.build(stored.checkpoint["coordinates"], weights["pair.data_logits"].dtype)
+    module.load_state_dict(weights)
+    return Run(module.pair, module.coordinates, stored.folder, _summary_of(stored))
+
+
+def _summary_of(stored: StoredRun) -> dict[str, Any] | None:
+    path = stored.folder and stored.folder / SUMMARY_FILE
+    if not path or not path.is_file():
+        return None
+    try:
+        summary = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    require_known_format(summary.get("format_version"), path)
+    # A summary from another step describes other weights.
+    return summary if summary["steps"] == stored.step else None
+
+
+def _plain(value: Any, key: str) -> Any:
+    """`value` as YAML can hold it."""
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item, key) for item in value]
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist(), key)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise InputError(
+        f"{key} cannot be a {type(value).__name__} object, which config.yaml could not repeat: "
+        "give {'class_path': TheClass, 'init_args': {...}}"
+    )

@@ -1,0 +1,86 @@
+"""Reading a checkpoint, and holding a command to the settings that it was trained with."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vcc_lightning.errors import InputError
+from vcc_lightning.files import FORMAT_VERSION, require_known_format
+from vcc_lightning.runs.configs import anchored
+from vcc_lightning.runs.folder import CONFIG_FILE, LAST_CHECKPOINT
+
+
+def checkpoint_label(settings: dict[str, Any], coordinates: list[str]) -> dict[str, Any]:
+    """What a checkpoint holds besides Lightning's own entries. Plain values, for `weights_only` loading."""
+    return {"format_version": FORMAT_VERSION, "settings": settings, "coordinates": coordinates}
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    checkpoint: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: str | Path) -> "StoredRun":
+        """`path` is a checkpoint or a run's folder."""
+        path = Path(path).expanduser()
+        path = path / LAST_CHECKPOINT if path.is_dir() else path
+        if not path.is_file():
+            raise InputError(f"there is no checkpoint {path}")
+        try:
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # A damaged file fails in any of a dozen ways.
+            raise InputError(
+                f"cannot read {path}: it is damaged, or not a vcc_lightning checkpoint"
+            ) from error
+        if not isinstance(checkpoint, dict) or not {"format_version", "settings"} <= checkpoint.keys():
+            raise InputError(f"{path} is not a vcc_lightning checkpoint")
+        require_known_format(checkpoint["format_version"], path)
+        return cls(path, checkpoint)
+
+    @property
+    def folder(self) -> Path | None:
+        """The run's folder, unless the checkpoint was moved out of it."""
+        parent = self.path.resolve().parent
+        in_run = parent.name == LAST_CHECKPOINT.parent.name and (parent.parent / CONFIG_FILE).is_file()
+        return parent.parent if in_run else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        settings = {
+            key: value for key, value in self.checkpoint["settings"].items() if key != "format_version"
+        }
+        return anchored(settings, self.folder or self.path.parent)
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint["global_step"]
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Of the table's rows, for a run on a point cloud."""
+        return self.checkpoint.get("PointsDataModule", {}).get("fingerprint")
+
+    def require_same(self, settings: dict[str, Any], keys: tuple[str, ...]) -> None:
+        """Refuse `settings` that differ from the checkpoint's at or under any of the dotted `keys`."""
+        stored, given = dict(_leaves(self.settings)), dict(_leaves(settings))
+        for key in {**stored, **given}:
+            if any(f"{key}.".startswith(f"{held}.") for held in keys) and stored.get(key) != given.get(key):
+                raise InputError(
+                    f"{key} is {_shown(given.get(key))}, but {self.path} was trained with {_shown(stored.get(key))}"
+                )
+
+
+def _leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, prefix if name == "init_args" else f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _shown(value: Any) -> str:
+    return "the default" if value is None else str(value)

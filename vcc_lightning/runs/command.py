@@ -1,0 +1,105 @@
+"""The LightningCLI that every command on a run goes through."""
+
+import secrets
+from typing import Any
+
+from jsonargparse import get_loader
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from vcc_lightning.datamodules.points import PointsDataModule
+from vcc_lightning.errors import InputError
+from vcc_lightning.modules.semi_continuous import SemiContinuousModule
+from vcc_lightning.runs.configs import presets
+from vcc_lightning.runs.folder import run_settings
+from vcc_lightning.runs.invocation import TASKS, Invocation
+from vcc_lightning.runs.parser import BriefParser
+from vcc_lightning.runs.trainer import DEFAULT_STEPS, quiet_lightning
+
+_SEEDS = 2**32
+
+
+class RunCommand(LightningCLI):
+    """Parses, checks and runs one invocation. Subclasses make the Trainer and act."""
+
+    model: SemiContinuousModule
+
+    def __init__(self, invocation: Invocation) -> None:
+        self.invocation = invocation
+        with quiet_lightning():
+            super().__init__(
+                SemiContinuousModule,
+                TASKS[invocation.task],
+                save_config_callback=None,
+                seed_everything_default=0,
+                parser_class=BriefParser,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the command that was asked for, since each one's parser takes a while to build."""
+        command = self.invocation.command
+        return {
+            command: LightningCLI.subcommands()[command] | {"weights_only", "verbose", "return_predictions"}
+        }
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """In the order of interest, which is that of --help."""
+        parser.epilog = f"--config takes a file or a preset: {', '.join(presets())}."
+        task = self.invocation.task
+        parser.add_argument("--task", default=task, help="Where hypotheses come from: mixture or points.")
+        parser.add_argument("--name", default=task, help="The run goes to logs/NAME/version_N.")
+        parser.add_lightning_class_args(SemiContinuousModule, "model")
+        parser.add_lightning_class_args(TASKS[task], "data")
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({"trainer.max_steps": DEFAULT_STEPS})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self.invocation.arguments)
+        config = self.config[self.invocation.command]
+        if config.seed_everything is True:
+            config.seed_everything = secrets.randbelow(_SEEDS)
+        if config.seed_everything is False or not 0 <= config.seed_everything < _SEEDS:
+            raise InputError(
+                f"seed_everything must be true or from 0 to {_SEEDS - 1}; got {config.seed_everything}"
+            )
+
+    def before_instantiate_classes(self) -> None:
+        dump = self._parser(self.subcommand).dump(self.config[self.invocation.command], skip_none=False)
+        self.settings = run_settings(get_loader("yaml")(dump))
+        if self.invocation.stored:
+            self.invocation.stored.require_same(self.settings, ("model", "trainer.precision"))
+
+    def load_data(self) -> None:
+        """Read the hypotheses, and say what was taken from a table."""
+        self.datamodule.load(self.settings["seed_everything"])
+        if isinstance(self.datamodule, PointsDataModule):
+            points = self.datamodule.points
+            # The config names the columns taken, so that a column added later changes nothing.
+            self.settings["data"]["columns"] = points.columns
+            print(f"Read {len(points.values):,} rows of {', '.join(points.columns)} from {points.source}.")
+            if points.dropped:
+                print(
+                    f"Dropped {points.dropped:,} {'row' if points.dropped == 1 else 'rows'} with missing values."
+                )
+
+    @property
+    def rows_changed(self) -> bool:
+        """Whether the table's rows are other than those of the checkpoint's run."""
+        stored, data = self.invocation.stored, self.datamodule
+        return (
+            stored is not None
+            and isinstance(data, PointsDataModule)
+            and data.fingerprint != stored.fingerprint
+        )
+
+    @property
+    def trainer_settings(self) -> dict[str, Any]:
+        settings = dict(vars(self._get(self.config_init, "trainer")))
+        return settings | {"callbacks": listed(settings["callbacks"])}
+
+
+def listed(value: Any) -> list[Any]:
+    """Lightning takes its callbacks and loggers as a list, as one object, or as a switch."""
+    return [] if value is None or isinstance(value, bool) else value if isinstance(value, list) else [value]

@@ -1,0 +1,74 @@
+"""Reading what --config names: a preset, or a YAML file."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader
+
+from vcc_lightning.errors import InputError
+from vcc_lightning.files import FORMAT_VERSION, require_known_format
+
+DEFAULT_PRESET = "gaussian5"
+
+
+def presets() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel has the presets inside the package, and a checkout beside it.
+    root = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    found = {path.relative_to(root).with_suffix("").as_posix(): path for path in root.rglob("*.yaml")}
+    return {name: found[name] for name in sorted(found, key=lambda name: ("/" in name, name))}
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """A config's settings. A file of that name comes before a preset."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        known = presets()
+        if name not in known:
+            raise InputError(f"{name!r} is neither a file nor a preset. The presets are {', '.join(known)}")
+        path = known[name]
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        # This loader reads 5e-4 as a number, which PyYAML's does not.
+        settings = get_loader("yaml")(text) or {}
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line} is not valid YAML: {error.problem}") from error
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold settings, such as 'model: {{epsilon: 0.5}}'")
+    require_known_format(settings.pop("format_version", FORMAT_VERSION), path)
+    _keep_labels_as_text(settings, text)
+    return anchored(settings, path.parent)
+
+
+def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """`settings`, with a relative data.path taken to start at `folder`."""
+    data = settings.get("data")
+    if isinstance(data, dict) and isinstance(data.get("path"), str):
+        return settings | {"data": data | {"path": str((folder / Path(data["path"]).expanduser()).resolve())}}
+    return settings
+
+
+def column_names(text: str) -> list[str] | None:
+    """The value of --data.columns as text, where YAML would read NO as false and 007 as 7."""
+    if text == "null":
+        return None
+    try:
+        names = yaml.load(text if text.lstrip().startswith("[") else f"[{text}]", yaml.BaseLoader)
+    except yaml.YAMLError:
+        names = [None]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"--data.columns must be a list such as '[length, \"mass [g]\"]'; got {text}")
+    return list(names)
+
+
+def _keep_labels_as_text(settings: dict[str, Any], text: str) -> None:
+    as_text = yaml.load(text, yaml.BaseLoader)
+    if settings.get("name") is not None:
+        settings["name"] = as_text.get("name", settings["name"])
+    data = settings.get("data")
+    if isinstance(data, dict) and isinstance(data.get("columns"), list):
+        data["columns"] = as_text["data"].get("columns", data["columns"])

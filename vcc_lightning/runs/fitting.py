@@ -1,0 +1,111 @@
+"""`fit`: check everything, then make the folder and train."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+
+from vcc_lightning.callbacks.checkpointing import CheckpointLabel, FiniteLoss, LastCheckpoint
+from vcc_lightning.callbacks.figures import CodeFigure
+from vcc_lightning.callbacks.progress import StepProgress
+from vcc_lightning.callbacks.summary import Summary
+from vcc_lightning.callbacks.tensorboard import Hyperparameters, RunLogger
+from vcc_lightning.errors import InputError
+from vcc_lightning.runs.checkpoints import StoredRun, checkpoint_label
+from vcc_lightning.runs.command import RunCommand, listed
+from vcc_lightning.runs.folder import LAST_CHECKPOINT, TABLE_FILE, claim, next_folder, portable, write_config
+from vcc_lightning.runs.invocation import Invocation
+from vcc_lightning.runs.trainer import build_trainer, weight_dtype
+from vcc_lightning.tables.reading import Table
+from vcc_lightning.tables.writing import write_csv
+
+
+class FitCommand(RunCommand):
+    """`table` stands in for data.path, and `callbacks` are objects that a config cannot hold."""
+
+    folder: Path | None = None  # None under fast_dev_run
+    summary: Summary | None = None
+
+    def __init__(
+        self, invocation: Invocation, table: Table | None = None, callbacks: Sequence[Callback] = ()
+    ) -> None:
+        self._table, self._callbacks = table, list(callbacks)
+        super().__init__(invocation)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        if self._table is not None:
+            self.datamodule.table, self.settings["data"]["path"] = self._table, None
+        self.load_data()
+        self.datamodule.require_trainable(self.model.vocabulary_size)
+        stored = self.invocation.stored
+        if stored:
+            self._require_resumable(stored)
+        # This Trainer writes nothing, so that its settings and the agents are checked before a folder exists.
+        trainer = self._trainer_with([], [])
+        self.model.build(self.datamodule.coordinates, weight_dtype(trainer))
+        if trainer.fast_dev_run:
+            return trainer
+        self.folder = stored.folder if stored else None
+        while self.folder is None:
+            self.folder = folder if claim(folder := next_folder(self.settings)) else None
+        return self._recording_trainer(self.folder)
+
+    def fit(self, **kwargs: Any) -> None:
+        stored, model = self.invocation.stored, self.model
+        if model.learn_data_prior and model.delta > 0:
+            print(
+                "With a learned data prior, μ follows the teacher, so model.delta does not change the optimum."
+            )
+        action = f"Resuming from step {stored.step:,}" if stored else "Training"
+        print(action + (f" in {_shown(self.folder)}…" if self.folder else "…"), flush=True)
+        self.trainer.fit(**kwargs | {"ckpt_path": stored and stored.path, "weights_only": True})
+        if self.folder:
+            print(f"\nThe code is drawn in {_shown(self.folder / 'code.png')}")
+            if isinstance(self.trainer.logger, RunLogger):
+                print(f"The curves are in TensorBoard: tensorboard --logdir {_shown(self.folder.parent)}")
+
+    def _require_resumable(self, stored: StoredRun) -> None:
+        data_keys = tuple(f"data.{key}" for key in self.settings["data"] if key != "path")
+        stored.require_same(self.settings, ("seed_everything", *data_keys))
+        if self.rows_changed:
+            raise InputError(
+                f"{self.datamodule.points.source} does not hold the rows that {stored.path} was trained on"
+            )
+        steps = self.trainer_settings["max_steps"]
+        if steps < stored.step:
+            raise InputError(
+                f"trainer.max_steps is {steps}, but {stored.path} is already at step {stored.step}"
+            )
+
+    def _recording_trainer(self, folder: Path) -> Trainer:
+        settings = portable(self.settings, folder)
+        write_config(settings, folder)
+        if self._table is not None:
+            numbers = self._table.frame.select_dtypes("floating")
+            write_csv(self._table.frame.astype(dict.fromkeys(numbers, "float64")), folder / TABLE_FILE)
+        self.summary = Summary(folder)
+        label = CheckpointLabel(checkpoint_label(settings, self.datamodule.coordinates))
+        reports = [self.summary, CodeFigure(folder, self.summary), Hyperparameters(settings, self.summary)]
+        return self._trainer_with([label, *reports], [RunLogger(folder)], folder / LAST_CHECKPOINT)
+
+    def _trainer_with(
+        self, callbacks: list[Callback], loggers: list[RunLogger], checkpoint: Path | None = None
+    ) -> Trainer:
+        """Ours are added in code, since a config's lists replace each other."""
+        settings, guard = self.trainer_settings, FiniteLoss()
+        callbacks = [guard, *callbacks, *settings["callbacks"], *self._callbacks]
+        if checkpoint and settings["enable_checkpointing"] is not False:
+            callbacks.append(LastCheckpoint(checkpoint, guard))
+        if settings["enable_progress_bar"] is not False and not any(
+            isinstance(c, ProgressBar) for c in callbacks
+        ):
+            callbacks.append(StepProgress())
+        logger = settings["logger"] is not False and [*loggers, *listed(settings["logger"])]
+        return build_trainer(settings | {"callbacks": callbacks, "logger": logger or False})
+
+
+def _shown(path: Path) -> str:
+    return os.path.relpath(path) if path.resolve().is_relative_to(Path.cwd()) else str(path)

@@ -1,0 +1,85 @@
+"""A run's folder, and the config.yaml in it that repeats the run."""
+
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import Trainer
+
+from vcc_lightning.errors import InputError
+from vcc_lightning.files import FORMAT_VERSION, replacing
+
+CONFIG_FILE = "config.yaml"
+TABLE_FILE = "table.csv"
+LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
+
+
+def next_folder(settings: dict[str, Any]) -> Path:
+    """`<root>/<name>/version_N`, after the highest N so far. It is not made yet."""
+    name = Path(settings["name"])
+    if name.is_absolute() or ".." in name.parts or not name.parts:
+        raise InputError(f"name is the run's folder under the root, and cannot be {settings['name']!r}")
+    parent = Path(settings["trainer"].get("default_root_dir", "logs")) / name
+    matches = (re.fullmatch(r"version_(\d+)", path.name) for path in parent.glob("version_*"))
+    return parent / f"version_{max((int(match[1]) + 1 for match in matches if match), default=0)}"
+
+
+def claim(folder: Path) -> bool:
+    """Make `folder`. False if another run was quicker."""
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and folder.exists():
+            return False
+        raise InputError(f"cannot make {folder}: {error.strerror}. Set --trainer.default_root_dir") from error
+    return True
+
+
+def run_settings(parsed: dict[str, Any]) -> dict[str, Any]:
+    """The settings to keep, out of all that the parser knows."""
+    defaults = inspect.signature(Trainer).parameters
+    trainer = {name: value for name, value in parsed["trainer"].items() if value != defaults[name].default}
+    if "default_root_dir" in trainer:
+        trainer["default_root_dir"] = str(Path(trainer["default_root_dir"]).expanduser().resolve())
+    kept = {name: parsed[name] for name in ("task", "name", "seed_everything", "model", "data")}
+    return {"format_version": FORMAT_VERSION, **kept, "trainer": trainer}
+
+
+def portable(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """`settings` with data.path relative if the table is in `folder`, so that the folder can move."""
+    if "path" not in settings["data"]:
+        return settings
+    path = Path(settings["data"]["path"] or folder / TABLE_FILE).resolve()
+    if path.is_relative_to(folder.resolve()):
+        path = path.relative_to(folder.resolve())
+    return settings | {"data": settings["data"] | {"path": str(path)}}
+
+
+def write_config(settings: dict[str, Any], folder: Path) -> None:
+    with replacing(folder / CONFIG_FILE) as file:
+        file.write(as_yaml(settings).encode())
+
+
+def as_yaml(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a vector on one line, and quotes text such as 5e-4, which jsonargparse would read as a number."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_sequence(
+        self, tag: str, sequence: Any, flow_style: bool | None = None
+    ) -> yaml.SequenceNode:
+        return super().represent_sequence(
+            tag, sequence, not any(isinstance(item, list | dict) for item in sequence)
+        )
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+.0123456789")
+)

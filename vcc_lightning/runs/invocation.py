@@ -1,0 +1,91 @@
+"""From what the user typed to the arguments that the parser sees.
+
+The task decides which flags exist, so configs and checkpoints are opened before the parser is built.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vcc_lightning.datamodules.base import HypothesisDataModule
+from vcc_lightning.datamodules.mixture import MixtureDataModule
+from vcc_lightning.datamodules.points import PointsDataModule
+from vcc_lightning.errors import InputError
+from vcc_lightning.runs.checkpoints import StoredRun
+from vcc_lightning.runs.configs import DEFAULT_PRESET, column_names, read_config
+from vcc_lightning.runs.folder import as_yaml
+
+TASKS: dict[str, type[HypothesisDataModule]] = {"mixture": MixtureDataModule, "points": PointsDataModule}
+_OPENED_HERE = ("--config", "-c", "--ckpt_path", "--task", "--data.columns", "--data.path", "--model.delta")
+
+# Either a word of the command line, or the settings of a config.
+Argument = str | dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Invocation:
+    command: str
+    task: str
+    arguments: list[str]
+    stored: StoredRun | None
+
+
+def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
+    """Later arguments win. The checkpoint's settings, or else the default preset if no task is named, go first."""
+    opened = list(_opened(arguments))
+    configs = [argument for argument in opened if isinstance(argument, dict)]
+    checkpoints = [path for config in configs if (path := config.pop("ckpt_path", None))]
+    stored = StoredRun.open(str(checkpoints[-1])) if checkpoints else None
+    if stored:
+        opened.insert(0, stored.settings if command == "fit" else _for_scoring(stored.settings))
+    elif not any("task" in config for config in configs):
+        opened.insert(0, read_config(DEFAULT_PRESET))
+
+    tasks = list(
+        dict.fromkeys(str(item["task"]) for item in opened if isinstance(item, dict) and "task" in item)
+    )
+    for task in tasks:
+        if task not in TASKS:
+            raise InputError(f"unknown task {task!r}. The tasks are {', '.join(TASKS)}")
+    if len(tasks) > 1:
+        sources = "the checkpoint and the configs" if stored else "the configs"
+        raise InputError(f"{sources} name different tasks: {' and '.join(tasks)}")
+    if tasks == ["mixture"] and any(_names_a_table(config) for config in configs):
+        raise InputError("data.path and data.columns belong to the points task: start with --config points")
+    words = [item if isinstance(item, str) else f"--config={as_yaml(item)}" for item in opened if item != {}]
+    return Invocation(command, tasks[0], [command, *words], stored)
+
+
+def _opened(arguments: Sequence[Argument]) -> Iterator[Argument]:
+    remaining = iter(arguments)
+    for argument in remaining:
+        if isinstance(argument, dict) or argument.partition("=")[0] not in _OPENED_HERE:
+            yield argument
+            continue
+        flag, joined, value = argument.partition("=")
+        value = value if joined else str(next(remaining, ""))
+        if not value or value.startswith("--"):
+            raise InputError(f"{flag} needs a value")
+        match flag:
+            case "--config" | "-c":
+                yield read_config(value)
+            case "--data.columns":
+                yield {"data": {"columns": column_names(value)}}
+            case "--data.path":
+                yield {"data": {"path": str(Path(value).expanduser().resolve())}}
+            case "--model.delta":
+                yield f"{flag}={'.inf' if value.lower() in ('inf', 'infinity') else value}"
+            case _:
+                yield {flag.removeprefix("--"): value}
+
+
+def _for_scoring(settings: dict[str, Any]) -> dict[str, Any]:
+    """Of the trainer, only the precision bears on a score. The run's devices may not exist here."""
+    return settings | {
+        "trainer": {key: value for key, value in settings["trainer"].items() if key == "precision"}
+    }
+
+
+def _names_a_table(config: dict[str, Any]) -> bool:
+    return isinstance(config.get("data"), dict) and bool({"path", "columns"} & config["data"].keys())

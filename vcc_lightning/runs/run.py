@@ -1,0 +1,72 @@
+"""Trained agents, as a notebook sees them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, Distribution
+
+from vcc_lightning.agents.pair import Pair
+from vcc_lightning.errors import InputError
+
+
+class Run:
+    """What `fit` and `load` return.
+
+    Attributes:
+        summary: The content of summary.json, or None if there is none for these weights.
+        folder: The run's folder, or None if there is none.
+    """
+
+    def __init__(
+        self, pair: Pair, coordinates: list[str], folder: Path | None, summary: dict[str, Any] | None
+    ) -> None:
+        self._pair, self._coordinates = pair.cpu().eval().requires_grad_(False), coordinates
+        self.folder, self.summary = folder and folder.resolve(), summary
+
+    def __repr__(self) -> str:
+        loss = f", loss={self.summary['loss']:.4f}" if self.summary else ""
+        return f"Run(folder={self.folder}{loss})"
+
+    def teach(self, hypotheses: Any) -> Categorical:
+        """q(d|h) for hypotheses [N, D] in the data's own units, so `.probs` is [N, K].
+
+        A DataFrame's columns are matched by name.
+        """
+        if isinstance(hypotheses, pd.DataFrame):
+            hypotheses = hypotheses.rename(columns=str)
+            if missing := [name for name in self._coordinates if name not in hypotheses]:
+                raise InputError(f"hypotheses has no column {missing[0]!r}")
+            hypotheses = hypotheses[self._coordinates].to_numpy(na_value=np.nan)
+        points, dimension = _tensor(hypotheses, "hypotheses", np.float64), len(self._coordinates)
+        if points.ndim == 1:
+            points = points.reshape(-1, 1) if dimension == 1 else points.unsqueeze(0)
+        if points.ndim != 2 or points.shape[1] != dimension:
+            raise InputError(f"hypotheses must have shape [N, {dimension}]; got {list(points.shape)}")
+        if not points.isfinite().all():
+            row, column = (~points.isfinite()).nonzero()[0].tolist()
+            raise InputError(f"hypotheses[{row}, {column}] is {points[row, column]}")
+        return self._pair.teach(points)
+
+    def infer(self, data: Any) -> Distribution:
+        """p(h|d) for indices of data [B], in the data's own units, with batch shape [B]."""
+        indices, size = torch.atleast_1d(_tensor(data, "data", None)), len(self._pair.data)
+        if indices.ndim != 1 or indices.is_floating_point() or indices.dtype == torch.bool:
+            raise InputError(
+                f"data must be integer indices of shape [B]; got {indices.dtype} {list(indices.shape)}"
+            )
+        if outside := ((indices < 0) | (indices >= size)).nonzero()[:1, 0].tolist():
+            raise InputError(
+                f"data[{outside[0]}] is {indices[outside[0]]}, but the data run from 0 to {size - 1}"
+            )
+        return self._pair.infer(indices.long())
+
+
+def _tensor(values: Any, name: str, dtype: type | None) -> Tensor:
+    try:
+        return values.cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype=dtype))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}") from error
