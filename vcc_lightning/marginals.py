@@ -41,9 +41,7 @@ class GaussianMixture(Marginal):
         if len(covariances) != len(means):
             raise InputError(f"the mixture has {len(means)} means but {len(covariances)} covariances")
         dimension = len(means[0])
-        self._means = torch.stack(
-            [_finite(f"means[{i}]", mean, (dimension,)) for i, mean in enumerate(means)]
-        )
+        self._means = torch.stack([_finite(f"means[{i}]", mean, (dimension,)) for i, mean in enumerate(means)])
         self._factors = torch.stack(
             [_cholesky(f"covariances[{i}]", matrix, dimension) for i, matrix in enumerate(covariances)]
         )
@@ -56,9 +54,7 @@ class GaussianMixture(Marginal):
         points = torch.empty_like(noise)
         # One product for each component: gathering a factor for each point would take count × D² memory.
         for component, (mean, factor) in enumerate(zip(self._means, self._factors, strict=True)):
-            points = torch.where(
-                (components == component)[:, None], torch.addmm(mean, noise, factor.T), points
-            )
+            points = torch.where((components == component)[:, None], torch.addmm(mean, noise, factor.T), points)
         return points
 
     def log_density(self, hypotheses: Tensor) -> Tensor:

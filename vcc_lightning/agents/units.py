@@ -11,6 +11,8 @@ from torch.distributions import (
     TransformedDistribution,
 )
 
+_TAIL = 0.01
+
 
 class Units(nn.Module):
     """(h - centre) / scale, in float64 so that a large offset costs no digits. It starts as the identity."""
@@ -24,10 +26,14 @@ class Units(nn.Module):
         self.register_buffer("scale", torch.ones(dimension, dtype=torch.float64))
 
     def standardise(self, hypotheses: Tensor, *, isotropic: bool) -> None:
-        """Give `hypotheses` [N, D] mean 0 and variance 1. One scale for all coordinates keeps spheres round."""
-        variance = hypotheses.var(0, correction=0)
+        """Give `hypotheses` [N, D] mean 0 and variance 1. `isotropic` takes one scale, to keep spheres round."""
+        # One wild value would otherwise squeeze all the others into a spot that the teacher cannot resolve.
+        ordered, tail = hypotheses.sort(0).values, int(_TAIL * len(hypotheses))
+        low, high = ordered[tail], ordered[-1 - tail]
+        tamed = torch.where(low < high, hypotheses.clamp(low, high), hypotheses)
+        variance = tamed.var(0, correction=0)
         variance = variance.mean() if isotropic else variance
-        self.centre.copy_(hypotheses.mean(0))
+        self.centre.copy_(tamed.mean(0))
         self.scale.copy_(torch.where(variance > 0, variance, 1).sqrt())
 
     def forward(self, hypotheses: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vcc_lightning.errors import RunError
 from vcc_lightning.files import replacing
+from vcc_lightning.objective import objective
 
 _CHECK_EVERY = 50
 _SAVE_EVERY = 500
@@ -24,9 +25,7 @@ class FiniteLoss(Callback):
         self.last_good: str | None = None
         self._finite = torch.tensor(True)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Tensor, index: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Tensor, index: int) -> None:
         self._finite = self._finite & outputs["loss"].isfinite()
         if trainer.global_step % _CHECK_EVERY == 0:
             self._require(bool(self._finite), trainer)
@@ -37,18 +36,14 @@ class FiniteLoss(Callback):
     @torch.no_grad()
     def check_weights(self, trainer: Trainer, module: Any) -> None:
         """The last step may have ruined the weights after its own loss was taken, so try them on the next batch."""
-        step = trainer.global_step
         with torch.random.fork_rng(devices=[]):
-            loss = module.recipe.loss(module.pair(module.datamodule.batch(step)), step)
+            tables = module.pair(module.datamodule.batch(trainer.global_step))
+        loss = objective(*tables, epsilon=module.epsilon, delta=module.delta).loss
         self._require(bool(self._finite & loss.isfinite()), trainer)
 
     def _require(self, finite: bool, trainer: Trainer) -> None:
         if not finite:
-            kept = (
-                f"The last good checkpoint is {self.last_good}."
-                if self.last_good
-                else "No checkpoint was written."
-            )
+            kept = f"The last good checkpoint is {self.last_good}." if self.last_good else "No checkpoint was written."
             raise RunError(
                 f"the loss turned NaN or infinite by step {trainer.global_step}. {kept} Try a smaller "
                 "model.teacher_learning_rate and model.learner_learning_rate."
@@ -64,9 +59,7 @@ class LastCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._save(trainer, module)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Tensor, index: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Tensor, index: int) -> None:
         if trainer.global_step % _SAVE_EVERY == 0:
             self._save(trainer, module)
 

@@ -22,9 +22,7 @@ class CodeFigure(Callback):
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         data = module.datamodule
-        figure = code_figure(
-            module.pair, data.sample(_DRAWN_POINTS, "figure"), data.coordinates, self._summary.values
-        )
+        figure = code_figure(module.pair, data.sample(_DRAWN_POINTS, "figure"), data.coordinates, self._summary.values)
         with replacing(self._path) as file:
             figure.savefig(file, format="png")
         if isinstance(trainer.logger, RunLogger):

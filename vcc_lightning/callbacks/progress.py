@@ -40,12 +40,7 @@ class StepProgress(ProgressBar):
             f"{name} {latest[f'train/{name}']:z.4f}" for name in ("loss", "cc") if f"train/{name}" in latest
         )
         self._bar.update(self._task, completed=step, description=text)
-        if (
-            self._enabled
-            and self._bar.disable
-            and text
-            and step % max(1, steps // _LINES_WITHOUT_TERMINAL) == 0
-        ):
+        if self._enabled and self._bar.disable and text and step % max(1, steps // _LINES_WITHOUT_TERMINAL) == 0:
             print(f"step {step}/{steps}  {text}", flush=True)
 
     def on_train_end(self, *_: Any) -> None:

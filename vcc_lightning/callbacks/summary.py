@@ -43,14 +43,14 @@ class Summary(Callback):
             "scored_points": len(data.scoring_points),
         }
         if isinstance(data.marginal, PointCloud):
-            training_loss = Scorer(data.marginal.rows, data.marginal, module.problem).trained(pair)["loss"]
-            values |= {"training_loss": training_loss, "dropped_rows": data.points.dropped}
+            # A small holdout would make data look unused by chance.
+            fitted = Scorer(data.marginal.rows, data.marginal, module.problem).trained(pair)
+            values |= {f"training_{name}": fitted[name] for name in ("loss", "mutual_information")}
+            values |= {"data_use": fitted["data_use"], "dropped_rows": data.points.dropped}
         for name, value in values.items():
             if isinstance(value, float) and not math.isfinite(value):
-                raise RunError(
-                    f"the final {name} is {value} on the {data.scored_on}, so no summary was written"
-                )
-        self.values = values | {"notes": notes(values), "versions": _versions()}
+                raise RunError(f"the final {name} is {value} on the {data.scored_on}, so no summary was written")
+        self.values = values | {"notes": notes(values, delta=module.delta), "versions": _versions()}
         with replacing(self._folder / SUMMARY_FILE) as file:
             file.write(json.dumps(self.values, indent=2, allow_nan=False).encode() + b"\n")
         print("", score_table(values), "", *self.values["notes"], sep="\n")

@@ -14,9 +14,7 @@ class RunLogger(TensorBoardLogger):
     """Writes its events straight into `folder`."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(
-            folder.parent.parent, folder.parent.name, folder.name, default_hp_metric=False, flush_secs=5
-        )
+        super().__init__(folder.parent.parent, folder.parent.name, folder.name, default_hp_metric=False, flush_secs=5)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         # A run is one endless epoch.
@@ -52,8 +50,6 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in settings.items():
         if isinstance(value, dict):
             flat |= _flat(value, prefix if name == "init_args" else f"{prefix}{name}.")
-        elif value is not None and not (
-            isinstance(value, list) and any(isinstance(item, list) for item in value)
-        ):
+        elif value is not None and not (isinstance(value, list) and any(isinstance(item, list) for item in value)):
             flat[prefix + name] = value
     return flat

@@ -27,9 +27,7 @@ class MixtureDataModule(HypothesisDataModule):
         points = self.sample(_SCORING_POINTS, "validation")
         name = type(self.marginal).__name__
         if points.ndim != 2 or len(points) != _SCORING_POINTS:
-            raise InputError(
-                f"{name}.sample must return [count, D] hypotheses; got shape {list(points.shape)}"
-            )
+            raise InputError(f"{name}.sample must return [count, D] hypotheses; got shape {list(points.shape)}")
         if not points.isfinite().all():
             raise InputError(f"{name}.sample returned values that are not finite")
         self.scoring_points, self.scored_on = points, "fresh points"

@@ -48,9 +48,7 @@ class PointsDataModule(HypothesisDataModule):
         self.seed = seed
         self.points = select_points(self.table or read_table(Path(str(self.path))), self.columns)
         self.coordinates = self.points.columns
-        self.fingerprint = hashlib.blake2b(
-            np.ascontiguousarray(self.points.values).data, digest_size=16
-        ).hexdigest()
+        self.fingerprint = hashlib.blake2b(np.ascontiguousarray(self.points.values).data, digest_size=16).hexdigest()
         self.hold_out(self.holdout)
 
     def hold_out(self, share: float) -> None:
@@ -81,9 +79,7 @@ class PointsDataModule(HypothesisDataModule):
                     f"{source}, column {name!r} is constant{where} ({column[0]:g}): leave it out of data.columns"
                 )
             if not 0 < column.var() < torch.inf:
-                raise InputError(
-                    f"{source}, column {name!r} is too large or small to take its variance: rescale it"
-                )
+                raise InputError(f"{source}, column {name!r} is too large or small to take its variance: rescale it")
 
     def sample(self, size: int, purpose: str) -> Tensor:
         rows = self.marginal.rows

@@ -13,7 +13,7 @@ from vcc_lightning.objective import objective
 _SMALLEST_COUPLED_EPSILON = 0.05
 _TEACHER_TOLERANCE = 1e-3
 _ROUNDS_PER_CHECK = 10
-_SETTLED_NATS_PER_ROUND = 2e-6
+_SETTLED_NATS_PER_ROUND = 1e-5
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
 """Gaussian learners as tables: their densities, and their best response to a teacher.
 
-Both are one matrix product with the points' first and second powers, so many starts run as one batch.
-That form needs float64.
+Both are matrix products with the points' first and second powers, so many starts run as one batch. That
+form needs float64.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 Covariance = Literal["diagonal", "full", "tied", "spherical"]
 
-_CHUNK_ENTRIES = 2**21
+_CHUNK_ENTRIES = 2**19
 # Every datum takes this weight from every point, so one that is out of use has a defined meaning.
 _BACKGROUND_WEIGHT = 1e-12
 _NEAR_FLOOR = 3.0
@@ -47,57 +46,66 @@ class Gaussians:
     def cost(self, points: Tensor) -> Tensor:
         """-log p(h|d) of `points` [N, D], as [..., K, N]."""
         centre = points.mean(0)
-        mean = self.mean - centre
-        if self.correlated:
-            factor = torch.linalg.cholesky(self.spread)
-            precision = torch.cholesky_inverse(factor)
-            log_determinant = 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-            pull = (precision @ mean.unsqueeze(-1)).squeeze(-1)
-            precision = precision.flatten(-2)
-        else:
-            precision = 1 / self.spread
-            log_determinant = self.spread.log().sum(-1)
-            pull = precision * mean
-        constant = (pull * mean).sum(-1) + log_determinant + points.shape[1] * math.log(2 * math.pi)
-        coefficients = torch.cat([constant.unsqueeze(-1) / 2, -pull, precision / 2], -1)
-        chunks = [coefficients @ powers.T for _, powers in _powers(points - centre, self.correlated)]
-        return chunks[0] if len(chunks) == 1 else torch.cat(chunks, -1)
+        points, mean = points - centre, self.mean - centre
+        constant = points.shape[1] * math.log(2 * math.pi)
+        if not self.correlated:
+            offset = (mean.square() / self.spread + self.spread.log()).sum(-1, keepdim=True) + constant
+            return torch.cat([offset, -2 * mean / self.spread, 1 / self.spread], -1) / 2 @ _powers(points).T
+        factor = torch.linalg.cholesky(self.spread)
+        offset = 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True) + constant
+        # One matrix takes (1, h) to the whitened distance from each mean.
+        shift = torch.cat([-mean.unsqueeze(-1), torch.diag_embed(torch.ones_like(mean))], -1)
+        whiten = torch.linalg.solve_triangular(factor, shift, upper=False).contiguous()
+        chunks = _with_ones(points).split(_chunk_size(mean.numel()))
+        return torch.cat([(whiten @ chunk.T).square_().sum(-2) for chunk in chunks], -1).add_(offset).div_(2)
 
 
-def best_gaussians(
-    points: Tensor, teacher: Tensor, covariance: Covariance, variance_floor: float
-) -> Gaussians:
+def best_gaussians(points: Tensor, teacher: Tensor, covariance: Covariance, variance_floor: float) -> Gaussians:
     """The mean and covariance of `points` [N, D] under each row of q(d|h) [..., K, N], plus the floor."""
-    dimension = points.shape[1]
-    correlated = has_correlations(covariance)
     centre = points.mean(0)
-    sums = points.new_zeros(())
-    for columns, powers in _powers(points - centre, correlated):
-        sums = sums + teacher[..., columns] @ powers + _BACKGROUND_WEIGHT * powers.sum(0)
-    mass = sums[..., :1]
-    mean, second = (sums[..., 1:] / mass).tensor_split([dimension], -1)
-    spread = second - _products(mean, correlated)
+    correlated = has_correlations(covariance)
+    mass, mean, second = (_full_moments if correlated else _diagonal_moments)(points - centre, teacher)
+    # The second term outweighs the rounding in the subtraction below, so variances stay positive.
+    floor = variance_floor + 1e-13 * (second.diagonal(dim1=-2, dim2=-1) if correlated else second)
+    if correlated:
+        spread = second - mean.unsqueeze(-1) * mean.unsqueeze(-2) + torch.diag_embed(floor)
+    else:
+        spread = second - mean.square() + floor
     if covariance == "tied":
-        spread = ((spread * mass).sum(-2, keepdim=True) / mass.sum(-2, keepdim=True)).expand_as(spread)
+        share = (mass / mass.sum(-1, keepdim=True))[..., None, None]
+        spread = (share * spread).sum(-3, keepdim=True).expand_as(spread)
     elif covariance == "spherical":
         spread = spread.mean(-1, keepdim=True).expand_as(spread)
-    # The second term outweighs the rounding in `spread`, so the result is positive definite.
-    floor = variance_floor + 1e-13 * second.abs().amax(-1, keepdim=True)
-    if correlated:
-        identity = torch.eye(dimension, dtype=points.dtype, device=points.device)
-        return Gaussians(mean + centre, (spread + floor * identity.flatten()).unflatten(-1, identity.shape))
-    return Gaussians(mean + centre, spread + floor)
+    return Gaussians(mean + centre, spread)
 
 
-def _powers(points: Tensor, correlated: bool) -> Iterator[tuple[slice, Tensor]]:
-    """The rows (1, h, h h), in chunks of bounded size."""
-    count, dimension = points.shape
-    size = max(1, _CHUNK_ENTRIES // (dimension * dimension if correlated else dimension))
-    for first in range(0, count, size):
-        rows = slice(first, first + size)
-        chunk = points[rows]
-        yield rows, torch.cat([torch.ones_like(chunk[:, :1]), chunk, _products(chunk, correlated)], 1)
+def _diagonal_moments(points: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each datum's total weight, and its means of h and of h²."""
+    powers = _powers(points)
+    sums = teacher @ powers + _BACKGROUND_WEIGHT * powers.sum(0)
+    mean, second = (sums[..., 1:] / sums[..., :1]).chunk(2, -1)
+    return sums[..., 0], mean, second
 
 
-def _products(vectors: Tensor, correlated: bool) -> Tensor:
-    return (vectors.unsqueeze(-1) * vectors.unsqueeze(-2)).flatten(-2) if correlated else vectors.square()
+def _full_moments(points: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each datum's total weight, and its means of h and of h hᵀ."""
+    rows = _with_ones(points)
+    sums = _BACKGROUND_WEIGHT * rows.T @ rows
+    size = _chunk_size(teacher.shape[:-1].numel() * rows.shape[1])
+    for chunk, weights in zip(rows.split(size), teacher.split(size, -1), strict=True):
+        sums = sums + (weights.unsqueeze(-2) * chunk.T.contiguous()) @ chunk
+    mass = sums[..., 0, 0]
+    moments = sums / mass[..., None, None]
+    return mass, moments[..., 0, 1:], moments[..., 1:, 1:]
+
+
+def _with_ones(points: Tensor) -> Tensor:
+    return torch.cat([torch.ones_like(points[:, :1]), points], 1)
+
+
+def _powers(points: Tensor) -> Tensor:
+    return torch.cat([_with_ones(points), points.square()], 1)
+
+
+def _chunk_size(entries_per_point: int) -> int:
+    return max(256, _CHUNK_ENTRIES // entries_per_point)

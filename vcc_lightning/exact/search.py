@@ -1,6 +1,7 @@
 """The search for the best Gaussian learner: many starts, of which the better ones run on."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ _RANKING_POINTS = 10_000
 _MOST_STARTS, _FEWEST_STARTS = 48, 8
 _WORK_PER_POINT = 60_000
 _RESHUFFLES = 2
-_FINALISTS = 4
 # Starts run in groups that fit the processor's cache, which also bounds the memory.
 _GROUP_ENTRIES = 2**19
 
@@ -36,17 +36,18 @@ def search_gaussians(points: Tensor, problem: GaussianProblem, generator: torch.
         fits = _advance(fits, few, problem, rounds=30)
         return _advance(fits[: max(2, count // 6)], more, problem, rounds=50)
 
-    fits = tournament(lambda: _random_cells(few, size, generator), starts if size > 1 else 1)
+    fits = tournament(partial(_random_cells, few, size, generator), starts if size > 1 else 1)
     for _ in range(_RESHUFFLES if size > 1 else 0):
-        rivals = tournament(lambda: _reassign_a_datum(fits[0], few, generator), starts // 2)  # noqa: B023
+        rivals = tournament(partial(_reassign_a_datum, fits[0], few, generator), starts // 2)
         fits = _ranked(GaussianFits.join([fits, rivals]), problem)
-    fits = _advance(fits[:_FINALISTS], more, problem, rounds=200)
-    return alternate(fits[:1], points, problem, rounds=500)[0]
+    fits = _advance(fits[: max(2, starts // 12)], more, problem, rounds=200)
+    return alternate(fits[:1], points, problem, rounds=10 * starts)[0]
 
 
 def _affordable_starts(size: int, dimension: int, problem: GaussianProblem) -> int:
-    powers = dimension**2 if has_correlations(problem.covariance) else dimension
-    return min(_MOST_STARTS, max(_FEWEST_STARTS, _WORK_PER_POINT // (size * (50 + powers))))
+    """Fewer starts for a large vocabulary or dimension, where each one is dear."""
+    work = size * (50 + (dimension**2 if has_correlations(problem.covariance) else dimension))
+    return min(_MOST_STARTS, max(_FEWEST_STARTS, _WORK_PER_POINT // work))
 
 
 def _advance(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:

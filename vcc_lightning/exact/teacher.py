@@ -108,9 +108,7 @@ class _Dual:
         self, potentials: Tensor, value: Tensor, gradient: Tensor, direction: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         slope = (gradient * direction).sum(-1)
-        rounding = (
-            16 * torch.finfo(value.dtype).eps * (self.epsilon + potentials.abs().amax(-1) + value.abs())
-        )
+        rounding = 16 * torch.finfo(value.dtype).eps * (self.epsilon + potentials.abs().amax(-1) + value.abs())
         length = torch.ones_like(value)
         for _ in range(_MAX_BACKTRACKS):
             moved = potentials + length.unsqueeze(-1) * direction

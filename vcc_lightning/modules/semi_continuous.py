@@ -1,6 +1,7 @@
 """Finitely many data for continuous hypotheses."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -8,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
-from vcc_lightning.agents.pair import Pair, Tables
+from vcc_lightning.agents.pair import Pair
 from vcc_lightning.datamodules.base import HypothesisDataModule
 from vcc_lightning.errors import InputError, normalised_weights, require_non_negative, require_positive
 from vcc_lightning.exact.em import GaussianProblem
@@ -16,6 +17,7 @@ from vcc_lightning.exact.gaussians import Covariance
 from vcc_lightning.exact.search import SEARCH_POINTS
 from vcc_lightning.metrics import ObjectiveMetric
 from vcc_lightning.recipes import RECIPES, RecipeName
+from vcc_lightning.recipes.base import PeakRates
 from vcc_lightning.seeding import seeded_generator
 
 
@@ -71,11 +73,12 @@ class SemiContinuousModule(LightningModule):
         self.covariance, self.standardise, self.learn_data_prior = covariance, standardise, learn_data_prior
         self._log_prior = torch.tensor(prior, dtype=torch.float64).log()
         self._make_teacher, self._make_learner = teacher, learner
-        self._make_recipe = lambda: RECIPES[recipe](
-            self.problem, teacher_learning_rate, learner_learning_rate
+        self._recipe_class, self._peaks = (
+            RECIPES[recipe],
+            PeakRates(teacher_learning_rate, learner_learning_rate),
         )
         self._started = False
-        self.metric = self.new_metric()
+        self.metric = ObjectiveMetric(vocabulary_size, epsilon=epsilon, delta=delta)
 
     def build(self, coordinates: list[str], dtype: torch.dtype) -> None:
         """Make the agents, once the data have said what a hypothesis is."""
@@ -83,9 +86,7 @@ class SemiContinuousModule(LightningModule):
         teacher = self._make_teacher(dimension, self.vocabulary_size).to(dtype)
         learner = self._make_learner(self.vocabulary_size, dimension, self.covariance).to(dtype)
         log_prior = self._log_prior.to(dtype, copy=True)
-        self.pair = Pair(
-            teacher, learner, log_prior, learn_data_prior=self.learn_data_prior, dimension=dimension
-        )
+        self.pair = Pair(teacher, learner, log_prior, learn_data_prior=self.learn_data_prior, dimension=dimension)
         self.pair.require_agents_fit()
         self.problem = GaussianProblem(
             self.epsilon,
@@ -95,10 +96,7 @@ class SemiContinuousModule(LightningModule):
             self.covariance,
             learner.variance_floor,
         )
-        self.recipe = self._make_recipe()
-
-    def new_metric(self) -> ObjectiveMetric:
-        return ObjectiveMetric(self.vocabulary_size, epsilon=self.epsilon, delta=self.delta)
+        self.recipe = self._recipe_class(self.problem, dimension, self._peaks)
 
     @property
     def datamodule(self) -> HypothesisDataModule:
@@ -107,36 +105,33 @@ class SemiContinuousModule(LightningModule):
     def on_fit_start(self) -> None:
         if self._started:
             return
-        hypotheses = self.datamodule.sample(SEARCH_POINTS, "start")
+        sample = partial(self.datamodule.sample, purpose="start")
         if self.standardise:
-            self.pair.units.standardise(hypotheses, isotropic=self.covariance == "spherical")
+            self.pair.units.standardise(sample(SEARCH_POINTS), isotropic=self.covariance == "spherical")
         generator = seeded_generator(self.datamodule.seed, "starts")
-        self.recipe.start(self.pair, hypotheses, generator, steps=self.trainer.max_steps)
+        self.recipe.start(self.pair, sample, generator, steps=self.trainer.max_steps)
         self._started = True
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups = (self.pair.teacher.parameters(), self.pair.learner.parameters(), [self.pair.data_logits])
         # Lightning cannot clip a fused optimiser's gradients under mixed precision.
         fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
-        return torch.optim.Adam(
-            [{"params": group} for group in groups], betas=self.recipe.adam_betas, fused=fused
-        )
+        return torch.optim.Adam([{"params": group} for group in groups], betas=self.recipe.adam_betas, fused=fused)
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         step = self.global_step
         rates = self.recipe.rates(step, self.trainer.max_steps)
         for group, rate in zip(self.trainer.optimizers[0].param_groups, rates, strict=True):
             group["lr"] = rate
-        tables = self.pair(batch)
         # self.log is dear, so it is called only on the steps that are written.
         if self.trainer.log_every_n_steps and (step + 1) % self.trainer.log_every_n_steps == 0:
-            self._update_metric(tables, batch)
+            self._update_metric(batch)
             self._log_metric("train", prog_bar=True)
             self.log_dict({"learning_rate/teacher": rates.teacher, "learning_rate/learner": rates.learner})
-        return self.recipe.loss(tables, step)
+        return self.recipe.loss(self.pair, batch, step)
 
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
-        self._update_metric(self.pair(batch), batch)
+        self._update_metric(batch)
 
     def on_validation_epoch_end(self) -> None:
         self._log_metric("val")
@@ -153,11 +148,10 @@ class SemiContinuousModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._started = True
 
-    def _update_metric(self, tables: Tables, batch: Tensor) -> None:
-        self.metric.update(tables, self.datamodule.marginal.log_density(batch.cpu()))
+    @torch.no_grad()
+    def _update_metric(self, batch: Tensor) -> None:
+        self.metric.update(self.pair(batch), self.datamodule.marginal.log_density(batch.cpu()))
 
     def _log_metric(self, stage: str, *, prog_bar: bool = False) -> None:
-        self.log_dict(
-            {f"{stage}/{name}": value for name, value in self.metric.compute().items()}, prog_bar=prog_bar
-        )
+        self.log_dict({f"{stage}/{name}": value for name, value in self.metric.compute().items()}, prog_bar=prog_bar)
         self.metric.reset()

@@ -1,14 +1,18 @@
 """What a recipe provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from vcc_lightning.agents.pair import Pair, Tables
+from vcc_lightning.agents.pair import Pair
 from vcc_lightning.exact.em import GaussianProblem
 from vcc_lightning.objective import objective
+
+# Up to that many hypotheses from ν, in random order.
+Sampler = Callable[[int], Tensor]
 
 
 class Rates(NamedTuple):
@@ -19,26 +23,28 @@ class Rates(NamedTuple):
     data_prior: float
 
 
-class Recipe(nn.Module, ABC):
-    """A module, so that what it learns at the start is saved in checkpoints.
+class PeakRates(NamedTuple):
+    """The highest rates of a run. None leaves one to the recipe."""
 
-    `teacher_rate` and `learner_rate` replace the recipe's own peak rates.
-    """
+    teacher: float | None
+    learner: float | None
+
+
+class Recipe(nn.Module, ABC):
+    """A module, so that what it finds at the start is saved in checkpoints."""
 
     adam_betas: tuple[float, float]
 
-    def __init__(
-        self, problem: GaussianProblem, teacher_rate: float | None, learner_rate: float | None
-    ) -> None:
+    def __init__(self, problem: GaussianProblem, dimension: int, peaks: PeakRates) -> None:
         super().__init__()
-        self.problem, self.teacher_rate, self.learner_rate = problem, teacher_rate, learner_rate
+        self.problem, self.peaks = problem, peaks
 
-    def start(self, pair: Pair, hypotheses: Tensor, generator: torch.Generator, *, steps: int) -> None:
-        """Prepare `pair` for a run of `steps` steps, given a sample of ν in random order."""
+    def start(self, pair: Pair, sample: Sampler, generator: torch.Generator, *, steps: int) -> None:
+        """Prepare `pair` for a run of `steps` steps."""
 
-    def loss(self, tables: Tables, step: int) -> Tensor:
+    def loss(self, pair: Pair, hypotheses: Tensor, step: int) -> Tensor:
         """What step number `step`, counted from 0, minimises."""
-        return objective(*tables, epsilon=self.problem.epsilon, delta=self.problem.delta).loss
+        return objective(*pair(hypotheses), epsilon=self.problem.epsilon, delta=self.problem.delta).loss
 
     @abstractmethod
     def rates(self, step: int, steps: int) -> Rates:

@@ -10,67 +10,68 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vcc_lightning.agents.pair import Pair, Tables
-from vcc_lightning.exact.search import search_gaussians
-from vcc_lightning.exact.teacher import best_response, log_teacher
-from vcc_lightning.recipes.base import Rates, Recipe
+from vcc_lightning.agents.pair import Pair
+from vcc_lightning.exact.em import GaussianProblem
+from vcc_lightning.exact.search import SEARCH_POINTS, search_gaussians
+from vcc_lightning.objective import combine, expectations
+from vcc_lightning.recipes.base import PeakRates, Rates, Recipe, Sampler
+from vcc_lightning.recipes.guide import Guide
 from vcc_lightning.recipes.schedules import one_cycle
 from vcc_lightning.recipes.warm_start import fit_learner, learner_rate, teacher_rate
 
 _IMITATION_SHARE = 0.25
 _RELEASE_SHARE = 0.05
 _DATA_PRIOR_RATE = 1e-2
-_RESPONSE_POINTS = 10_000
-# Imitating a harder teacher drives the logits so far apart that the objective's gradient vanishes.
-_SOFTEST_EPSILON = 0.05
+_MARGINAL_ENTRIES = 2_000_000
 
 
 class FastRecipe(Recipe):
     adam_betas = (0.9, 0.99)
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, problem: GaussianProblem, dimension: int, peaks: PeakRates) -> None:
+        super().__init__(problem, dimension, peaks)
+        self.guide = Guide(problem, dimension)
         self.imitation_steps = 0
-        self.imitated_epsilon = max(self.problem.epsilon, _SOFTEST_EPSILON)
-        self.potentials: Tensor
-        self.register_buffer("potentials", torch.zeros_like(self.problem.log_data_prior))
 
-    def start(self, pair: Pair, hypotheses: Tensor, generator: torch.Generator, *, steps: int) -> None:
-        fit = search_gaussians(pair.units(hypotheses), self.problem, generator)
+    def start(self, pair: Pair, sample: Sampler, generator: torch.Generator, *, steps: int) -> None:
+        points = pair.units(sample(SEARCH_POINTS))
+        fit = search_gaussians(points, self.problem, generator)
         fit_learner(pair.learner, pair.data, fit.learner, generator)
-        with torch.no_grad():
-            if self.problem.learn_data_prior:
-                pair.data_logits.copy_(fit.log_data_prior)
-            # A narrow learner misses the Gaussians, so the teacher answers the learner that there is.
-            cost = -pair.log_learner(hypotheses[:_RESPONSE_POINTS]).cpu().double()
-            response = best_response(
-                cost, fit.log_data_prior, epsilon=self.imitated_epsilon, delta=self.problem.delta
-            )
-            self.potentials.copy_(response.potentials)
+        if self.problem.learn_data_prior:
+            pair.data_logits.detach().copy_(fit.log_data_prior)
+        if self.problem.delta:
+            points = pair.units(sample(max(SEARCH_POINTS, _MARGINAL_ENTRIES // points.shape[1])))
+        # A narrow learner misses the Gaussians that it was given, so the guide answers the learner that there is.
+        self.guide.answer(pair.learner_moments(), fit.log_data_prior, points)
         self.imitation_steps = int(_IMITATION_SHARE * steps)
-        self.teacher_rate = self.teacher_rate or teacher_rate(pair.teacher)
-        self.learner_rate = self.learner_rate or learner_rate(pair.learner, pair.data, fit.learner, generator)
+        self.peaks = PeakRates(
+            self.peaks.teacher or teacher_rate(pair.teacher),
+            self.peaks.learner or learner_rate(pair.learner, pair.data, fit.learner, generator),
+        )
 
-    def loss(self, tables: Tables, step: int) -> Tensor:
-        if step >= self.imitation_steps:
-            return super().loss(tables, step)
-        with torch.no_grad():
-            target = log_teacher(
-                -tables.log_learner, self.potentials, tables.log_data_prior, self.imitated_epsilon
-            )
-        return -(target.exp() * tables.log_teacher).sum(0).mean()
+    def loss(self, pair: Pair, hypotheses: Tensor, step: int) -> Tensor:
+        if step < self.imitation_steps:
+            log_teacher = pair.teach(hypotheses).logits.T
+            return -(self.guide(pair.units(hypotheses)).to(log_teacher) * log_teacher).sum(0).mean()
+        if not self.problem.delta:
+            return super().loss(pair, hypotheses, step)
+        tables = pair(hypotheses)
+        parts = expectations(*tables)
+        parts = parts._replace(data_marginal=self.guide.steadied(parts.data_marginal, pair.units(hypotheses)))
+        return combine(parts, tables.log_data_prior, epsilon=self.problem.epsilon, delta=self.problem.delta).loss
 
     def rates(self, step: int, steps: int) -> Rates:
-        assert self.teacher_rate and self.learner_rate, "start() sets the rates"
+        teacher, learner = self.peaks
+        assert teacher and learner, "start() sets the rates"
         share = one_cycle(step / steps)
         if step < self.imitation_steps:
-            return Rates(share * self.teacher_rate, 0.0, 0.0)
+            return Rates(share * teacher, 0.0, 0.0)
         # Adam's moments do not fit the new loss at first, so the rates rise again from 0.
         share *= min(1.0, (step + 1 - self.imitation_steps) / (_RELEASE_SHARE * steps))
-        return Rates(share * self.teacher_rate, share * self.learner_rate, share * _DATA_PRIOR_RATE)
+        return Rates(share * teacher, share * learner, share * _DATA_PRIOR_RATE)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("imitation_steps", "teacher_rate", "learner_rate")}
+        return {"imitation_steps": self.imitation_steps, "peaks": self.peaks._asdict()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.imitation_steps, self.peaks = state["imitation_steps"], PeakRates(**state["peaks"])

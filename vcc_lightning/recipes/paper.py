@@ -11,5 +11,4 @@ class PaperRecipe(Recipe):
 
     def rates(self, step: int, steps: int) -> Rates:
         share = cosine(step / steps, end=_LAST_RATE / _FIRST_RATE)
-        peaks = (self.teacher_rate, self.learner_rate, None)
-        return Rates(*(share * (peak or _FIRST_RATE) for peak in peaks))
+        return Rates(*(share * (peak or _FIRST_RATE) for peak in (*self.peaks, None)))

@@ -61,9 +61,7 @@ def _draw_teacher(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colo
     axes.set_title("Teacher: the datum picked for each hypothesis")
     if hypotheses.shape[1] == 2:
         extent = (*axes.get_xlim(), *axes.get_ylim())
-        across, up = (
-            torch.linspace(*limits, _GRID, dtype=torch.float64) for limits in (extent[:2], extent[2:])
-        )
+        across, up = (torch.linspace(*limits, _GRID, dtype=torch.float64) for limits in (extent[:2], extent[2:]))
         grid = torch.cartesian_prod(up, across).flip(1)
         regions = (pair.teach(grid).probs.numpy() @ colours).clip(0, 1).reshape(_GRID, _GRID, 3)
         axes.imshow(regions, extent=extent, origin="lower", aspect="auto", alpha=0.25)
@@ -72,22 +70,29 @@ def _draw_teacher(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colo
 def _draw_learner(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colours: np.ndarray) -> None:
     axes.scatter(*plane.project(hypotheses).T, color=_GREY, s=_dot_size(hypotheses), alpha=0.5, linewidths=0)
     means, covariances = plane.project_gaussians(pair.learner_moments())
-    halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
-    for datum, (mean, covariance, colour) in enumerate(zip(means, covariances, colours, strict=True)):
+    for mean, covariance, colour in zip(means, covariances, colours, strict=True):
         variances, directions = np.linalg.eigh(covariance)
         width, height = 4 * np.sqrt(variances.clip(0))
         angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
-        axes.add_patch(
-            Ellipse(mean, width, height, angle=angle, fc=(*colour, 0.12), ec=colour, linewidth=1.8)
-        )
-        if len(means) <= _MOST_NUMBERED:
-            axes.annotate(str(datum), mean, ha="center", va="center", weight="bold", path_effects=halo)
+        axes.add_patch(Ellipse(mean, width, height, angle=angle, fc=(*colour, 0.12), ec=colour, linewidth=1.8))
+    if len(means) <= _MOST_NUMBERED:
+        _number_data(axes, means)
     axes.set_title("Learner: what each datum means (2 s.d.)")
 
 
-def _draw_line(
-    teacher_axes: Axes, learner_axes: Axes, pair: Pair, hypotheses: Tensor, colours: np.ndarray
-) -> None:
+def _number_data(axes: Axes, means: np.ndarray) -> None:
+    """Data whose numbers would cover each other share one label."""
+    spots = means / np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1)
+    groups: dict[int, list[str]] = {}
+    for datum, spot in enumerate(spots):
+        first = next((other for other in groups if np.abs(spots[other] - spot).max() < 0.03), datum)
+        groups.setdefault(first, []).append(str(datum))
+    halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
+    for first, data in groups.items():
+        axes.annotate(",".join(data), means[first], ha="center", va="center", weight="bold", path_effects=halo)
+
+
+def _draw_line(teacher_axes: Axes, learner_axes: Axes, pair: Pair, hypotheses: Tensor, colours: np.ndarray) -> None:
     low, high = hypotheses.min().item(), hypotheses.max().item()
     grid = torch.linspace(low, high, 4 * _GRID, dtype=torch.float64).unsqueeze(1)
     log_teacher, log_learner, log_prior = pair(grid)
@@ -104,9 +109,7 @@ def _draw_use(axes: Axes, summary: Mapping[str, Any], colours: np.ndarray) -> No
     axes.bar(data, summary["data_use"], color=colours)
     axes.hlines(summary["data_prior"], data - 0.45, data + 0.45, color="black", label="data prior μ")
     axes.xaxis.set_major_locator(MaxNLocator(min(len(data) + 1, 13), integer=True, min_n_ticks=1))
-    axes.set(
-        title="Use of each datum", xlabel="datum", ylabel="share of hypotheses", xlim=(-0.6, len(data) - 0.4)
-    )
+    axes.set(title="Use of each datum", xlabel="datum", ylabel="share of hypotheses", xlim=(-0.6, len(data) - 0.4))
     axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
     axes.legend(loc="upper right", frameon=False)
 

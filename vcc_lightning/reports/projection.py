@@ -28,9 +28,7 @@ class Plane:
         variances, directions = torch.linalg.eigh(standard.T.cov())
         matrix = directions[:, [-1, -2]]
         shares = (variances[[-1, -2]] / variances.sum()).tolist()
-        labels = [
-            f"principal component {rank} ({share:.0%} of variance)" for rank, share in enumerate(shares, 1)
-        ]
+        labels = [f"principal component {rank} ({share:.0%} of variance)" for rank, share in enumerate(shares, 1)]
         return cls(units, matrix, -standard.mean(0) @ matrix, labels)
 
     def project(self, hypotheses: Tensor) -> np.ndarray:

@@ -25,20 +25,29 @@ def score_table(summary: Mapping[str, Any]) -> str:
         lines.append(f"  {label:<32}" + "".join(f"{_shown(summary[prefix + name]):>10}" for name in names))
     terms = ("distortion", "rate", "mutual_information", "marginal_kl")
     lines.append("  " + ", ".join(f"{name} {_shown(summary[name])}" for name in terms))
+    if summary["scored_on"] == "held-out rows":
+        lines.append(f"  loss on the training rows {_shown(summary['training_loss'])}")
     return "\n".join(lines)
 
 
-def notes(summary: Mapping[str, Any]) -> list[str]:
+def notes(summary: Mapping[str, Any], *, delta: float) -> list[str]:
     """What the gaps to the references mean, and whatever else a reader of the numbers should know."""
-    return [*_gaps(summary), *_cautions(summary)]
+    return [*_gaps(summary, delta), *_cautions(summary)]
 
 
-def _gaps(summary: Mapping[str, Any]) -> Iterator[str]:
+def _gaps(summary: Mapping[str, Any], delta: float) -> Iterator[str]:
     teacher_gap = summary["loss"] - summary["best_teacher_loss"]
     learner_gap = summary["best_teacher_loss"] - summary["best_gaussian_loss"]
     few_rows = summary["scored_on"] == "held-out rows" and summary["scored_points"] < 1_000
     chance = f" On {summary['scored_points']} held-out rows, chance alone can do that." if few_rows else ""
-    if teacher_gap > _NOTABLE_NATS:
+    sampled = summary["scored_on"] != "rows"
+    bias = delta * (len(summary["data_use"]) - 1) / (2 * summary["scored_points"]) if sampled else 0
+    if teacher_gap > _NOTABLE_NATS and teacher_gap < 3 * bias:
+        yield (
+            f"The teacher is {teacher_gap:.3f} nats short of the best response to its learner, which is fitted to "
+            f"the scored points. Their sampling error alone adds about {bias:.3f} at this δ."
+        )
+    elif teacher_gap > _NOTABLE_NATS:
         yield (
             f"The teacher is {teacher_gap:.3f} nats short of the best response to its learner: its network is "
             f"too small, or it needs more steps.{chance}"
@@ -59,7 +68,8 @@ def _gaps(summary: Mapping[str, Any]) -> Iterator[str]:
 
 def _cautions(summary: Mapping[str, Any]) -> Iterator[str]:
     use = summary["data_use"]
-    if len(use) > 1 and summary["mutual_information"] < _SILENT_NATS:
+    information = summary.get("training_mutual_information", summary["mutual_information"])
+    if len(use) > 1 and information < _SILENT_NATS:
         speaks = summary["best_gaussian_mutual_information"] >= _SILENT_NATS
         failed = speaks and summary["loss"] - summary["best_gaussian_loss"] > _NOTABLE_NATS
         yield "The teacher is silent: its choice of datum says nothing about the hypothesis. " + (

@@ -65,16 +65,12 @@ def fit(
         data["columns"] = [str(column) for column in data["columns"]]
     if table is not None and data.get("path") is not None:
         raise InputError("give either table or data.path, not both")
-    given = dict(
-        model=model, data=data, trainer=trainer, seed_everything=seed, name=name, ckpt_path=ckpt_path
-    )
+    given = dict(model=model, data=data, trainer=trainer, seed_everything=seed, name=name, ckpt_path=ckpt_path)
     settings = {key: _plain(value, key) for key, value in given.items() if value is not None and value != {}}
 
     invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd())])
     if table is not None and invocation.task != "points":
-        raise InputError(
-            f"a table needs the points task, not {invocation.task}: call fit('points', table=...)"
-        )
+        raise InputError(f"a table needs the points task, not {invocation.task}: call fit('points', table=...)")
     command = FitCommand(
         invocation,
         table=None if table is None else as_table(table),

@@ -33,9 +33,7 @@ class StoredRun:
         try:
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         except Exception as error:  # A damaged file fails in any of a dozen ways.
-            raise InputError(
-                f"cannot read {path}: it is damaged, or not a vcc_lightning checkpoint"
-            ) from error
+            raise InputError(f"cannot read {path}: it is damaged, or not a vcc_lightning checkpoint") from error
         if not isinstance(checkpoint, dict) or not {"format_version", "settings"} <= checkpoint.keys():
             raise InputError(f"{path} is not a vcc_lightning checkpoint")
         require_known_format(checkpoint["format_version"], path)
@@ -50,9 +48,7 @@ class StoredRun:
 
     @property
     def settings(self) -> dict[str, Any]:
-        settings = {
-            key: value for key, value in self.checkpoint["settings"].items() if key != "format_version"
-        }
+        settings = {key: value for key, value in self.checkpoint["settings"].items() if key != "format_version"}
         return anchored(settings, self.folder or self.path.parent)
 
     @property

@@ -1,7 +1,7 @@
 """The LightningCLI that every command on a run goes through."""
 
 import secrets
-from typing import Any
+from typing import Any, cast
 
 from jsonargparse import get_loader
 from lightning.pytorch import Trainer
@@ -40,13 +40,14 @@ class RunCommand(LightningCLI):
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         """Only the command that was asked for, since each one's parser takes a while to build."""
         command = self.invocation.command
-        return {
-            command: LightningCLI.subcommands()[command] | {"weights_only", "verbose", "return_predictions"}
-        }
+        return {command: LightningCLI.subcommands()[command] | {"weights_only", "verbose", "return_predictions"}}
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """In the order of interest, which is that of --help."""
-        parser.epilog = f"--config takes a file or a preset: {', '.join(presets())}."
+        parser.epilog = (
+            f"--config takes a file or a preset: {', '.join(presets())}. "
+            "--print_config shows every setting, with the rest of the Trainer's."
+        )
         task = self.invocation.task
         parser.add_argument("--task", default=task, help="Where hypotheses come from: mixture or points.")
         parser.add_argument("--name", default=task, help="The run goes to logs/NAME/version_N.")
@@ -55,15 +56,18 @@ class RunCommand(LightningCLI):
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({"trainer.max_steps": DEFAULT_STEPS})
 
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        parser = cast(BriefParser, super()._prepare_subcommand_parser(klass, subcommand, **kwargs))
+        parser.shorten_trainer_help()
+        return parser
+
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.invocation.arguments)
         config = self.config[self.invocation.command]
         if config.seed_everything is True:
             config.seed_everything = secrets.randbelow(_SEEDS)
         if config.seed_everything is False or not 0 <= config.seed_everything < _SEEDS:
-            raise InputError(
-                f"seed_everything must be true or from 0 to {_SEEDS - 1}; got {config.seed_everything}"
-            )
+            raise InputError(f"seed_everything must be true or from 0 to {_SEEDS - 1}; got {config.seed_everything}")
 
     def before_instantiate_classes(self) -> None:
         dump = self._parser(self.subcommand).dump(self.config[self.invocation.command], skip_none=False)
@@ -80,19 +84,13 @@ class RunCommand(LightningCLI):
             self.settings["data"]["columns"] = points.columns
             print(f"Read {len(points.values):,} rows of {', '.join(points.columns)} from {points.source}.")
             if points.dropped:
-                print(
-                    f"Dropped {points.dropped:,} {'row' if points.dropped == 1 else 'rows'} with missing values."
-                )
+                print(f"Dropped {points.dropped:,} {'row' if points.dropped == 1 else 'rows'} with missing values.")
 
     @property
     def rows_changed(self) -> bool:
         """Whether the table's rows are other than those of the checkpoint's run."""
         stored, data = self.invocation.stored, self.datamodule
-        return (
-            stored is not None
-            and isinstance(data, PointsDataModule)
-            and data.fingerprint != stored.fingerprint
-        )
+        return stored is not None and isinstance(data, PointsDataModule) and data.fingerprint != stored.fingerprint
 
     @property
     def trainer_settings(self) -> dict[str, Any]:

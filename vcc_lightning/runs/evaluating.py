@@ -20,9 +20,7 @@ from vcc_lightning.tables.writing import write_csv
 class EvaluateCommand(RunCommand):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         if self.invocation.command == "predict":
-            parser.add_argument(
-                "--out", help="The CSV file to write. By default, predictions.csv in the run's folder."
-            )
+            parser.add_argument("--out", help="The CSV file to write. By default, predictions.csv in the run's folder.")
 
     @property
     def stored(self) -> StoredRun:
@@ -59,18 +57,14 @@ class EvaluateCommand(RunCommand):
     test = validate
 
     def predict(self, **kwargs: Any) -> None:
-        out = Path(
-            self.config["predict"].out or (self.stored.folder or Path()) / "predictions.csv"
-        ).expanduser()
+        out = Path(self.config["predict"].out or (self.stored.folder or Path()) / "predictions.csv").expanduser()
         data = self.datamodule
         if isinstance(data, PointsDataModule) and out.resolve() == Path(str(data.path)).resolve():
             raise InputError(f"the predictions would replace their own input, {out}: choose another --out")
         batches: Any = self.trainer.predict(**kwargs | self._checkpoint_arguments())
         hypotheses, teacher = (torch.cat(parts) for parts in zip(*batches, strict=True))
         if not teacher.isfinite().all():
-            raise RunError(
-                "the teacher gives no finite answer for some hypotheses: they are far outside its range"
-            )
+            raise RunError("the teacher gives no finite answer for some hypotheses: they are far outside its range")
         parts = [
             pd.DataFrame(hypotheses.numpy(), columns=data.coordinates),
             pd.Series(teacher.argmax(1).numpy(), name="datum"),

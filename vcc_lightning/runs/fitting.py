@@ -29,9 +29,7 @@ class FitCommand(RunCommand):
     folder: Path | None = None  # None under fast_dev_run
     summary: Summary | None = None
 
-    def __init__(
-        self, invocation: Invocation, table: Table | None = None, callbacks: Sequence[Callback] = ()
-    ) -> None:
+    def __init__(self, invocation: Invocation, table: Table | None = None, callbacks: Sequence[Callback] = ()) -> None:
         self._table, self._callbacks = table, list(callbacks)
         super().__init__(invocation)
 
@@ -56,9 +54,7 @@ class FitCommand(RunCommand):
     def fit(self, **kwargs: Any) -> None:
         stored, model = self.invocation.stored, self.model
         if model.learn_data_prior and model.delta > 0:
-            print(
-                "With a learned data prior, μ follows the teacher, so model.delta does not change the optimum."
-            )
+            print("With a learned data prior, μ follows the teacher, so model.delta does not change the optimum.")
         action = f"Resuming from step {stored.step:,}" if stored else "Training"
         print(action + (f" in {_shown(self.folder)}…" if self.folder else "…"), flush=True)
         self.trainer.fit(**kwargs | {"ckpt_path": stored and stored.path, "weights_only": True})
@@ -76,9 +72,7 @@ class FitCommand(RunCommand):
             )
         steps = self.trainer_settings["max_steps"]
         if steps < stored.step:
-            raise InputError(
-                f"trainer.max_steps is {steps}, but {stored.path} is already at step {stored.step}"
-            )
+            raise InputError(f"trainer.max_steps is {steps}, but {stored.path} is already at step {stored.step}")
 
     def _recording_trainer(self, folder: Path) -> Trainer:
         settings = portable(self.settings, folder)
@@ -99,9 +93,7 @@ class FitCommand(RunCommand):
         callbacks = [guard, *callbacks, *settings["callbacks"], *self._callbacks]
         if checkpoint and settings["enable_checkpointing"] is not False:
             callbacks.append(LastCheckpoint(checkpoint, guard))
-        if settings["enable_progress_bar"] is not False and not any(
-            isinstance(c, ProgressBar) for c in callbacks
-        ):
+        if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(StepProgress())
         logger = settings["logger"] is not False and [*loggers, *listed(settings["logger"])]
         return build_trainer(settings | {"callbacks": callbacks, "logger": logger or False})

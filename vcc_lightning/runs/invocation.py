@@ -3,6 +3,7 @@
 The task decides which flags exist, so configs and checkpoints are opened before the parser is built.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,9 +43,7 @@ def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
     elif not any("task" in config for config in configs):
         opened.insert(0, read_config(DEFAULT_PRESET))
 
-    tasks = list(
-        dict.fromkeys(str(item["task"]) for item in opened if isinstance(item, dict) and "task" in item)
-    )
+    tasks = list(dict.fromkeys(str(item["task"]) for item in opened if isinstance(item, dict) and "task" in item))
     for task in tasks:
         if task not in TASKS:
             raise InputError(f"unknown task {task!r}. The tasks are {', '.join(TASKS)}")
@@ -53,6 +52,10 @@ def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
         raise InputError(f"{sources} name different tasks: {' and '.join(tasks)}")
     if tasks == ["mixture"] and any(_names_a_table(config) for config in configs):
         raise InputError("data.path and data.columns belong to the points task: start with --config points")
+    if tasks == ["mixture"]:
+        opened.insert(0, {"data": {"marginal": {"class_path": "vcc_lightning.GaussianMixture"}}})
+    for config in configs:
+        _read_infinite_delta(config)
     words = [item if isinstance(item, str) else f"--config={as_yaml(item)}" for item in opened if item != {}]
     return Invocation(command, tasks[0], [command, *words], stored)
 
@@ -75,17 +78,22 @@ def _opened(arguments: Sequence[Argument]) -> Iterator[Argument]:
             case "--data.path":
                 yield {"data": {"path": str(Path(value).expanduser().resolve())}}
             case "--model.delta":
-                yield f"{flag}={'.inf' if value.lower() in ('inf', 'infinity') else value}"
+                yield {"model": {"delta": value}}
             case _:
                 yield {flag.removeprefix("--"): value}
 
 
 def _for_scoring(settings: dict[str, Any]) -> dict[str, Any]:
     """Of the trainer, only the precision bears on a score. The run's devices may not exist here."""
-    return settings | {
-        "trainer": {key: value for key, value in settings["trainer"].items() if key == "precision"}
-    }
+    return settings | {"trainer": {key: value for key, value in settings["trainer"].items() if key == "precision"}}
 
 
 def _names_a_table(config: dict[str, Any]) -> bool:
     return isinstance(config.get("data"), dict) and bool({"path", "columns"} & config["data"].keys())
+
+
+def _read_infinite_delta(config: dict[str, Any]) -> None:
+    """The parser takes `inf` for text, which would hide the model's own advice about it."""
+    model = config.get("model")
+    if isinstance(model, dict) and str(model.get("delta")).lower() in ("inf", "infinity"):
+        model["delta"] = math.inf

@@ -21,9 +21,7 @@ class Run:
         folder: The run's folder, or None if there is none.
     """
 
-    def __init__(
-        self, pair: Pair, coordinates: list[str], folder: Path | None, summary: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, pair: Pair, coordinates: list[str], folder: Path | None, summary: dict[str, Any] | None) -> None:
         self._pair, self._coordinates = pair.cpu().eval().requires_grad_(False), coordinates
         self.folder, self.summary = folder and folder.resolve(), summary
 
@@ -55,13 +53,9 @@ class Run:
         """p(h|d) for indices of data [B], in the data's own units, with batch shape [B]."""
         indices, size = torch.atleast_1d(_tensor(data, "data", None)), len(self._pair.data)
         if indices.ndim != 1 or indices.is_floating_point() or indices.dtype == torch.bool:
-            raise InputError(
-                f"data must be integer indices of shape [B]; got {indices.dtype} {list(indices.shape)}"
-            )
+            raise InputError(f"data must be integer indices of shape [B]; got {indices.dtype} {list(indices.shape)}")
         if outside := ((indices < 0) | (indices >= size)).nonzero()[:1, 0].tolist():
-            raise InputError(
-                f"data[{outside[0]}] is {indices[outside[0]]}, but the data run from 0 to {size - 1}"
-            )
+            raise InputError(f"data[{outside[0]}] is {indices[outside[0]]}, but the data run from 0 to {size - 1}")
         return self._pair.infer(indices.long())
 
 

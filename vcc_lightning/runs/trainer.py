@@ -37,10 +37,9 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
     for name, neutral in _EPOCH_SETTINGS.items():
         if settings[name] != neutral:
             raise InputError(f"trainer.{name} does not apply: {_NO_EPOCHS}")
-    if settings["max_steps"] < 1:
-        raise InputError(f"trainer.max_steps must be 1 or more; got {settings['max_steps']}")
-    if isinstance(settings["val_check_interval"], float):
-        raise InputError("trainer.val_check_interval must be a whole number of steps")
+    for name in ("max_steps", "val_check_interval", "log_every_n_steps"):
+        if settings[name] is not None and not (isinstance(settings[name], int) and settings[name] >= 1):
+            raise InputError(f"trainer.{name} must be a whole number of steps, 1 or more; got {settings[name]}")
     settings = settings | {name: value for name, value in _WHEN_UNSET.items() if settings[name] is None}
     if settings["devices"] == "auto":
         settings["devices"] = 1
@@ -55,9 +54,7 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
         # Lightning would take each rank's own f_T, and so train on another objective without a word.
         raise InputError("a run uses one device: set trainer.devices and trainer.num_nodes to 1")
     if trainer.precision not in _PRECISIONS:
-        raise InputError(
-            f"trainer.precision must be one of {', '.join(_PRECISIONS)}; got {trainer.precision}"
-        )
+        raise InputError(f"trainer.precision must be one of {', '.join(_PRECISIONS)}; got {trainer.precision}")
     trainer.strategy.checkpoint_io = ReplacingCheckpointIO()
     return trainer
 

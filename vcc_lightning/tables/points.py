@@ -34,9 +34,7 @@ def select_points(table: Table, columns: list[str] | None) -> Points:
     labels = list(frame.columns)
     for column in columns:
         if column not in labels:
-            raise InputError(
-                f"{table.source} has no column {column!r}; it has {', '.join(map(repr, labels))}"
-            )
+            raise InputError(f"{table.source} has no column {column!r}; it has {', '.join(map(repr, labels))}")
         if labels.count(column) > 1:
             raise InputError(f"{table.source} has more than one column named {column!r}")
         if columns.count(column) > 1:
@@ -49,21 +47,11 @@ def select_points(table: Table, columns: list[str] | None) -> Points:
 
 
 def _numeric_columns(table: Table) -> list[str]:
-    columns = [
-        label
-        for label, cells in table.frame.items()
-        if not _ROW_NAMES.fullmatch(label) and _is_numeric(cells)
-    ]
+    columns = [label for label, cells in table.frame.items() if not _ROW_NAMES.fullmatch(label) and _is_numeric(cells)]
     if not columns:
-        raise InputError(
-            f"{table.source} has no numeric column; cells must be parted by commas, semicolons or tabs"
-        )
+        raise InputError(f"{table.source} has no numeric column; cells must be parted by commas, semicolons or tabs")
     counted = [str(position) for position in range(len(columns))]
-    if (
-        table.row_word == "line"
-        and columns != counted
-        and all(re.fullmatch(_LOOKS_NUMERIC, c) for c in columns)
-    ):
+    if table.row_word == "line" and columns != counted and all(re.fullmatch(_LOOKS_NUMERIC, c) for c in columns):
         raise InputError(
             f"the first line of {table.source} holds numbers ({', '.join(columns[:3])}): add a header, or if "
             "they are the columns' names, list them in data.columns"
@@ -97,7 +85,5 @@ def _numbers(table: Table, column: str) -> np.ndarray:
             raise InputError(f"{table.place(row, column)}: {cells[row]!r} is not a number")
     numbers = cells.to_numpy(dtype=np.float64, na_value=np.nan)
     if np.isinf(numbers).any():
-        raise InputError(
-            f"{table.place(cells.index[np.isinf(numbers).argmax()], column)}: the value is infinite"
-        )
+        raise InputError(f"{table.place(cells.index[np.isinf(numbers).argmax()], column)}: the value is infinite")
     return numbers
