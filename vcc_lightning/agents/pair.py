@@ -50,6 +50,9 @@ class Pair(nn.Module):
     @torch.no_grad()
     def require_agents_fit(self) -> None:
         """Refuse a user's agent of the wrong shape, which broadcasting could turn into a wrong loss."""
+        for agent in (self.teacher, self.learner):
+            if not any(weight.requires_grad for weight in agent.parameters()):
+                raise InputError(f"{type(agent).__name__} has no parameters to train")
         size, dimension = len(self.data), len(self.units.centre)
         choice, belief = self.teach(torch.zeros(2, dimension)), self.learner(self.data)
         if not isinstance(choice, Categorical) or choice.logits.shape != (2, size):

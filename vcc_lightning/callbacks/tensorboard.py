@@ -46,7 +46,7 @@ class Hyperparameters(Callback):
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Settings under their flags' names, without those that are unset or too long for a table's cell."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, dict):
             flat |= _flat(value, prefix if name == "init_args" else f"{prefix}{name}.")

@@ -42,6 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(command: str, flags: list[str]) -> None:
     if command not in _COMMANDS:
         raise InputError(f"unknown command {command!r}. The commands are {', '.join(_COMMANDS)}")
+    # So that a class_path can name a module in the working directory, as it can under `python -m`.
+    if "" not in sys.path:
+        sys.path.append("")
     # Lightning takes seconds to import, which `vcc --help` should not pay.
     from vcc_lightning.runs.evaluating import EvaluateCommand
     from vcc_lightning.runs.fitting import FitCommand

@@ -51,7 +51,7 @@ class HypothesisDataModule(LightningDataModule, ABC):
 
 
 def in_batches(points: Tensor) -> DataLoader:
-    return DataLoader(points.split(SCORING_BATCH), batch_size=None)  # type: ignore[arg-type]
+    return DataLoader(points.split(SCORING_BATCH), batch_size=None)
 
 
 class _Stream:

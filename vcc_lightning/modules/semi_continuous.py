@@ -124,7 +124,7 @@ class SemiContinuousModule(LightningModule):
         for group, rate in zip(self.trainer.optimizers[0].param_groups, rates, strict=True):
             group["lr"] = rate
         # self.log is dear, so it is called only on the steps that are written.
-        if self.trainer.log_every_n_steps and (step + 1) % self.trainer.log_every_n_steps == 0:
+        if (step + 1) % cast(Any, self.trainer).log_every_n_steps == 0:
             self._update_metric(batch)
             self._log_metric("train", prog_bar=True)
             self.log_dict({"learning_rate/teacher": rates.teacher, "learning_rate/learner": rates.learner})

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vcc_lightning.agents.pair import Pair
+from vcc_lightning.agents.pair import Pair, Tables
 from vcc_lightning.exact.em import GaussianProblem
 from vcc_lightning.exact.search import SEARCH_POINTS, search_gaussians
 from vcc_lightning.objective import combine, expectations
@@ -23,6 +23,7 @@ _IMITATION_SHARE = 0.25
 _RELEASE_SHARE = 0.05
 _DATA_PRIOR_RATE = 1e-2
 _MARGINAL_ENTRIES = 2_000_000
+_DISASTROUS_NATS = 1_000.0
 
 
 class FastRecipe(Recipe):
@@ -53,12 +54,11 @@ class FastRecipe(Recipe):
         if step < self.imitation_steps:
             log_teacher = pair.teach(hypotheses).logits.T
             return -(self.guide(pair.units(hypotheses)).to(log_teacher) * log_teacher).sum(0).mean()
-        if not self.problem.delta:
-            return super().loss(pair, hypotheses, step)
-        tables = pair(hypotheses)
+        tables, epsilon, delta = pair(hypotheses), self.problem.epsilon, self.problem.delta
         parts = expectations(*tables)
-        parts = parts._replace(data_marginal=self.guide.steadied(parts.data_marginal, pair.units(hypotheses)))
-        return combine(parts, tables.log_data_prior, epsilon=self.problem.epsilon, delta=self.problem.delta).loss
+        if delta:
+            parts = parts._replace(data_marginal=self.guide.steadied(parts.data_marginal, pair.units(hypotheses)))
+        return combine(parts, tables.log_data_prior, epsilon=epsilon, delta=delta).loss + _rescue(tables)
 
     def rates(self, step: int, steps: int) -> Rates:
         teacher, learner = self.peaks
@@ -75,3 +75,14 @@ class FastRecipe(Recipe):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.imitation_steps, self.peaks = state["imitation_steps"], PeakRates(**state["peaks"])
+
+
+def _rescue(tables: Tables) -> Tensor:
+    """0, unless the teacher's choice for some hypothesis is disastrous. Then it pulls towards the best datum.
+
+    On a far outlier the softmax saturates, and if it does so on a wrong datum the objective has no gradient left.
+    """
+    with torch.no_grad():
+        highest, best = tables.log_learner.max(0, keepdim=True)
+        lost = highest - (tables.log_teacher.exp() * tables.log_learner).sum(0) > _DISASTROUS_NATS
+    return -tables.log_teacher.gather(0, best).masked_fill(~lost, 0).mean()

@@ -41,7 +41,9 @@ class Guide(nn.Module):
         self.potentials.copy_(
             best_response(cost, self.log_data_prior, epsilon=self.epsilon, delta=self.delta).potentials
         )
-        self.data_marginal.copy_(sum(self(chunk).sum(1) for chunk in points.split(_CHUNK)) / len(points))
+        self.data_marginal.copy_(
+            torch.stack([self(chunk).sum(1) for chunk in points.split(_CHUNK)]).sum(0) / len(points)
+        )
 
     def forward(self, points: Tensor) -> Tensor:
         """q(d|h), [K, N]."""

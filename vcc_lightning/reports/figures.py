@@ -57,7 +57,8 @@ def _colours(count: int) -> np.ndarray:
 def _draw_teacher(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colours: np.ndarray) -> None:
     """Colours are mixed in proportion to q(d|h), so a blend shows where the teacher is unsure."""
     shades = (pair.teach(hypotheses).probs.numpy() @ colours).clip(0, 1)
-    axes.scatter(*plane.project(hypotheses).T, c=shades, s=_dot_size(hypotheses), linewidths=0, zorder=2)
+    x, y = plane.project(hypotheses).T
+    axes.scatter(x, y, c=shades, s=_dot_size(hypotheses), linewidths=0, zorder=2)
     axes.set_title("Teacher: the datum picked for each hypothesis")
     if hypotheses.shape[1] == 2:
         extent = (*axes.get_xlim(), *axes.get_ylim())
@@ -68,7 +69,8 @@ def _draw_teacher(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colo
 
 
 def _draw_learner(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colours: np.ndarray) -> None:
-    axes.scatter(*plane.project(hypotheses).T, color=_GREY, s=_dot_size(hypotheses), alpha=0.5, linewidths=0)
+    x, y = plane.project(hypotheses).T
+    axes.scatter(x, y, color=_GREY, s=_dot_size(hypotheses), alpha=0.5, linewidths=0)
     means, covariances = plane.project_gaussians(pair.learner_moments())
     for mean, covariance, colour in zip(means, covariances, colours, strict=True):
         variances, directions = np.linalg.eigh(covariance)

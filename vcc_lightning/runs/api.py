@@ -65,7 +65,14 @@ def fit(
         data["columns"] = [str(column) for column in data["columns"]]
     if table is not None and data.get("path") is not None:
         raise InputError("give either table or data.path, not both")
-    given = dict(model=model, data=data, trainer=trainer, seed_everything=seed, name=name, ckpt_path=ckpt_path)
+    given = {
+        "model": model,
+        "data": data,
+        "trainer": trainer,
+        "seed_everything": seed,
+        "name": name,
+        "ckpt_path": ckpt_path,
+    }
     settings = {key: _plain(value, key) for key, value in given.items() if value is not None and value != {}}
 
     invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd())])
@@ -76,12 +83,8 @@ def fit(
         table=None if table is None else as_table(table),
         callbacks=[callback for callback in callbacks if isinstance(callback, Callback)],
     )
-    return Run(
-        command.model.pair,
-        command.model.coordinates,
-        command.folder,
-        command.summary and command.summary.values,
-    )
+    summary = command.summary.values if command.summary else None
+    return Run(command.model.pair, command.model.coordinates, command.folder, summary)
 
 
 def load(path: Config) -> Run:
@@ -89,7 +92,7 @@ def load(path: Config) -> Run:
     stored = StoredRun.open(Path(path))
     parser = BriefParser()
     parser.add_lightning_class_args(SemiContinuousModule, "model")
-    module = parser.instantiate_classes(parser.parse_object({"model": stored.settings["model"]})).model
+    module = parser.instantiate(parser.parse_object({"model": stored.settings["model"]})).model
     weights = stored.checkpoint["state_dict"]
     module.build(stored.checkpoint["coordinates"], weights["pair.data_logits"].dtype)
     module.load_state_dict(weights)

@@ -70,7 +70,7 @@ class RunCommand(LightningCLI):
             raise InputError(f"seed_everything must be true or from 0 to {_SEEDS - 1}; got {config.seed_everything}")
 
     def before_instantiate_classes(self) -> None:
-        dump = self._parser(self.subcommand).dump(self.config[self.invocation.command], skip_none=False)
+        dump = self._parser(self.subcommand).dump(self.config[self.invocation.command], skip_unset=False)
         self.settings = run_settings(get_loader("yaml")(dump))
         if self.invocation.stored:
             self.invocation.stored.require_same(self.settings, ("model", "trainer.precision"))

@@ -7,13 +7,14 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from vcc_lightning.callbacks.checkpointing import CheckpointLabel, FiniteLoss, LastCheckpoint
 from vcc_lightning.callbacks.figures import CodeFigure
 from vcc_lightning.callbacks.progress import StepProgress
 from vcc_lightning.callbacks.summary import Summary
 from vcc_lightning.callbacks.tensorboard import Hyperparameters, RunLogger
-from vcc_lightning.errors import InputError
+from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.runs.checkpoints import StoredRun, checkpoint_label
 from vcc_lightning.runs.command import RunCommand, listed
 from vcc_lightning.runs.folder import LAST_CHECKPOINT, TABLE_FILE, claim, next_folder, portable, write_config
@@ -44,7 +45,7 @@ class FitCommand(RunCommand):
         # This Trainer writes nothing, so that its settings and the agents are checked before a folder exists.
         trainer = self._trainer_with([], [])
         self.model.build(self.datamodule.coordinates, weight_dtype(trainer))
-        if trainer.fast_dev_run:
+        if self.trainer_settings["fast_dev_run"]:
             return trainer
         self.folder = stored.folder if stored else None
         while self.folder is None:
@@ -57,7 +58,13 @@ class FitCommand(RunCommand):
             print("With a learned data prior, μ follows the teacher, so model.delta does not change the optimum.")
         action = f"Resuming from step {stored.step:,}" if stored else "Training"
         print(action + (f" in {_shown(self.folder)}…" if self.folder else "…"), flush=True)
-        self.trainer.fit(**kwargs | {"ckpt_path": stored and stored.path, "weights_only": True})
+        try:
+            self.trainer.fit(
+                model, datamodule=self.datamodule, ckpt_path=stored.path if stored else None, weights_only=True
+            )
+        except SIGTERMException as error:
+            # Lightning would exit with status 0, as if the run had finished.
+            raise RunError(f"stopped by SIGTERM at step {self.trainer.global_step}") from error
         if self.folder:
             print(f"\nThe code is drawn in {_shown(self.folder / 'code.png')}")
             if isinstance(self.trainer.logger, RunLogger):

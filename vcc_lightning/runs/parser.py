@@ -29,7 +29,7 @@ _NOISE = re.compile(r"Parser key|Does not validate|Subtypes:|Errors:|Given value
 class BriefParser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         usage = "vcc COMMAND [--config PRESET_OR_FILE] [flags]"
-        super().__init__(*args, **kwargs | {"allow_abbrev": False, "prog": "vcc", "usage": usage})
+        super().__init__(*args, allow_abbrev=False, prog="vcc", usage=usage, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise InputError(_one_line(message)) from ex

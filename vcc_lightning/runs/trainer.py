@@ -29,6 +29,7 @@ _WHEN_UNSET = {"val_check_interval": 250, "num_sanity_val_steps": 0, "enable_mod
 _IDLE_WARNINGS = (
     ".*does not have many workers",
     ".*resuming from a checkpoint that ended before the epoch ended",
+    r"(?s).*(instantiate_classes.* was deprecated|only one JsonargparseDeprecationWarning)",
     r".*isinstance\(treespec, LeafSpec\)",
 )
 

@@ -11,6 +11,7 @@ from vcc_lightning.tables.reading import Table
 
 # Wider than what is read as a number, so that 1,234 or 5% is reported and not passed over as text.
 _LOOKS_NUMERIC = r"[-+−]?[$€£]?[\d.,'’ \u00a0\u202f]*\d[.]?([eE][-+]?\d+)? ?[%€]?"
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 # What R and pandas call a column of row names.
 _ROW_NAMES = re.compile(r"|Unnamed: 0")
 
@@ -76,7 +77,8 @@ def _numbers(table: Table, column: str) -> np.ndarray:
     if pd.api.types.is_complex_dtype(cells):
         raise InputError(f"{table.source}, column {column!r} holds complex numbers")
     if not pd.api.types.is_numeric_dtype(cells):
-        cells = cells.astype("string").str.strip().replace("", pd.NA)
+        cells = cells.astype("string").str.strip()
+        cells = cells.mask(cells.str.lower().isin(_MISSING))
         unread = cells.notna() & pd.to_numeric(cells, errors="coerce").isna()
         if unread.any():
             # One word makes text of a whole column of decimal commas: name the word, not the first number.

@@ -19,6 +19,9 @@ from vcc_lightning.tables.writing import unescape
 _SNIFFED_LINES = 50
 # In order of preference: a file with semicolons or tabs may also hold decimal commas.
 _DELIMITERS = ("\t", ";", ",")
+# Before 3.1 pandas may miss the last digit unless asked not to, and from 3.1 it warns if asked.
+_PANDAS_RELEASE = tuple(int(part) for part in pd.__version__.split(".")[:2])
+_EXACT_FLOATS = {"float_precision": "round_trip"} if _PANDAS_RELEASE < (3, 1) else {}
 
 
 @dataclass(frozen=True)
@@ -89,18 +92,27 @@ def _read_text(path: Path, encoding: str) -> Table:
             names=range(len(labels)),
             skip_blank_lines=False,
             skipinitialspace=True,
-            float_precision="round_trip",
             low_memory=False,
+            **_EXACT_FLOATS,
         )
+        if frame.isna().all(axis=1).any():
+            # pandas reads a blank row and a row of NA alike, and only the second counts as missing.
+            file.seek(0)
+            records = islice(csv.reader(file, delimiter=delimiter), header_line, None)
+            frame = frame.drop([row for row, cells in enumerate(records) if _is_blank(cells)], errors="ignore")
     frame.columns = labels
     frame.index += header_line + 1
-    return Table(frame.dropna(how="all"), str(path), "line")
+    return Table(frame, str(path), "line")
 
 
 def _rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
     """The rows that are not blank, each with its line number."""
     reader = csv.reader(io.StringIO("".join(lines)), delimiter=delimiter, skipinitialspace=True)
-    return [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
+    return [(reader.line_num, row) for row in reader if not _is_blank(row)]
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not any(cell.strip() for cell in cells)
 
 
 def _lines_split_alike(lines: list[str], delimiter: str) -> int:
@@ -112,12 +124,17 @@ def _header(path: Path, lines: list[str], delimiter: str) -> tuple[int, list[str
     rows = _rows(lines, delimiter)
     if len(rows) < 2:
         raise InputError(f"{path} has no rows")
-    (line, labels), (next_line, first_row) = rows[:2]
-    if len(first_row) > len(labels):
-        raise InputError(
-            f"{path}, line {next_line} has {len(first_row)} cells under a header of {len(labels)} on line "
-            f"{line}: the first line must name every column"
-        )
+    line, labels = rows[0]
+    advice = "the first line must name every column, with no title or notes above it"
+    for later_line, cells in rows:
+        if len(cells) > len(labels):
+            raise InputError(
+                f"{path}, line {later_line} has {len(cells)} cells, but line {line} has {len(labels)}: {advice}"
+            )
+        # The first column may hold row names, and a spreadsheet may leave empty columns at the end.
+        for position, (label, cell) in enumerate(zip(labels, cells, strict=False)):
+            if position and cell.strip() and not label.strip():
+                raise InputError(f"{path}, line {line} has no name for column {position + 1}: {advice}")
     return line, [unescape(label.strip()) for label in labels]
 
 

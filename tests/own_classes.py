@@ -1,0 +1,39 @@
+"""What a user might plug in by class_path."""
+
+import torch
+from torch import nn
+from torch.distributions import Categorical, Independent, Laplace
+
+import vcc_lightning as vcc
+
+
+class Square(vcc.Marginal):
+    def __init__(self, side: float = 1.0):
+        self.side = side
+
+    def sample(self, count, generator):
+        return self.side * torch.rand(count, 2, generator=generator)
+
+
+class NearestCentre(vcc.Teacher):
+    def __init__(self, dimension: int, vocabulary_size: int, sharpness: float = 2.0):
+        super().__init__()
+        self.centres, self.sharpness = nn.Parameter(torch.randn(vocabulary_size, dimension)), sharpness
+
+    def forward(self, context):
+        return Categorical(logits=-self.sharpness * (context[:, None] - self.centres).square().sum(-1))
+
+
+class LaplaceLearner(vcc.Learner):
+    def __init__(self, vocabulary_size: int, dimension: int, covariance: str):
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(vocabulary_size, 2 * dimension))
+
+    def forward(self, context):
+        centre, log_scale = self.table[context].chunk(2, -1)
+        return Independent(Laplace(centre, log_scale.exp()), 1)
+
+
+class WithoutEventShape(LaplaceLearner):
+    def forward(self, context):
+        return super().forward(context).base_dist

@@ -1,0 +1,98 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+POINTS = "fit --config points --data.path t.csv"
+FILES = {
+    "t.csv": "x,y,same,word\n" + "".join(f"{i % 4},{i % 2},7,{'oops' if i == 5 else i}\n" for i in range(20)),
+    "broken.yaml": "model: [\n",
+    "typo.yaml": "model: {epsilon: much}\n",
+    "future.yaml": "format_version: 99\n",
+    "infinite.yaml": "model: {delta: inf}\n",
+    "lexicon.yaml": "task: poetry\n",
+}
+
+
+def mixture(covariance="[[1, 0], [0, 1]]", means="[[0, 0]]", weights="null"):
+    init_args = f"{{means: {means}, covariances: [{covariance}], weights: {weights}}}"
+    return f"fit --data.marginal '{{init_args: {init_args}}}'"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("train", "unknown command 'train'"),
+        ("fit --config gaussian4", "The presets are gaussian1, gaussian3, gaussian5, points, paper/gaussian1"),
+        ("fit --config broken.yaml", "broken.yaml, line 2 is not valid YAML"),
+        ("fit --config typo.yaml", "error: model.epsilon: expected a number; got much"),
+        ("fit --config future.yaml", "format_version 99"),
+        ("fit --config lexicon.yaml", "unknown task 'poetry'"),
+        ("fit --config points --config gaussian3", "different tasks: points and mixture"),
+        ("fit --config", "--config needs a value"),
+        ("fit --model.epsilom 1", "--model.epsilom"),
+        ("fit --optimizer Adam", "--optimizer"),
+        ("fit --model.epsilon -1", "model.epsilon must be a finite number, 0 or more"),
+        ("fit --model.epsilon .nan", "model.epsilon must be a finite number"),
+        ("fit --model.epsilon nan", "model.epsilon: expected a number"),
+        ("fit --model.delta -0.5", "model.delta must be a finite number, 0 or more"),
+        ("fit --model.delta .nan", "model.delta must be a finite number"),
+        ("fit --model.delta inf", "try a large one"),
+        ("fit --config infinite.yaml", "try a large one"),
+        ("fit --model.vocabulary_size 0", "model.vocabulary_size must be"),
+        ("fit --model.covariance round", "expected one of 'diagonal', 'full', 'tied', 'spherical'; got round"),
+        ("fit --model.teacher.depth 0", "the teacher's depth must be"),
+        ("fit --model.learner.variance_floor 0", "variance_floor must be"),
+        ("fit --model.teacher nowhere.Teacher", "No module named 'nowhere'"),
+        ("fit --model.learner own_classes.WithoutEventShape", "WithoutEventShape must return a distribution with"),
+        ("fit --model.data_prior [1,2]", "model.data_prior needs 10 weights"),
+        ("fit --config gaussian3 --model.data_prior [1,-2,1]", "model.data_prior[1] must be"),
+        ("fit --config gaussian3 --model.data_prior [1,1,0]", "model.data_prior[2] is 0"),
+        (mixture("[[1, 2], [2, 1]]"), "covariances[0] is not positive definite"),
+        (mixture("[[1, 0.5], [0, 1]]"), "covariances[0] is not symmetric"),
+        (mixture("[[1, 0], [0]]"), "covariances[0] must hold 2 × 2 numbers"),
+        (mixture(means="[[0, 0], [1, 1]]"), "2 means but 1 covariances"),
+        (mixture(means="[[0, .nan]]"), "means[0] must be finite"),
+        (mixture(weights="[-1]"), "weights[0] must be"),
+        (mixture(weights="[.nan]"), "weights[0] must be"),
+        ("fit --data.path t.csv", "--config points"),
+        ("fit --config points", "add --data.path"),
+        ("fit --config points --data.path missing.csv", "there is no file"),
+        (f"{POINTS} --data.columns [x,NO]", "has no column 'NO'; it has 'x', 'y'"),
+        (POINTS, "line 7, column 'word': 'oops' is not a number"),
+        (f"{POINTS} --data.columns [x,same] --model.vocabulary_size 2", "column 'same' is constant"),
+        (f"{POINTS} --data.columns [x,y] --data.holdout 0", "4 distinct rows, fewer than model.vocabulary_size, 5"),
+        (f"{POINTS} --data.holdout 1", "data.holdout is a share"),
+        ("fit --trainer.max_epochs 3", "trainer.max_steps"),
+        ("fit --trainer.max_steps 0", "trainer.max_steps must be"),
+        ("fit --trainer.devices 2 --trainer.accelerator cpu", "a run uses one device"),
+        ("fit --trainer.precision bf16-true", "trainer.precision must be one of"),
+        ("fit --trainer.default_root_dir t.csv", "cannot make"),
+        ("fit --seed_everything -1", "seed_everything must be"),
+        ("fit --name ../elsewhere", "name is the run's folder"),
+        ("validate", "add --ckpt_path"),
+        ("test --ckpt_path missing.ckpt", "there is no checkpoint missing.ckpt"),
+        ("predict --ckpt_path t.csv", "damaged, or not a vcc_lightning checkpoint"),
+        ("fit --ckpt_path foreign.ckpt", "is not a vcc_lightning checkpoint"),
+    ],
+)
+def test_one_line_names_the_cause_and_nothing_is_written(vcc_command, line, cause):
+    for name, content in FILES.items():
+        Path(name).write_text(content)
+    torch.save({"state_dict": {}}, "foreign.ckpt")
+    before = set(Path().iterdir())
+
+    outcome = vcc_command(line)
+
+    assert outcome.status == 2
+    assert cause in outcome.err and outcome.err.count("\n") == 1
+    assert set(Path().iterdir()) == before
+
+
+def test_the_status_reaches_the_shell():
+    done = subprocess.run(
+        [sys.executable, "-m", "vcc_lightning", "fit", "--model.epsilon=-1"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)

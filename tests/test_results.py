@@ -1,0 +1,96 @@
+"""The figures of docs/results.md, from full runs with default settings. `pytest -rP` prints them."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+slow = pytest.mark.slow
+LEARNED_FULL = "--model.covariance full --model.learn_data_prior true --data.holdout 0"
+
+
+@pytest.fixture
+def fit(vcc_command):
+    figures = []
+
+    def run(flags):
+        outcome = vcc_command(f"fit --config {flags}")
+        shown = "loss" if outcome.summary["cc"] is None else "cc"
+        values = (outcome.summary[prefix + shown] for prefix in ("", "best_teacher_", "best_gaussian_"))
+        figures.append(f"{flags}: {shown} " + " ".join(f"{value:.4f}" for value in values))
+        return outcome
+
+    yield run
+    print(*figures, sep="\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "most"),
+    [
+        ("gaussian1", 0.01),
+        ("gaussian3 --model.covariance full", 0.01),
+        ("gaussian5 --model.vocabulary_size 5 --model.covariance full", 0.01),
+        ("gaussian3 --model.covariance full --model.teacher.depth 1", 0.45),
+        ("gaussian5 --model.vocabulary_size 5 --model.covariance full --model.teacher.depth 1", 0.15),
+        ("gaussian5", 0.085),
+        *(pytest.param(f"gaussian5 --seed_everything {seed}", 0.085, marks=slow) for seed in range(1, 5)),
+    ],
+)
+def test_the_fast_recipe(fit, flags, most):
+    # cc is a divergence here, so only sampling error can take it below 0.
+    assert -0.002 < fit(flags).summary["cc"] <= most
+
+
+@slow
+@pytest.mark.parametrize(("flags", "known"), [("gaussian3", 0.694), ("gaussian5 --model.vocabulary_size 5", 0.162)])
+def test_the_papers_recipe(fit, flags, known):
+    assert fit(f"paper/{flags}").summary["cc"] == pytest.approx(known, abs=0.01)
+
+
+@slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(
+            f"--model.epsilon {e} --model.delta {d}"
+            for e, d in [(1, 0), (0.5, 0), (0.5, 2), (1, 10), (1.5, 0), (1, 1000)]
+        ),
+        "--model.teacher.width 8 --model.learner.width 4",
+        "--model.teacher.depth 8 --model.learner.depth 8 --model.teacher.width 64 --model.learner.width 64",
+    ],
+)
+def test_the_fast_recipe_is_no_worse_than_the_papers(fit, flags):
+    fast = fit(f"gaussian5 {flags}").summary["loss"]
+    assert fast <= fit(f"paper/gaussian5 {flags}").summary["loss"] + 0.005
+
+
+def test_penguins(fit, real_data):
+    columns = "[bill_length_mm,bill_depth_mm,flipper_length_mm,body_mass_g]"
+    table = f"--data.path {real_data}/penguins/penguins.csv --data.columns {columns}"
+    outcome = fit(f"points {table} --model.vocabulary_size 3 {LEARNED_FULL}")
+    assert outcome.summary["loss"] == pytest.approx(15.0605, abs=0.02)
+    assert "Read 342 rows" in outcome.out and "Dropped 2 rows with missing values" in outcome.out
+
+
+def test_vowels(fit, real_data):
+    table = f"--data.path {real_data}/hillenbrand/h95.csv --data.columns [f1,f2]"
+    summary = fit(f"points {table} --model.vocabulary_size 12 {LEARNED_FULL}").summary
+    assert (summary["scored_points"], summary["data_on_floor"]) == (1658, [])
+    assert summary["loss"] <= 13.88
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
+@pytest.mark.parametrize("flags", ["", "--data.holdout 0 --model.covariance full --model.delta 2"])
+def test_a_million_rows_train_in_under_2_gb(flags):
+    rng = np.random.default_rng(0)
+    rows = 4 * rng.normal(size=(5, 8))[rng.integers(5, size=10**6)] + rng.normal(size=(10**6, 8))
+    pd.DataFrame(rows).add_prefix("x").to_csv("large.csv", index=False)
+    line = f"-m vcc_lightning fit --config points --data.path large.csv {flags}"
+    with subprocess.Popen([sys.executable, *line.split()], stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    print(f"a million rows {flags}: peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
+    assert status == 0 and usage.ru_maxrss * 1024 < 2e9
