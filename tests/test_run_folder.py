@@ -156,3 +156,8 @@ def test_a_run_stored_in_format_1_opens_and_resumes(vcc_command):
     assert printed(vcc_command("validate --ckpt_path old"), "loss") == pytest.approx(stored["loss"], abs=1e-5)
     assert vcc_command("fit --config old/config.yaml --ckpt_path old --trainer.max_steps 250").status == 0
     assert vcc.load(folder).summary["steps"] == 250
+
+
+def test_another_split_is_not_passed_off_as_the_holdout(vcc_command):
+    outcome = vcc_command(f"validate --ckpt_path {Path(__file__).parent}/stored/format_1 --seed_everything 1")
+    assert outcome.status == 2 and "seed_everything is 1, but" in outcome.err

@@ -84,9 +84,9 @@ def test_what_cannot_be_read_is_named(content, message):
 
 
 def test_written_labels_stay_text_and_numbers_keep_every_digit():
-    frame = pd.DataFrame({"=1+1": [0.1 + 0.2, -1 / 3], "note": ["@cell", "plain"]})
+    frame = pd.DataFrame({"=1+1": [0.1 + 0.2, -1 / 3], "note": ["@cell", "plain"], "as text": ["-2.5", "+1"]})
     write_csv(frame, Path("out.csv"))
-    assert Path("out.csv").read_text().splitlines()[:2] == ["'=1+1,note", "0.30000000000000004,'@cell"]
+    assert Path("out.csv").read_text().splitlines()[:2] == ["'=1+1,note,as text", "0.30000000000000004,'@cell,-2.5"]
     assert select_points(read_table(Path("out.csv")), ["=1+1"]).values[:, 0].tolist() == [0.1 + 0.2, -1 / 3]
 
 

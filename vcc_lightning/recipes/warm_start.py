@@ -29,12 +29,12 @@ def fit_learner(learner: Learner, data: Tensor, gaussians: Gaussians, generator:
 
 
 def teacher_rate(teacher: Teacher) -> float:
-    """Adam moves all of a unit's weights at once, so a wider layer needs a smaller rate.
+    """Adam moves all weights at once, so a wider or deeper network needs a smaller rate, or its units die.
 
-    The constants give 0.4 for a linear teacher in the plane and 0.01 at width 256, which measured best.
+    The constants are empirical: 0.4 for a linear teacher in the plane, and 0.01 for the paper's.
     """
-    fan_in = max((weight[0].numel() for weight in teacher.parameters() if weight.ndim > 1), default=256)
-    return 0.7 / fan_in**0.75
+    fan_ins = [weight[0].numel() for weight in teacher.parameters() if weight.ndim > 1] or [256]
+    return 0.7 / max(fan_ins) ** 0.75 * min(1.0, 3 / len(fan_ins)) ** 2
 
 
 def learner_rate(learner: Learner, data: Tensor, gaussians: Gaussians, generator: torch.Generator) -> float:

@@ -16,6 +16,9 @@ from vcc_lightning.runs.command import RunCommand
 from vcc_lightning.runs.trainer import build_trainer, weight_dtype
 from vcc_lightning.tables.writing import write_csv
 
+# The printed count and the predictions' row numbers rely on it.
+_EVERY_POINT = {"fast_dev_run": False, **{f"limit_{stage}_batches": None for stage in ("val", "test", "predict")}}
+
 
 class EvaluateCommand(RunCommand):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -40,7 +43,10 @@ class EvaluateCommand(RunCommand):
         if self.rows_changed:
             print("These are not the rows of the run, so all of them are used.")
             self.datamodule.hold_out(0)
-        trainer = build_trainer(self.trainer_settings | {"logger": False, "enable_progress_bar": False})
+        elif self.datamodule.scored_on == "held-out rows":
+            # Another split would pass training rows off as held out.
+            self.stored.require_same(self.settings, ("seed_everything", "data.holdout"))
+        trainer = build_trainer(self.trainer_settings | _EVERY_POINT | {"logger": False, "enable_progress_bar": False})
         self.model.build(trained_on, weight_dtype(trainer))
         return trainer
 

@@ -17,7 +17,7 @@ from vcc_lightning.callbacks.tensorboard import Hyperparameters, RunLogger
 from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.runs.checkpoints import StoredRun, checkpoint_label
 from vcc_lightning.runs.command import RunCommand, listed
-from vcc_lightning.runs.folder import LAST_CHECKPOINT, TABLE_FILE, claim, next_folder, portable, write_config
+from vcc_lightning.runs.folder import LAST_CHECKPOINT, TABLE_FILE, new_folder, portable, write_config
 from vcc_lightning.runs.invocation import Invocation
 from vcc_lightning.runs.trainer import build_trainer, weight_dtype
 from vcc_lightning.tables.reading import Table
@@ -47,9 +47,7 @@ class FitCommand(RunCommand):
         self.model.build(self.datamodule.coordinates, weight_dtype(trainer))
         if self.trainer_settings["fast_dev_run"]:
             return trainer
-        self.folder = stored.folder if stored else None
-        while self.folder is None:
-            self.folder = folder if claim(folder := next_folder(self.settings)) else None
+        self.folder = stored.folder if stored and stored.folder else new_folder(self.settings)
         return self._recording_trainer(self.folder)
 
     def fit(self, **kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +17,27 @@ TABLE_FILE = "table.csv"
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 
 
-def next_folder(settings: dict[str, Any]) -> Path:
-    """`<root>/<name>/version_N`, after the highest N so far. It is not made yet."""
+def new_folder(settings: dict[str, Any]) -> Path:
+    """Make `<root>/<name>/version_N`, after the highest N so far."""
     name = Path(settings["name"])
     if name.is_absolute() or ".." in name.parts or not name.parts:
         raise InputError(f"name is the run's folder under the root, and cannot be {settings['name']!r}")
     parent = Path(settings["trainer"].get("default_root_dir", "logs")) / name
-    matches = (re.fullmatch(r"version_(\d+)", path.name) for path in parent.glob("version_*"))
-    return parent / f"version_{max((int(match[1]) + 1 for match in matches if match), default=0)}"
-
-
-def claim(folder: Path) -> bool:
-    """Make `folder`. False if another run was quicker."""
     try:
-        folder.mkdir(parents=True)
+        parent.mkdir(parents=True, exist_ok=True)
+        matches = (re.fullmatch(r"version_(\d+)", path.name) for path in parent.iterdir())
+        version = max((int(match[1]) + 1 for match in matches if match), default=0)
+        while True:
+            folder = parent / f"version_{version}"
+            # Another run may take the same number at the same moment.
+            with suppress(FileExistsError):
+                folder.mkdir()
+                return folder
+            version += 1
     except OSError as error:
-        if isinstance(error, FileExistsError) and folder.exists():
-            return False
-        raise InputError(f"cannot make {folder}: {error.strerror}. Set --trainer.default_root_dir") from error
-    return True
+        raise InputError(
+            f"cannot make a folder in {parent}: {error.strerror}. Set --trainer.default_root_dir"
+        ) from error
 
 
 def run_settings(parsed: dict[str, Any]) -> dict[str, Any]:

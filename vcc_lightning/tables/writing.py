@@ -1,5 +1,6 @@
 """Writing tables whose labels stay text in a spreadsheet."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,16 +8,17 @@ import pandas as pd
 
 from vcc_lightning.files import replacing
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# Anything that starts as a formula does, other than a plain number.
+_FORMULA = re.compile(r"(?![-+][\d.]+([eE][-+]?\d+)?$)'*[=+@-]")
 
 
 def escape(cell: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running a label such as =1+1."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip("'").startswith(_FORMULA_STARTS) else cell
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def unescape(label: str) -> str:
-    return label[1:] if label.startswith("'") and label.lstrip("'").startswith(_FORMULA_STARTS) else label
+    return label[1:] if label.startswith("'") and _FORMULA.match(label[1:]) else label
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:

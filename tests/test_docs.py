@@ -1,0 +1,42 @@
+"""The examples in the README and the manual, run as they are written."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def example(page, language, containing=""):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    (block,) = (block for block in blocks if containing in block)
+    return block
+
+
+def test_the_readmes_penguins():
+    commands = example("README.md", "sh", "penguins").replace(".venv/bin", str(Path(sys.executable).parent))
+    done = subprocess.run(["sh", "-ec", commands], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Dropped 2 rows" in done.stdout
+    summary = json.loads(Path("logs/penguins/version_0/summary.json").read_text())
+    assert summary["loss"] == pytest.approx(15.0605, abs=0.02)
+
+
+def test_the_own_mixture(vcc_command):
+    Path("own.yaml").write_text(example("docs/configuration.md", "yaml"))
+    summary = vcc_command("fit --config own.yaml --trainer.max_steps 400").summary
+    assert abs(summary["cc"]) < 0.01
+    assert sorted(summary["data_prior"]) == pytest.approx([0.25, 0.75], abs=0.01)
+
+
+def test_the_notebook_example():
+    names = {}
+    exec(example("docs/runs.md", "python"), names)
+    run, penguins = names["run"], names["penguins"].dropna()
+    data = run.teach(penguins).probs.argmax(1).numpy()
+    majority = penguins.groupby(data)["species"].agg(lambda species: species.mode()[0])
+    assert (majority[data].to_numpy() == penguins["species"]).mean() > 0.9
