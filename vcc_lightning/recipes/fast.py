@@ -17,7 +17,7 @@ from vcc_lightning.objective import combine, expectations
 from vcc_lightning.recipes.base import PeakRates, Rates, Recipe, Sampler
 from vcc_lightning.recipes.guide import Guide
 from vcc_lightning.recipes.schedules import one_cycle
-from vcc_lightning.recipes.warm_start import fit_learner, learner_rate, teacher_rate
+from vcc_lightning.recipes.warm_start import fit_learner, learner_rate, ready_teacher, teacher_rate
 
 _IMITATION_SHARE = 0.25
 _RELEASE_SHARE = 0.05
@@ -38,6 +38,7 @@ class FastRecipe(Recipe):
         points = pair.units(sample(SEARCH_POINTS))
         fit = search_gaussians(points, self.problem, generator)
         fit_learner(pair.learner, pair.data, fit.learner, generator)
+        ready_teacher(pair.teacher, points)
         if self.problem.learn_data_prior:
             pair.data_logits.detach().copy_(fit.log_data_prior)
         if self.problem.delta:

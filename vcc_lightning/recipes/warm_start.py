@@ -1,14 +1,16 @@
-"""Bringing a learner of any kind to given Gaussians, and choosing rates that suit each network."""
+"""Preparing agents of any kind for the fast recipe, and choosing rates that suit each network."""
 
 import torch
 from torch import Tensor, nn
 
-from vcc_lightning.agents import GaussianLearner, Learner, Teacher
+from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
+from vcc_lightning.agents.networks import tell_apart
 from vcc_lightning.exact.gaussians import Gaussians
 from vcc_lightning.recipes.schedules import one_cycle
 
 _FITTING_STEPS = 1_500
 _SAMPLES_PER_DATUM = 64
+_READYING_POINTS = 2_000
 _PROBE_RATE = 1e-5
 _NATS_PER_STEP = 0.3
 _LARGEST_LEARNER_RATE = 3e-2
@@ -26,6 +28,12 @@ def fit_learner(learner: Learner, data: Tensor, gaussians: Gaussians, generator:
         (-learner(data).log_prob(_samples(learner, gaussians, generator)).mean()).backward()
         optimizer.step()
     optimizer.zero_grad()
+
+
+def ready_teacher(teacher: Teacher, points: Tensor) -> None:
+    """Fit the built-in teacher's hidden units to the spread of `points`, so that a deep one trains too."""
+    if isinstance(teacher, MLPTeacher):
+        tell_apart(list(teacher.network[:-1]), points[:_READYING_POINTS].to(next(teacher.parameters())))
 
 
 def teacher_rate(teacher: Teacher) -> float:
