@@ -58,8 +58,8 @@ def test_the_summary_is_in_the_datas_own_units(run, clusters):
 def test_tensorboard_has_curves_settings_and_the_figure(run):
     events = EventAccumulator(str(run.folder)).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == list(range(49, 300, 50))
-    assert {"val/loss", "train/marginal_kl", "learning_rate/teacher"} <= set(events.Tags()["scalars"])
-    assert events.Scalars("final/loss")[0].value == pytest.approx(run.summary["loss"])
+    assert {"val/loss", "train/marginal_kl", "train/teacher_learning_rate"} <= set(events.Tags()["scalars"])
+    assert events.Scalars("verdict/loss")[0].value == pytest.approx(run.summary["loss"])
     assert events.Tags()["images"] == ["code"]
     shown = parse_session_start_info_plugin_data(events.PluginTagToContent("hparams")[SESSION_START_INFO_TAG]).hparams
     assert (shown["epsilon"].number_value, shown["teacher.width"].number_value) == (1, 16)

@@ -46,7 +46,7 @@ def test_the_papers_rates_follow_torchs_cosine():
     run = vcc.fit("paper/gaussian1", model=SMALL, trainer={"max_steps": 20, "log_every_n_steps": 1})
     optimizer = torch.optim.Adam([torch.zeros(1, requires_grad=True)], lr=5e-4)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20, eta_min=1e-5)
-    logged = EventAccumulator(str(run.folder)).Reload().Scalars("learning_rate/learner")
+    logged = EventAccumulator(str(run.folder)).Reload().Scalars("train/learner_learning_rate")
     assert len(logged) == 20
     for event in logged:
         assert event.value == pytest.approx(schedule.get_last_lr()[0], rel=1e-6)

@@ -3,6 +3,9 @@
 import json
 import math
 import platform
+import shutil
+import sys
+import textwrap
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -53,7 +56,11 @@ class Summary(Callback):
         self.values = values | {"notes": notes(values, delta=module.delta), "versions": _versions()}
         with replacing(self._folder / SUMMARY_FILE) as file:
             file.write(json.dumps(self.values, indent=2, allow_nan=False).encode() + b"\n")
-        print("", score_table(values), "", *self.values["notes"], sep="\n")
+        print("", score_table(values), "", *map(_wrapped, self.values["notes"]), sep="\n")
+
+
+def _wrapped(note: str) -> str:
+    return textwrap.fill(note, shutil.get_terminal_size().columns) if sys.stdout.isatty() else note
 
 
 def _versions() -> dict[str, str]:

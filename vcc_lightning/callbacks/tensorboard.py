@@ -34,11 +34,12 @@ class Hyperparameters(Callback):
         summary, settings = self._summary.values, self._settings
         shown = {"name": settings["name"], "seed": summary["seed"], "steps": summary["steps"]}
         shown |= _flat(settings["model"]) | _flat(settings["data"], "data.")
-        metrics = {f"final/{name}": value for name, value in summary.items() if isinstance(value, float)}
+        # TensorBoard sorts its groups by name, and these single points belong after the curves.
+        metrics = {f"verdict/{name}": value for name, value in summary.items() if isinstance(value, float)}
         for logger in trainer.loggers:
             if isinstance(logger, RunLogger):
                 logger.log_hyperparams(shown, metrics, step=trainer.global_step)
-                logger.experiment.add_text("notes", "\n\n".join(summary["notes"]), trainer.global_step)
+                logger.experiment.add_text("verdict/notes", "\n\n".join(summary["notes"]), trainer.global_step)
             else:
                 logger.log_hyperparams(shown)
                 logger.log_metrics(metrics, trainer.global_step)

@@ -127,7 +127,7 @@ class SemiContinuousModule(LightningModule):
         if (step + 1) % cast(Any, self.trainer).log_every_n_steps == 0:
             self._update_metric(batch)
             self._log_metric("train", prog_bar=True)
-            self.log_dict({"learning_rate/teacher": rates.teacher, "learning_rate/learner": rates.learner})
+            self.log_dict({"train/teacher_learning_rate": rates.teacher, "train/learner_learning_rate": rates.learner})
         return self.recipe.loss(self.pair, batch, step)
 
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
