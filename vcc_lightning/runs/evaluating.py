@@ -1,6 +1,7 @@
 """`validate`, `test` and `predict`: a checkpoint's agents on its own data, or on other data."""
 
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,8 @@ class EvaluateCommand(RunCommand):
         elif self.datamodule.scored_on == "held-out rows":
             # Another split would pass training rows off as held out.
             self.stored.require_same(self.settings, ("seed_everything", "data.holdout"))
+        # The run's callbacks, such as early stopping, have no part in a score.
+        warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")
         trainer = build_trainer(self.trainer_settings | _EVERY_POINT | {"logger": False, "enable_progress_bar": False})
         self.model.build(trained_on, weight_dtype(trainer))
         return trainer

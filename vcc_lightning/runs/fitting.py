@@ -1,6 +1,7 @@
 """`fit`: check everything, then make the folder and train."""
 
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,9 @@ class FitCommand(RunCommand):
         except SIGTERMException as error:
             # Lightning would exit with status 0, as if the run had finished.
             raise RunError(f"stopped by SIGTERM at step {self.trainer.global_step}") from error
+        except SystemExit:
+            print(f"Interrupted at step {self.trainer.global_step:,}.", file=sys.stderr)
+            raise
         if self.folder:
             print(f"\nThe code is drawn in {_shown(self.folder / 'code.png')}")
             if isinstance(self.trainer.logger, RunLogger):
