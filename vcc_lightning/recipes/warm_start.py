@@ -33,7 +33,7 @@ def fit_learner(learner: Learner, data: Tensor, gaussians: Gaussians, generator:
 def ready_teacher(teacher: Teacher, points: Tensor) -> None:
     """Fit the built-in teacher's hidden units to the spread of `points`, so that a deep one trains too."""
     if isinstance(teacher, MLPTeacher):
-        tell_apart(list(teacher.network[:-1]), points[:_READYING_POINTS].to(next(teacher.parameters())))
+        tell_apart(list(teacher.network)[:-1], points[:_READYING_POINTS].to(next(teacher.parameters())))
 
 
 def teacher_rate(teacher: Teacher) -> float:
