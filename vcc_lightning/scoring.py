@@ -14,7 +14,7 @@ from vcc_lightning.exact.teacher import best_response
 from vcc_lightning.marginals import Marginal
 from vcc_lightning.metrics import ObjectiveMetric
 
-_BATCH = 5_000
+SCORING_BATCH = 5_000
 # The teacher's potentials are solved on at most this many entries. An error in them enters the loss squared.
 _RESPONSE_ENTRIES = 5_000_000
 
@@ -64,7 +64,7 @@ class Scorer:
     ) -> tuple[dict[str, float], bool]:
         log_prior = log_data_prior.double().log_softmax(0)
         stride = 1 + len(self.points) * len(log_prior) // _RESPONSE_ENTRIES
-        cost = -torch.cat([log_learner(batch) for batch in self.points[::stride].split(_BATCH)], 1).double()
+        cost = -torch.cat([log_learner(batch) for batch in self.points[::stride].split(SCORING_BATCH)], 1).double()
         response = best_response(cost, log_prior, epsilon=self.problem.epsilon, delta=self.problem.delta)
 
         def tables(points: Tensor) -> Tables:
@@ -77,6 +77,6 @@ class Scorer:
     def _accumulate(self, tables: Callable[[Tensor], Tables]) -> ObjectiveMetric:
         problem = self.problem
         metric = ObjectiveMetric(len(problem.log_data_prior), epsilon=problem.epsilon, delta=problem.delta)
-        for batch in self.points.split(_BATCH):
+        for batch in self.points.split(SCORING_BATCH):
             metric.update(tables(batch), self.marginal.log_density(batch))
         return metric

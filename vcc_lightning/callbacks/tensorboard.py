@@ -25,7 +25,7 @@ class RunLogger(TensorBoardLogger):
 
 
 class Hyperparameters(Callback):
-    """Logs the settings with the final metrics. Comes after `summary` among the callbacks."""
+    """Logs `settings`, keyed by flag, with the final metrics. Comes after `summary` among the callbacks."""
 
     def __init__(self, settings: dict[str, Any], summary: Summary) -> None:
         self._settings, self._summary = settings, summary
@@ -33,7 +33,9 @@ class Hyperparameters(Callback):
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         summary, settings = self._summary.values, self._settings
         shown = {"name": settings["name"], "seed": summary["seed"], "steps": summary["steps"]}
-        shown |= _flat(settings["model"]) | _flat(settings["data"], "data.")
+        for flag, value in settings.items():
+            if flag.startswith(("model.", "data.")) and _fits_a_cell(value):
+                shown[flag.removeprefix("model.")] = value
         # TensorBoard sorts its groups by name, and these single points belong after the curves.
         metrics = {f"verdict/{name}": value for name, value in summary.items() if isinstance(value, float)}
         for logger in trainer.loggers:
@@ -45,12 +47,6 @@ class Hyperparameters(Callback):
                 logger.log_metrics(metrics, trainer.global_step)
 
 
-def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Settings under their flags' names, without those that are unset or too long for a table's cell."""
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            flat |= _flat(value, prefix if name == "init_args" else f"{prefix}{name}.")
-        elif value is not None and not (isinstance(value, list) and any(isinstance(item, list) for item in value)):
-            flat[prefix + name] = value
-    return flat
+def _fits_a_cell(value: Any) -> bool:
+    is_matrix = isinstance(value, list) and any(isinstance(item, list) for item in value)
+    return value is not None and not is_matrix

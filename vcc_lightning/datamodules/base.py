@@ -10,9 +10,8 @@ from torch.utils.data import DataLoader
 
 from vcc_lightning.errors import require_positive
 from vcc_lightning.marginals import Marginal
+from vcc_lightning.scoring import SCORING_BATCH
 from vcc_lightning.seeding import seeded_generator
-
-SCORING_BATCH = 5_000
 
 
 class HypothesisDataModule(LightningDataModule, ABC):

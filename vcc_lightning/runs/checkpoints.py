@@ -1,6 +1,5 @@
 """Reading a checkpoint, and holding a command to the settings that it was trained with."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.files import FORMAT_VERSION, require_known_format
-from vcc_lightning.runs.configs import anchored
+from vcc_lightning.runs.configs import anchored, by_flag
 from vcc_lightning.runs.folder import CONFIG_FILE, LAST_CHECKPOINT
 
 
@@ -62,20 +61,12 @@ class StoredRun:
 
     def require_same(self, settings: dict[str, Any], keys: tuple[str, ...]) -> None:
         """Refuse `settings` that differ from the checkpoint's at or under any of the dotted `keys`."""
-        stored, given = dict(_leaves(self.settings)), dict(_leaves(settings))
+        stored, given = by_flag(self.settings), by_flag(settings)
         for key in {**stored, **given}:
             if any(f"{key}.".startswith(f"{held}.") for held in keys) and stored.get(key) != given.get(key):
                 raise InputError(
                     f"{key} is {_shown(given.get(key))}, but {self.path} was trained with {_shown(stored.get(key))}"
                 )
-
-
-def _leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, prefix if name == "init_args" else f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
 
 
 def _shown(value: Any) -> str:

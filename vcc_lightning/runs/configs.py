@@ -52,6 +52,17 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     return settings
 
 
+def by_flag(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under their flags' names, such as model.teacher.width."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat |= by_flag(value, prefix if name == "init_args" else f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
 def column_names(text: str) -> list[str] | None:
     """The value of --data.columns as text, where YAML would read NO as false and 007 as 7."""
     if text == "null":

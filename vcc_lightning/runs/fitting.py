@@ -18,6 +18,7 @@ from vcc_lightning.callbacks.tensorboard import Hyperparameters, RunLogger
 from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.runs.checkpoints import StoredRun, checkpoint_label
 from vcc_lightning.runs.command import RunCommand, listed
+from vcc_lightning.runs.configs import by_flag
 from vcc_lightning.runs.folder import LAST_CHECKPOINT, TABLE_FILE, new_folder, portable, write_config
 from vcc_lightning.runs.invocation import Invocation
 from vcc_lightning.runs.trainer import build_trainer, weight_dtype
@@ -91,7 +92,7 @@ class FitCommand(RunCommand):
             write_csv(self._table.frame.astype(dict.fromkeys(numbers, "float64")), folder / TABLE_FILE)
         self.summary = Summary(folder)
         label = CheckpointLabel(checkpoint_label(settings, self.datamodule.coordinates))
-        reports = [self.summary, CodeFigure(folder, self.summary), Hyperparameters(settings, self.summary)]
+        reports = [self.summary, CodeFigure(folder, self.summary), Hyperparameters(by_flag(settings), self.summary)]
         return self._trainer_with([label, *reports], [RunLogger(folder)], folder / LAST_CHECKPOINT)
 
     def _trainer_with(
