@@ -11,6 +11,7 @@ from vcc_lightning.callbacks.tensorboard import RunLogger
 from vcc_lightning.files import replacing
 from vcc_lightning.reports.figures import code_figure
 
+FIGURE_FILE = "code.png"
 _DRAWN_POINTS = 3_000
 
 
@@ -18,7 +19,7 @@ class CodeFigure(Callback):
     """Comes after `summary` among the callbacks, since it shows its numbers."""
 
     def __init__(self, folder: Path, summary: Summary) -> None:
-        self._path, self._summary = folder / "code.png", summary
+        self._path, self._summary = folder / FIGURE_FILE, summary
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         data = module.datamodule

@@ -6,6 +6,7 @@ import platform
 import shutil
 import sys
 import textwrap
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -36,18 +37,20 @@ class Summary(Callback):
         data, pair = module.datamodule, module.pair.eval()
         scorer = Scorer(data.scoring_points, data.marginal, module.problem)
         generator = seeded_generator(data.seed, "reference starts")
+        trained = scorer.trained(pair)
         values = {
             "format_version": FORMAT_VERSION,
             "steps": trainer.global_step,
             "seed": data.seed,
-            **scorer.trained(pair),
+            **trained,
             **scorer.references(pair, data.sample(SEARCH_POINTS, "reference"), generator),
             "scored_on": data.scored_on,
             "scored_points": len(data.scoring_points),
         }
         if isinstance(data.marginal, PointCloud):
             # A small holdout would make data look unused by chance.
-            fitted = Scorer(data.marginal.rows, data.marginal, module.problem).trained(pair)
+            rows = data.marginal.rows
+            fitted = trained if rows is scorer.points else replace(scorer, points=rows).trained(pair)
             values |= {f"training_{name}": fitted[name] for name in ("loss", "mutual_information")}
             values |= {"data_use": fitted["data_use"], "dropped_rows": data.points.dropped}
         for name, value in values.items():

@@ -58,11 +58,7 @@ class PointsDataModule(HypothesisDataModule):
             return
         order = torch.randperm(len(rows), generator=seeded_generator(self.seed, "holdout"))
         held, kept = order.tensor_split([max(1, round(share * len(rows)))])
-        self.marginal, self.scoring_points, self.scored_on = (
-            PointCloud(rows[kept]),
-            rows[held],
-            "held-out rows",
-        )
+        self.marginal, self.scoring_points, self.scored_on = PointCloud(rows[kept]), rows[held], "held-out rows"
 
     def require_trainable(self, vocabulary_size: int) -> None:
         rows, source = self.marginal.rows, self.points.source

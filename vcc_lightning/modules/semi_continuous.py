@@ -73,10 +73,8 @@ class SemiContinuousModule(LightningModule):
         self.covariance, self.standardise, self.learn_data_prior = covariance, standardise, learn_data_prior
         self._log_prior = torch.tensor(prior, dtype=torch.float64).log()
         self._make_teacher, self._make_learner = teacher, learner
-        self._recipe_class, self._peaks = (
-            RECIPES[recipe],
-            PeakRates(teacher_learning_rate, learner_learning_rate),
-        )
+        self._recipe_class = RECIPES[recipe]
+        self._peaks = PeakRates(teacher_learning_rate, learner_learning_rate)
         self._started = False
         self.metric = ObjectiveMetric(vocabulary_size, epsilon=epsilon, delta=delta)
 

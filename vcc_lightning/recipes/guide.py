@@ -47,8 +47,7 @@ class Guide(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         """q(d|h), [K, N]."""
-        with torch.autocast(self.mean.device.type, enabled=False):
-            return log_teacher(self._cost(points), self.potentials, self.log_data_prior, self.epsilon).exp()
+        return log_teacher(self._cost(points), self.potentials, self.log_data_prior, self.epsilon).exp()
 
     def steadied(self, data_marginal: Tensor, points: Tensor) -> Tensor:
         """The trained teacher's f_T on the batch `points`, less the sampling error that the guide shows on it.

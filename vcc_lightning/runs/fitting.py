@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from vcc_lightning.callbacks.checkpointing import CheckpointLabel, FiniteLoss, LastCheckpoint
-from vcc_lightning.callbacks.figures import CodeFigure
+from vcc_lightning.callbacks.figures import FIGURE_FILE, CodeFigure
 from vcc_lightning.callbacks.progress import StepProgress
 from vcc_lightning.callbacks.summary import Summary
 from vcc_lightning.callbacks.tensorboard import Hyperparameters, RunLogger
@@ -69,7 +69,7 @@ class FitCommand(RunCommand):
             print(f"Interrupted at step {self.trainer.global_step:,}.", file=sys.stderr)
             raise
         if self.folder:
-            print(f"\nThe code is drawn in {_shown(self.folder / 'code.png')}")
+            print(f"\nThe code is drawn in {_shown(self.folder / FIGURE_FILE)}")
             if isinstance(self.trainer.logger, RunLogger):
                 print(f"The curves are in TensorBoard: tensorboard --logdir {_shown(self.folder.parent)}")
 
