@@ -1,5 +1,8 @@
+import json
 import math
+from pathlib import Path
 
+import numpy as np
 import torch
 
 from vcc_lightning import GaussianMixture
@@ -26,3 +29,34 @@ def paper_mixture(components):
 def gaussian_problem(size, covariance, *, epsilon=1.0, delta=0.0, learn=False):
     uniform = torch.full((size,), -math.log(size), dtype=torch.float64)
     return GaussianProblem(epsilon, delta, uniform, learn, covariance, 1e-6)
+
+
+def cases(name):
+    return json.loads((Path(__file__).parent / "cases" / f"{name}.json").read_text())
+
+
+def l1(one, other):
+    return np.abs(np.asarray(one) - np.asarray(other)).sum()
+
+
+def random_game(seed, data, hypotheses, zeros=0.0):
+    """A lexicon of generic weights with no empty row or column, and uneven priors."""
+    rng = np.random.default_rng(seed)
+    kept = rng.random((data, hypotheses)) >= zeros
+    kept[np.arange(data), rng.integers(hypotheses, size=data)] = True
+    kept[rng.integers(data, size=hypotheses), np.arange(hypotheses)] = True
+    priors = {"data_prior": rng.dirichlet(np.full(data, 3)), "hypothesis_prior": rng.dirichlet(np.full(hypotheses, 3))}
+    return rng.lognormal(size=kept.shape) * kept, priors
+
+
+def plain_alternation(lexicon, rounds, data_prior, hypothesis_prior, epsilon=1.0, delta=0.0):
+    """Both plans, from the formulas as they are written, with the damped fixed point for u."""
+    teacher, mu, nu = lexicon / lexicon.sum(0), data_prior[:, None], hypothesis_prior
+    u = np.ones_like(mu)
+    for _ in range(rounds):
+        learner = teacher * nu / (teacher * nu).sum(1, keepdims=True)
+        for _ in range(150 if delta else 1):
+            teacher = mu * u * learner ** (1 / epsilon)
+            teacher /= teacher.sum(0)
+            u = (u * mu / (teacher * nu).sum(1, keepdims=True)) ** (delta / (delta + epsilon))
+    return teacher * nu, learner * mu

@@ -4,7 +4,16 @@ from pathlib import Path
 
 import vcc_lightning as vcc
 
-BELOW_LIGHTNING = ["objective.py", "marginals.py", "exact/*", "agents/*", "recipes/*", "tables/*", "reports/*"]
+BELOW_LIGHTNING = [
+    "objective.py",
+    "marginals.py",
+    "exact/*",
+    "solver/*",
+    "agents/*",
+    "recipes/*",
+    "tables/*",
+    "reports/*",
+]
 
 
 def modules_loaded_by(code):

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
     from vcc_lightning.marginals import GaussianMixture, Marginal
     from vcc_lightning.runs.api import fit, load
+    from vcc_lightning.solver.api import best_teacher, rsa, solve
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,8 +21,11 @@ __all__ = [
     "MLPTeacher",
     "Marginal",
     "Teacher",
+    "best_teacher",
     "fit",
     "load",
+    "rsa",
+    "solve",
 ]
 
 _HOMES = {
@@ -33,6 +37,9 @@ _HOMES = {
     "Marginal": "marginals",
     "fit": "runs.api",
     "load": "runs.api",
+    "best_teacher": "solver.api",
+    "rsa": "solver.api",
+    "solve": "solver.api",
 }
 
 

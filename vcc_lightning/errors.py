@@ -1,4 +1,4 @@
-"""The two ways in which a command fails, and the checks on plain numbers."""
+"""The ways in which a command fails or warns, and the checks on plain numbers."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started and cannot go on. Commands exit with status 1."""
+
+
+class ResultWarning(UserWarning):
+    """Something that the reader of a result must know. Commands print it and go on."""
 
 
 def require_non_negative(name: str, value: float) -> None:
@@ -34,3 +38,9 @@ def normalised_weights(name: str, weights: Sequence[float] | None, count: int, *
     if total == 0:
         raise InputError(f"{name} are all zero")
     return [weight / total for weight in weights]
+
+
+def listed(labels: Sequence[object], most: int = 6) -> str:
+    """Labels for a message, cut short if there are many."""
+    shown = ", ".join(map(repr, labels[:most]))
+    return f"{shown} and {len(labels) - most:,} more" if len(labels) > most else shown

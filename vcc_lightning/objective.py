@@ -8,7 +8,11 @@ Matrices hold data in rows and hypotheses in columns, [..., K, N]; leading dimen
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+# At δ = ∞, a marginal KL under this is the rounding of f_T = μ.
+_MET_CONSTRAINT = 1e-10
 
 
 class Expectations(NamedTuple):
@@ -38,13 +42,13 @@ def objective(
     log_learner: Tensor,
     log_data_prior: Tensor,
     *,
-    epsilon: float,
-    delta: float,
+    epsilon: float | Tensor,
+    delta: float | Tensor,
     hypothesis_prior: Tensor | None = None,
 ) -> Terms:
     """Score log q(d|h) and log p(h|d), both [..., K, N], under log μ [..., K] and ν [..., N].
 
-    Without `hypothesis_prior` the columns are a sample of ν and weigh the same.
+    Without `hypothesis_prior` the columns are a sample of ν and weigh the same. ε and δ may be tensors [...].
     """
     parts = expectations(log_teacher, log_learner, log_data_prior, hypothesis_prior)
     return combine(parts, log_data_prior, epsilon=epsilon, delta=delta)
@@ -65,16 +69,37 @@ def expectations(
     )
 
 
-def combine(parts: Expectations, log_data_prior: Tensor, *, epsilon: float, delta: float) -> Terms:
+def combine(parts: Expectations, log_data_prior: Tensor, *, epsilon: float | Tensor, delta: float | Tensor) -> Terms:
     """Finish the objective. The KL is not linear in f_T, so average `parts` before this, never after."""
     distortion, rate, marginal = parts
-    unused = marginal == 0
-    log_ratio = marginal.masked_fill(unused, 1).log() - log_data_prior
-    marginal_kl = (marginal * log_ratio.masked_fill(unused, 0)).sum(-1)
-    loss = distortion
-    # A term of weight 0 is absent, even where it is infinite.
-    if epsilon:
-        loss = loss + epsilon * rate
-    if delta:
-        loss = loss + delta * marginal_kl
+    marginal_kl = _divergence(marginal, log_data_prior)
+    loss = distortion + _weighted(epsilon, rate) + _weighted(delta, marginal_kl)
     return Terms(loss, distortion, rate, rate - marginal_kl, marginal_kl)
+
+
+def plan_gap(teacher_plan: Tensor, learner_plan: Tensor) -> Tensor:
+    """‖P_T - P_L‖₁, for finitely many hypotheses."""
+    return (teacher_plan - learner_plan).abs().sum((-2, -1))
+
+
+def success(teacher_plan: Tensor, learner: Tensor) -> Tensor:
+    """The chance that the learner recovers the hypothesis, for finitely many."""
+    return (teacher_plan * learner).sum((-2, -1))
+
+
+def _divergence(marginal: Tensor, log_prior: Tensor) -> Tensor:
+    """KL(f | μ) as Σ f log(f/μ) - (f - μ), in which rounding enters squared: a large δ would magnify it."""
+    unused, prior = marginal == 0, log_prior.exp()
+    log_ratio = (marginal.masked_fill(unused, 1).log() - log_prior).masked_fill(unused, 0)
+    near = (log_ratio.abs() < 1) & ~unused
+    surplus = torch.where(near, prior * log_ratio.masked_fill(~near, 0).expm1(), marginal - prior)
+    return (marginal * log_ratio - surplus).sum(-1)
+
+
+def _weighted(weight: float | Tensor, term: Tensor) -> Tensor | float:
+    """A term of weight 0 is absent, even where it is infinite. One of weight ∞ is a constraint."""
+    if not isinstance(weight, Tensor):
+        return weight * term if weight else 0.0
+    constraint = weight.isinf()
+    product = weight.masked_fill(constraint, 0) * term.masked_fill(term.isinf() & (constraint | (weight == 0)), 0)
+    return product.masked_fill(constraint & (term > _MET_CONSTRAINT), torch.inf)

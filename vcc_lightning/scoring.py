@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vcc_lightning.agents.pair import Pair, Tables
 from vcc_lightning.exact.em import GaussianProblem
+from vcc_lightning.exact.sampled import best_response
 from vcc_lightning.exact.search import search_gaussians
-from vcc_lightning.exact.teacher import best_response
 from vcc_lightning.marginals import Marginal
 from vcc_lightning.metrics import ObjectiveMetric
 

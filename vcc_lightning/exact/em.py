@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.exact.gaussians import Covariance, Gaussians, best_gaussians
-from vcc_lightning.exact.teacher import best_response
+from vcc_lightning.exact.sampled import best_response
 from vcc_lightning.objective import objective
 
 # With δ > 0 a smaller ε makes each teacher step far dearer, and barely moves the learner.

@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot
 
 from vcc_lightning.exact.em import GaussianFits, GaussianProblem, alternate, start_from
 from vcc_lightning.exact.gaussians import has_correlations
-from vcc_lightning.exact.teacher import log_teacher
+from vcc_lightning.exact.sampled import log_teacher
 
 SEARCH_POINTS = 50_000
 _SCREENING_POINTS = 3_000

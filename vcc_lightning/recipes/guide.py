@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from vcc_lightning.exact.em import GaussianProblem
 from vcc_lightning.exact.gaussians import Gaussians, has_correlations
-from vcc_lightning.exact.teacher import best_response, log_teacher
+from vcc_lightning.exact.sampled import best_response, log_teacher
 
 # Imitating a harder teacher drives the logits so far apart that the objective's gradient vanishes.
 _SMALLEST_EPSILON = 0.05

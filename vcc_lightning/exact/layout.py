@@ -1,0 +1,154 @@
+"""A batch of matrices, stored whole or as its non-zero entries alone, behind one interface.
+
+Entries are [B, K, N] when whole and [B, 1, E] when sparse, so a [B, 1, 1] setting broadcasts over both.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_SPARSE_BELOW = 0.1
+_SPARSE_FROM_CELLS = 2_000
+Batch = TypeVar("Batch")
+
+
+class Lines(ABC):
+    """The rows, or the columns. A vector [B, count] has one number for each."""
+
+    @abstractmethod
+    def spread(self, vector: Tensor) -> Tensor:
+        """Each line's number, at each of its entries."""
+
+    @abstractmethod
+    def sum(self, entries: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def max(self, entries: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def dot(self, entries: Tensor, crossing: Tensor) -> Tensor:
+        """Each line's sum, weighted by a vector over the lines that cross it."""
+
+    @abstractmethod
+    def matmul(self, entries: Tensor, crossing: Tensor) -> Tensor:
+        """`dot` with each column of `crossing` [B, crossing count, M]."""
+
+    def centre(self, logs: Tensor) -> tuple[Tensor, Tensor]:
+        """`logs` less each line's largest, and those largest. An empty line stays at -∞."""
+        top = self.max(logs.detach())
+        return logs - self.spread(top.masked_fill(top.isneginf(), 0)), top
+
+    def normalise(self, logs: Tensor) -> tuple[Tensor, Tensor]:
+        """The logs of lines that sum to 1, and of their former sums. An empty line gives no NaN gradient."""
+        logs, top = self.centre(logs)
+        log_total = self.sum(logs.exp()).masked_fill(top.isneginf(), 1).log()
+        return logs.sub_(self.spread(log_total)), top + log_total
+
+
+@dataclass(frozen=True)
+class _WholeLines(Lines):
+    along: int
+
+    def spread(self, vector: Tensor) -> Tensor:
+        return vector.unsqueeze(self.along)
+
+    def sum(self, entries: Tensor) -> Tensor:
+        return entries.sum(self.along)
+
+    def max(self, entries: Tensor) -> Tensor:
+        return entries.amax(self.along)
+
+    def dot(self, entries: Tensor, crossing: Tensor) -> Tensor:
+        return (crossing.unsqueeze(-2) @ (entries.mT if self.along == -1 else entries)).squeeze(-2)
+
+    def matmul(self, entries: Tensor, crossing: Tensor) -> Tensor:
+        return (entries if self.along == -1 else entries.mT) @ crossing
+
+
+@dataclass(frozen=True)
+class _SparseLines(Lines):
+    line: Tensor  # of each entry, [E]
+    crossing_line: Tensor
+    count: int
+
+    def spread(self, vector: Tensor) -> Tensor:
+        return vector.gather(1, self.line.expand(len(vector), -1)).unsqueeze(1)
+
+    def sum(self, entries: Tensor) -> Tensor:
+        totals = entries.new_zeros(len(entries), self.count)
+        return totals.scatter_add(1, self.line.expand(len(entries), -1), entries[:, 0])
+
+    def max(self, entries: Tensor) -> Tensor:
+        top = entries.new_full((len(entries), self.count), -torch.inf)
+        return top.scatter_reduce_(1, self.line.expand(len(entries), -1), entries[:, 0], "amax")
+
+    def dot(self, entries: Tensor, crossing: Tensor) -> Tensor:
+        return self.sum(entries * crossing.gather(1, self.crossing_line.expand(len(crossing), -1)).unsqueeze(1))
+
+    def matmul(self, entries: Tensor, crossing: Tensor) -> Tensor:
+        cells, shape = torch.stack([self.line, self.crossing_line]), (self.count, crossing.shape[1])
+        matrices = (
+            torch.sparse_coo_tensor(cells, member[0], shape, device=cells.device, check_invariants=False)
+            for member in entries
+        )
+        return torch.stack([matrix @ right for matrix, right in zip(matrices, crossing, strict=True)])
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, int]
+    rows: Lines = _WholeLines(-1)
+    columns: Lines = _WholeLines(-2)
+    cells: Tensor | None = None  # where each sparse entry lies in the flattened matrix, [E]
+
+    @staticmethod
+    def around(support: Tensor) -> "Layout":
+        """The quicker layout for matrices that are zero outside `support` [B, K, N]."""
+        _, data, hypotheses = support.shape
+        used = support.any(0)
+        if used.numel() < _SPARSE_FROM_CELLS or used.count_nonzero() >= _SPARSE_BELOW * used.numel():
+            return Layout((data, hypotheses))
+        row, column = used.nonzero().T.contiguous()
+        rows, columns = _SparseLines(row, column, data), _SparseLines(column, row, hypotheses)
+        return Layout((data, hypotheses), rows, columns, row * hypotheses + column)
+
+    def pack(self, matrices: Tensor) -> Tensor:
+        return matrices if self.cells is None else matrices.flatten(1)[:, None, self.cells]
+
+    def unpack(self, entries: Tensor, fill: float = 0) -> Tensor:
+        """Whole matrices [B, K, N], with `fill` where no entry is stored."""
+        if self.cells is None:
+            return entries
+        whole = entries.new_full((len(entries), self.shape[0] * self.shape[1]), fill)
+        return whole.index_copy_(1, self.cells, entries[:, 0]).unflatten(1, self.shape)
+
+
+def members(batch: Batch, chosen: Tensor) -> Batch:
+    """A tensor, or a dataclass of them, cut down to the members that the mask `chosen` [B] picks."""
+    if bool(chosen.all()):
+        return batch
+    whole: Any = batch
+    if isinstance(whole, Tensor):
+        cut: Any = whole[chosen]
+        return cut
+    if is_dataclass(batch) and not isinstance(whole, Layout):
+        return replace(whole, **{field.name: members(getattr(whole, field.name), chosen) for field in fields(whole)})
+    return batch
+
+
+def joined(parts: list[tuple[Tensor, Batch]]) -> Batch:
+    """One batch from dataclasses of tensors, each paired with the positions of its members."""
+    positions, batches = zip(*parts, strict=True)
+    if len(batches) == 1:
+        return batches[0]
+    order = torch.cat(positions).argsort()
+    tensors = zip(*(vars(batch).values() for batch in batches), strict=True)
+    return type(batches[0])(*(torch.cat(pieces)[order] for pieces in tensors))
+
+
+def finite_part(logs: Tensor) -> Tensor:
+    """`logs` with 0 for -∞, to go into a product whose value and gradient must not be NaN."""
+    return logs.masked_fill(logs.isneginf(), 0)
