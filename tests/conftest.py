@@ -35,7 +35,7 @@ class Outcome:
 @pytest.fixture
 def real_data():
     if "VCC_REAL_DATA" not in os.environ:
-        pytest.skip("set VCC_REAL_DATA to the folder with penguins/ and hillenbrand/")
+        pytest.skip("set VCC_REAL_DATA to the folder with the real data sets (docs/results.md)")
     return Path(__file__).parents[1] / os.environ["VCC_REAL_DATA"]
 
 

@@ -49,7 +49,7 @@ def test_the_limit_is_where_the_plain_rounds_go(epsilon, delta):
 @given(games, epsilons, deltas, starts)
 def test_the_limit_meets_the_optimality_equations_and_keeps_zeros(game, epsilon, delta, start):
     lexicon, priors = game
-    mu, nu = priors["data_prior"][:, None], priors["hypothesis_prior"]
+    mu = priors["data_prior"][:, None]
     result = vcc.solve(lexicon, epsilon=epsilon, delta=delta, start=start, **priors)
     use = result.teacher_plan.sum(1, keepdims=True)
     teacher = mu * (mu / use) ** (delta / epsilon) * result.learner ** (1 / epsilon)

@@ -3,24 +3,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from forms import FORMS, saved
 
 from vcc_lightning.errors import InputError
+from vcc_lightning.tables import limits, reading, records
 from vcc_lightning.tables.points import select_points
 from vcc_lightning.tables.reading import as_table, read_table
 from vcc_lightning.tables.writing import write_csv
 
-CLEAN = "name,größe,mass\na,1.5,-0.06\nb,NA,2\nc,3.25,4e3\n"
-FORMS = {
-    "clean": CLEAN.encode(),
-    "bom": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
-    "bare cr": CLEAN.replace("\n", "\r").encode(),
-    "decimal commas": CLEAN.replace(",", ";").replace(".", ",").encode(),
-    "blank rows": ("\n" + CLEAN.replace("\n", "\n\n,,\n")).encode(),
-    "spaces": CLEAN.replace(",", " , ").encode(),
-    "row names": '"","größe","mass"\n"1",1.5,-.06\n"2",NA,2\n"3",3.25,4000\n'.encode(),
-}
+POINTS = [["name", "größe", "mass"], ["a", 1.5, -0.06], ["b", None, 2], ["c", 3.25, 4e3]]
 
 
 def points_of(content, columns=None):
@@ -30,7 +21,7 @@ def points_of(content, columns=None):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_reads_as_the_clean_file(form):
-    points = points_of(FORMS[form])
+    points = select_points(read_table(saved(POINTS, form)), None)
     assert (points.columns, points.dropped, points.rows.tolist()) == (["größe", "mass"], 1, [0, 2])
     assert points.values.tolist() == [[1.5, -0.06], [3.25, 4000]]
 
@@ -69,8 +60,16 @@ def test_only_numbers_are_taken_from_a_frame():
         ("x\ty\n1,234\t2\n2,345\t3\n", "line 2, column 'x': '1,234' is not a number"),
         ("x,y\n1,2\n3,inf\n", "line 3, column 'y': the value is infinite"),
         ("x,y\n1,2\n3,4,5\n", "line 3"),
-        ("My title\nx,y\n1,2\n3,4\n", "the first line must name every column"),
-        ("My title,,\nx,y,z\n1,2,3\n", "line 1 has no name for column 2"),
+        ("x,y\n1,2\n3\n5,6\n", "line 3 has 1 cell, but the table's first row, line 1, has 2"),
+        ("x,y\n1,2,3\n4,5,6\n7,8,9\n", "line 2 has 3 cells"),
+        ("x\n1,5\n2,5\n3,5\n", "the first line of t.csv holds numbers"),
+        ("x,,z\n1,2,3\n", "line 1 is empty in column 2"),
+        ("x,y\nmm,g\n1,2\n3,4\n", "line 2, column 'x': 'mm' is not a number"),
+        ("x;y\n1,5;1.234\n2,5;2.345\n", "line 2, column 'y': '1.234' is not a number"),
+        ("x,y\n1_0,2\n3,4\n", "'1_0' is not a number"),
+        ('x,y,note\n1,2,"oops\n3,4,fine\n', "line 2 opens a quote that is never closed"),
+        ('note,x\n"two\nlines",1\nb,2\nc,oops\n', "line 5, column 'x'"),
+        ("id,x\na,1\nb,2\nTotal,3\n", "line 4 holds the totals"),
         ("1.5,2\n3,4\n", "the first line of t.csv holds numbers"),
         ("x,x\n1,2\n", "more than one column named 'x'"),
         ("x,y\na,b\n", "no numeric column"),
@@ -94,3 +93,48 @@ def test_random_numbers_survive_writing_and_reading():
     values = np.random.default_rng(0).lognormal(sigma=10, size=(2_000, 2))
     write_csv(pd.DataFrame(values), Path("out.csv"))
     assert np.array_equal(select_points(read_table(Path("out.csv")), None).values, values)
+
+
+def test_a_column_may_be_named_with_a_hash_or_two_words():
+    assert points_of("# of legs,x\n4,1\n2,3\n", ["# of legs"]).values.tolist() == [[4], [2]]
+    assert points_of("body mass\n4\n2\n").columns == ["body mass"]
+
+
+def test_a_table_read_in_chunks_is_the_same(monkeypatch):
+    monkeypatch.setattr(reading, "_CHUNK_CELLS", 1)
+    points = points_of("x;y;kind\n0;1;7\n0,5;NA;b\n2;3,25;c\n")
+    assert (points.columns, points.values.tolist(), points.dropped) == (["x", "y"], [[0, 1], [2, 3.25]], 1)
+
+
+def test_one_of_several_sheets_must_be_named():
+    with pd.ExcelWriter("t.xlsx") as book:
+        pd.DataFrame({"Notes": ["by hand"]}).to_excel(book, sheet_name="about", index=False)
+        for name, value in (("first", 1), ("second", 2)):
+            pd.DataFrame({"x": [value], "y": [0]}).to_excel(book, sheet_name=name, index=False)
+    assert read_table(Path("t.xlsx:second")).frame["x"].tolist() == [2]
+    for name, message in (("t.xlsx", "tables on the sheets 'first', 'second'"), ("t.xlsx:third", "no sheet 'third'")):
+        with pytest.raises(InputError, match=message):
+            read_table(Path(name))
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "t.npy"])
+def test_a_damaged_file_is_named(name):
+    Path(name).write_text("x,y\n1,2\n")
+    with pytest.raises(InputError, match=name):
+        read_table(Path(name))
+
+
+def test_a_huge_file_is_refused_unread():
+    with Path("t.csv").open("wb") as file:
+        file.truncate(limits.MOST_BYTES + 10**8)
+    with pytest.raises(InputError, match=r"t\.csv holds 2\.1 GB, and the limit for a table is 2 GB"):
+        read_table(Path("t.csv"))
+
+
+@pytest.mark.parametrize("form", ["clean", "xlsx", "npy"])
+def test_too_many_cells_are_refused(form, monkeypatch):
+    for module in (limits, records):
+        monkeypatch.setattr(module, "MOST_CELLS", 8)
+    np.save("t.npy", np.ones((3, 3)))
+    with pytest.raises(InputError, match="the limit for a table is 8"):
+        read_table(Path("t.npy") if form == "npy" else saved(POINTS, form))

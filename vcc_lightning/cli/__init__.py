@@ -1,9 +1,11 @@
 """The `vcc` command."""
 
+import os
 import sys
 from collections.abc import Sequence
 
 from vcc_lightning import __version__
+from vcc_lightning.cli import lexicon_flags
 from vcc_lightning.errors import InputError, RunError
 
 _COMMANDS = {
@@ -11,16 +13,18 @@ _COMMANDS = {
     "validate": "score a checkpoint on the points of its summary",
     "test": "score a checkpoint on new points",
     "predict": "write the teacher's choice for each hypothesis to a CSV file",
+    "solve": "find the exact teacher and learner for a lexicon",
+    "rsa": "find the speaker and listener of Rational Speech Acts for a lexicon",
 }
 _HELP = "\n".join(
     [
-        "usage: vcc COMMAND [--config PRESET_OR_FILE] [flags]",
+        "usage: vcc COMMAND [flags]",
         "",
         "Cooperative communication between a teacher and a learner.",
         "",
         *(f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items()),
         "",
-        "`vcc fit --help` lists the flags for mixtures, and `vcc fit --config points --help` those for tables.",
+        "`vcc COMMAND --help` lists its flags. For training on a table, see `vcc fit --config points --help`.",
     ]
 )
 
@@ -36,12 +40,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, RunError) as error:
         print(f"vcc: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("vcc: error: interrupted", file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     return 0
 
 
 def _run(command: str, flags: list[str]) -> None:
     if command not in _COMMANDS:
         raise InputError(f"unknown command {command!r}. The commands are {', '.join(_COMMANDS)}")
+    if command in ("solve", "rsa"):
+        parsed = lexicon_flags.parse(command, flags)
+        from vcc_lightning.cli import lexicon
+
+        lexicon.run(command, parsed)
+        return
     # So that a class_path can name a module in the working directory, as it can under `python -m`.
     if "" not in sys.path:
         sys.path.append("")

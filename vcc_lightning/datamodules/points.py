@@ -21,7 +21,7 @@ class PointsDataModule(HypothesisDataModule):
     """Hypotheses from the rows of a table.
 
     Args:
-        path: A CSV, TSV or .npy file.
+        path: A text table, an .xlsx workbook or an .npy array.
         columns: The columns to use, as in '[length,mass]'. By default, every numeric column.
         holdout: The share of the rows that is kept from training and scored. With 0, all rows do both.
         batch_size: The number of rows in each step, drawn with replacement.

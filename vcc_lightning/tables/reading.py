@@ -1,12 +1,10 @@
-"""The one reader of users' tables: delimited text with a header, and `.npy`."""
+"""The one reader of users' tables: delimited text, `.xlsx` and `.npy`."""
 
-import codecs
 import csv
-import io
 import re
-from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +12,26 @@ import numpy as np
 import pandas as pd
 
 from vcc_lightning.errors import InputError
+from vcc_lightning.tables.cells import has_decimal_commas, values_of
+from vcc_lightning.tables.header import Header, find_header, is_comment
+from vcc_lightning.tables.limits import require_bytes_fit, require_cells_fit
+from vcc_lightning.tables.records import (
+    SNIFFED_ROWS,
+    WORKBOOKS,
+    Record,
+    Records,
+    encodings,
+    sheet_records,
+    text_records,
+)
 from vcc_lightning.tables.writing import unescape
 
-_SNIFFED_LINES = 50
-# In order of preference: a file with semicolons or tabs may also hold decimal commas.
-_DELIMITERS = ("\t", ";", ",")
-# Before 3.1 pandas may miss the last digit unless asked not to, and from 3.1 it warns if asked.
-_PANDAS_RELEASE = tuple(int(part) for part in pd.__version__.split(".")[:2])
-_EXACT_FLOATS = {"float_precision": "round_trip"} if _PANDAS_RELEASE < (3, 1) else {}
+_CHUNK_CELLS = 500_000
+_TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)
+_WITH_SHEET = re.compile(r"(.*\.xls[xm]):(.+)", re.IGNORECASE)
+
+# Given the header: the positions of the columns that are kept as they are written.
+TextColumns = Callable[[list[str]], list[int]]
 
 
 @dataclass(frozen=True)
@@ -31,13 +41,26 @@ class Table:
     frame: pd.DataFrame
     source: str
     row_word: str = "row"
+    header_line: int | None = None  # None if the labels were not read from a row
+    decimal_commas: bool = False
 
-    def __post_init__(self) -> None:
+    def place(self, row: int, column: str | int) -> str:
+        return f"{self.source}, {self.row_word} {row}, column {column!r}"
+
+    def require_rows(self) -> None:
         if self.frame.empty:
             raise InputError(f"{self.source} has no rows")
 
-    def place(self, row: int, column: str) -> str:
-        return f"{self.source}, {self.row_word} {row}, column {column!r}"
+    def column(self, label: str) -> pd.Series:
+        labels = list(self.frame.columns)
+        if label not in labels and label.lstrip("# ") in labels[:1]:
+            # The reader took its # for the mark of a commented header.
+            label = labels[0]
+        if label not in labels:
+            raise InputError(f"{self.source} has no column {label!r}; it has {', '.join(map(repr, labels))}")
+        if labels.count(label) > 1:
+            raise InputError(f"{self.source} has more than one column named {label!r}")
+        return self.frame[label]
 
 
 def as_table(values: Any, source: str = "the table") -> Table:
@@ -51,94 +74,99 @@ def as_table(values: Any, source: str = "the table") -> Table:
     return Table(frame.reset_index(drop=True), source)
 
 
-def read_table(path: Path) -> Table:
-    if not path.is_file():
-        raise InputError(f"{path} is a folder, not a file" if path.is_dir() else f"there is no file {path}")
+def file_and_sheet(path: Path) -> tuple[Path, str | None]:
+    """A worksheet is named as in book.xlsx:SHEET."""
+    parts = _WITH_SHEET.fullmatch(str(path))
+    return (Path(parts[1]), parts[2]) if parts else (path, None)
+
+
+def read_table(path: Path, text: TextColumns = lambda header: []) -> Table:
+    """A column holds floats if it can. Otherwise each cell is a float, a truth value or its text."""
+    source, (path, sheet) = str(path), file_and_sheet(path)
     try:
+        if not path.is_file():
+            raise InputError(f"{path} is a folder, not a file" if path.is_dir() else f"there is no file {path}")
+        require_bytes_fit(path, path.stat().st_size)
+        if not path.stat().st_size:
+            raise InputError(f"{path} has no rows: it is empty")
         if path.suffix.lower() == ".npy":
-            return as_table(np.load(path, allow_pickle=False), str(path))
-        try:
-            return _read_text(path, _marked_encoding(path))
-        except UnicodeDecodeError:
-            return _read_text(path, "cp1252")
+            array = np.lib.format.open_memmap(path, "r")
+            require_cells_fit(path, array.size)
+            return as_table(array, source)
+        if path.suffix.lower() in WORKBOOKS:
+            with sheet_records(path, sheet) as records:
+                return _table(source, records, text)
+        *likely, last = encodings(path)
+        for encoding in likely:
+            try:
+                with text_records(path, encoding) as records:
+                    return _table(source, records, text)
+            except UnicodeDecodeError:
+                pass
+        with text_records(path, last) as records:
+            return _table(source, records, text)
     except InputError:
         raise
     except (OSError, EOFError, ValueError, csv.Error) as error:
-        cause = str(error).removeprefix("Error tokenizing data. C error: ").strip()
-        raise InputError(f"cannot read {path}: {cause}") from error
+        raise InputError(f"cannot read {path}: {error}") from error
 
 
-def _marked_encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        head = file.read(4096)
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in head:
-        raise InputError(f"{path} is not a text table: save it as CSV")
-    return "utf-8-sig"
+def _table(source: str, records: Records, text: TextColumns) -> Table:
+    head = list(islice(records.rows, SNIFFED_ROWS))
+    if not head:
+        raise InputError(f"{source} has no rows")
+    header, word = find_header(head, records), "line" if records.delimiter else "row"
+    below = (row for row in chain(head, records.rows) if row[0] > header.line)
+    body = _body(below, header, source, word, in_sheet=records.delimiter is None)
+    kept = text(header.labels)
+    lines: list[int] = []
+    columns: list[list[np.ndarray]] = [[] for _ in header.labels]
+    decimal_commas = has_decimal_commas(header.labels)
+    while chunk := list(islice(body, 1 + _CHUNK_CELLS // len(columns))):
+        numbers, rows = zip(*chunk, strict=True)
+        if not lines:
+            decimal_commas = has_decimal_commas(chain(header.labels, *rows))
+        lines += numbers
+        require_cells_fit(source, len(lines) * len(columns))
+        for position, cells in enumerate(zip(*rows, strict=True)):
+            columns[position].append(_labels(cells) if position in kept else values_of(cells, decimal_commas))
+    whole = {position: np.concatenate(parts or [np.empty(0)]) for position, parts in enumerate(columns)}
+    frame = pd.DataFrame(whole, index=pd.Index(np.array(lines, dtype=np.int64)), copy=False)
+    return Table(frame.set_axis(header.labels, axis=1), source, word, header.line, decimal_commas)
 
 
-def _read_text(path: Path, encoding: str) -> Table:
-    with path.open(encoding=encoding) as file:
-        lines = list(islice(file, _SNIFFED_LINES))
-        delimiter = max(_DELIMITERS, key=lambda candidate: _lines_split_alike(lines, candidate))
-        header_line, labels = _header(path, lines, delimiter)
-        file.seek(0)
-        frame = pd.read_csv(
-            file,
-            sep=delimiter,
-            decimal=_decimal_mark("".join(lines[header_line:]), delimiter),
-            skiprows=header_line,
-            names=range(len(labels)),
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            low_memory=False,
-            **_EXACT_FLOATS,
-        )
-        if frame.isna().all(axis=1).any():
-            # pandas reads a blank row and a row of NA alike, and only the second counts as missing.
-            file.seek(0)
-            records = islice(csv.reader(file, delimiter=delimiter), header_line, None)
-            frame = frame.drop([row for row, cells in enumerate(records) if _is_blank(cells)], errors="ignore")
-    frame.columns = labels
-    frame.index += header_line + 1
-    return Table(frame, str(path), "line")
+def _labels(cells: tuple[str, ...]) -> np.ndarray:
+    labels = {cell: unescape(cell.strip()) for cell in set(cells)}
+    return np.array([labels[cell] for cell in cells], dtype=object)
 
 
-def _rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, each with its line number."""
-    reader = csv.reader(io.StringIO("".join(lines)), delimiter=delimiter, skipinitialspace=True)
-    return [(reader.line_num, row) for row in reader if not _is_blank(row)]
+def _body(rows: Iterator[Record], header: Header, source: str, word: str, *, in_sheet: bool) -> Iterator[Record]:
+    """The rows under the header, each with exactly its columns."""
+    start, end = header.margin, header.margin + len(header.labels)
+    # The first column may hold row names.
+    unnamed = [start + position for position, label in enumerate(header.labels) if position and not label]
+    for line, cells in rows:
+        if start or unnamed or len(cells) != end or not cells[-1]:
+            if is_comment(cells) and (len(cells) != end or not any(map(str.strip, cells[1:]))):
+                continue
+            if in_sheet:
+                cells = cells + [""] * (end - len(cells))
+            elif len(cells) < end or any(map(str.strip, cells[header.written_cells :])):
+                raise InputError(
+                    f"{source}, line {line} has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, but the "
+                    f"table's first row, line {header.line}, has {header.written_cells}"
+                )
+            for position in (*range(start), *unnamed, *range(end, len(cells))):
+                if cells[position].strip():
+                    raise InputError(
+                        f"{source}, {word} {header.line} is empty in column {position + 1}, above "
+                        f"{cells[position].strip()!r}: every column needs a name, and every weight a value"
+                    )
+        yield line, cells[start:end]
 
 
-def _is_blank(cells: list[str]) -> bool:
-    return not any(cell.strip() for cell in cells)
-
-
-def _lines_split_alike(lines: list[str], delimiter: str) -> int:
-    widths = Counter(len(row) for _, row in _rows(lines, delimiter) if len(row) > 1)
-    return max(widths.values(), default=0)
-
-
-def _header(path: Path, lines: list[str], delimiter: str) -> tuple[int, list[str]]:
-    rows = _rows(lines, delimiter)
-    if len(rows) < 2:
-        raise InputError(f"{path} has no rows")
-    line, labels = rows[0]
-    advice = "the first line must name every column, with no title or notes above it"
-    for later_line, cells in rows:
-        if len(cells) > len(labels):
-            raise InputError(
-                f"{path}, line {later_line} has {len(cells)} cells, but line {line} has {len(labels)}: {advice}"
-            )
-        # The first column may hold row names, and a spreadsheet may leave empty columns at the end.
-        for position, (label, cell) in enumerate(zip(labels, cells, strict=False)):
-            if position and cell.strip() and not label.strip():
-                raise InputError(f"{path}, line {line} has no name for column {position + 1}: {advice}")
-    return line, [unescape(label.strip()) for label in labels]
-
-
-def _decimal_mark(body: str, delimiter: str) -> str:
-    """A comma, if some number has one that cannot be a thousands separator. 1,234 alone stays text."""
-    decisive = re.search(r"\d,(\d{1,2}|\d{4,})(?!\d)|(?<!\d)0,\d", body)
-    return "," if delimiter != "," and decisive else "."
+def refuse_totals(place: str, labels: Iterable[Any], numbers: np.ndarray) -> None:
+    """A spreadsheet's last row of sums, with one of `labels` to say so, would pass for one more row."""
+    named = any(isinstance(label, str) and _TOTAL.fullmatch(label) for label in labels)
+    if named and len(numbers) > 2 and np.allclose(np.nansum(numbers[:-1], 0), numbers[-1], rtol=1e-3):
+        raise InputError(f"{place} holds the totals of the others: remove it")

@@ -1,0 +1,114 @@
+"""`vcc solve` and `vcc rsa`."""
+
+import io
+import os
+import sys
+import warnings
+from argparse import Namespace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from vcc_lightning.cli.progress import progress
+from vcc_lightning.errors import InputError, ResultWarning, RunError
+from vcc_lightning.files import replacing
+from vcc_lightning.reports.solutions import TABLES, as_json, as_text
+from vcc_lightning.solver.api import rsa, solve
+from vcc_lightning.solver.arguments import require_distinct
+from vcc_lightning.tables.lexicon import read_lexicon, read_weights
+from vcc_lightning.tables.reading import file_and_sheet
+from vcc_lightning.tables.writing import write_csv
+
+_HEAT_MAP = "heat_map.png"
+_SETTINGS = {"solve": ("epsilon", "delta", "rounds", "start"), "rsa": ("alpha", "delta", "depth", "prior_at")}
+_VECTORS = ("data_prior", "hypothesis_prior", "data_costs")
+_GAME = pd.DataFrame([[1, 1, 1], [0, 1, 1], [0, 0, 1]], ["face", "glasses", "hat"], ["plain", "spectacled", "hatted"])
+
+
+def run(command: str, flags: Namespace) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    texts = {name: text for name in _VECTORS if (text := getattr(flags, name, None)) is not None}
+    vectors = {name: _numbers(f"--{name}", text) for name, text in texts.items()}
+    out = flags.out and flags.out.expanduser()
+    if out:
+        _require_writable(out, [flags.lexicon, *(text for text in texts.values() if _is_file(text))])
+    lexicon = _lexicon(flags)
+    settings = {name: getattr(flags, name) for name in _SETTINGS[command]}
+    with warnings.catch_warnings(record=True) as caught, progress("solving"):
+        warnings.simplefilter("always", ResultWarning)
+        result = (solve if command == "solve" else rsa)(lexicon, **settings, **vectors)
+    notes = [str(warning.message) for warning in caught]
+    for note in notes:
+        print(f"vcc: warning: {note}", file=sys.stderr)
+    if flags.json:
+        sys.stdout.writelines(as_json(result, settings, notes))
+    else:
+        if flags.lexicon is None:
+            print(f"This is a built-in game. For your own, run `vcc {command} lexicon.csv`; --help shows the form.\n")
+        print(as_text(result, settings))
+    if out:
+        _write(out, result, settings)
+        print(f"Wrote {len(TABLES)} tables and {_HEAT_MAP} to {out}", file=sys.stderr if flags.json else sys.stdout)
+    if not result.converged and settings.get("rounds") is None:
+        raise RunError("the answer above did not converge")
+
+
+def _lexicon(flags: Namespace) -> pd.DataFrame:
+    lexicon = _GAME
+    if flags.lexicon is not None:
+        with progress("reading"):
+            lexicon = read_lexicon(flags.lexicon.expanduser(), long=flags.long, labels=flags.labels)
+    return lexicon.T if flags.transpose else lexicon
+
+
+def _is_file(text: str) -> bool:
+    # Path.is_file raises on a long list of numbers, which is too long for a name.
+    return os.path.isfile(file_and_sheet(Path(text))[0].expanduser())  # noqa: PTH113
+
+
+def _numbers(flag: str, text: str) -> Any:
+    """From a file, or from 2,1,1 or a=2,b=1/3."""
+    if _is_file(text):
+        return read_weights(Path(text).expanduser())
+    items = [item.rpartition("=") for item in text.strip().removeprefix("[").removesuffix("]").split(",")]
+    numbers = []
+    for _, _, number in items:
+        try:
+            numbers.append(float(Fraction(number) if "/" in number else number))
+        except (ValueError, ZeroDivisionError):
+            cause = f"there is no file {text}" if len(items) == 1 else f"{number.strip()!r} is not a number"
+            raise InputError(f"{flag}: {cause}. It takes a file, numbers (2,1) or labelled numbers (a=2,b=1)") from None
+    labels = [label.strip() for label, sign, _ in items if sign]
+    if not labels:
+        return numbers
+    if len(labels) < len(numbers):
+        raise InputError(f"{flag} must label all of its numbers or none")
+    require_distinct(flag, labels)
+    return dict(zip(labels, numbers, strict=True))
+
+
+def _require_writable(out: Path, inputs: list[Any]) -> None:
+    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"--out must be a folder that can be written, and {nearest} is not")
+    targets = {(out / f"{name}.csv").resolve() for name in TABLES}
+    for source in filter(None, inputs):
+        if Path(source).expanduser().resolve() in targets:
+            raise InputError(f"--out {out} would replace the input {source}: choose another folder")
+
+
+def _write(out: Path, result: Any, settings: dict[str, Any]) -> None:
+    # Matplotlib is slow to import, and only --out needs it.
+    from vcc_lightning.reports.heat_maps import heat_maps
+
+    with progress("writing"), warnings.catch_warnings(record=True) as caught:
+        for name in TABLES:
+            table = getattr(result, name).rename_axis(index="datum")
+            write_csv(table.reset_index(allow_duplicates=True), out / f"{name}.csv")
+        with replacing(out / _HEAT_MAP) as file:
+            heat_maps(result, settings).savefig(file, format="png")
+    if any("Glyph" in str(warning.message) for warning in caught):
+        print(f"vcc: warning: Matplotlib's font lacks some of the labels' letters in {_HEAT_MAP}", file=sys.stderr)

@@ -1,0 +1,192 @@
+"""A labelled lexicon from a wide or a long table, and weights for one of its sides."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from vcc_lightning.errors import InputError
+from vcc_lightning.tables.cells import mostly_text, values_of
+from vcc_lightning.tables.limits import require_lexicon_fits
+from vcc_lightning.tables.reading import Table, read_table, refuse_totals
+
+_LONG_COLUMNS = ("datum", "hypothesis", "weight")
+_LABEL_ADVICE = "If it is a label, see --labels for a wide table and --long for a long one"
+# In the corner, these announce labels even if the labels are numbers.
+_CORNERS = re.compile(
+    r"|unnamed: 0|datum|data|hypothes[ei]s|(word|utterance|message|signal|feature|item|label|name|id)s?", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Wide:
+    weights: pd.DataFrame  # a side without labels is numbered from "0"
+    has_row_labels: bool
+    has_column_labels: bool
+
+
+def read_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str | None = None) -> pd.DataFrame:
+    """Weights with labels on both sides. `long` names the datum, hypothesis and, if there is one, weight columns."""
+
+    def text_columns(header: list[str]) -> list[int]:
+        names = long or _long_by_header(header, labels)
+        return [at for at, label in enumerate(header) if label in names[:2]] if names else [0]
+
+    table = read_table(path, text_columns)
+    names = long or _long_by_header(list(table.frame.columns), labels)
+    weights = _long(table, names) if names else _wide(table, labels, _LABEL_ADVICE).weights
+    if not weights.to_numpy().any():
+        raise InputError(f"{table.source} is all zeros")
+    return weights
+
+
+def _long_by_header(header: list[str], labels: str | None) -> Sequence[str] | None:
+    """Columns named datum and hypothesis make a table long. If it has others, one must be named weight."""
+    spelt = {label.lower(): label for label in header if label}
+    if labels is None and {"datum", "hypothesis"} <= spelt.keys():
+        return [spelt.get(name, name) for name in _LONG_COLUMNS[: len(spelt)]]
+    return None
+
+
+def read_weights(path: Path) -> pd.Series | np.ndarray:
+    """One row or one column of weights, with its labels if it has any."""
+    table = read_table(path, lambda header: [0])
+    wide = _wide(table, None, "")
+    rows, columns = wide.weights.shape
+    if min(rows, columns) > 1:
+        raise InputError(f"{table.source} must hold one column of numbers, with or without labels; it has {columns}")
+    if columns == 1:
+        return wide.weights.iloc[:, 0] if wide.has_row_labels else wide.weights.to_numpy()[:, 0]
+    return wide.weights.iloc[0] if wide.has_column_labels else wide.weights.to_numpy()[0]
+
+
+def _wide(table: Table, labels: str | None, advice: str) -> Wide:
+    frame, top = table.frame, list(table.frame.columns)
+    if table.header_line is None:
+        if frame.shape[1] and not all(dtype.kind in "biuf" for dtype in set(frame.dtypes)):
+            raise InputError(f"{table.source} must hold real numbers")
+        table.require_rows()
+        require_lexicon_fits(table.source, *frame.shape)
+        weights = _checked(table, frame.to_numpy(), frame.index, top)
+        return Wide(pd.DataFrame(weights, _numbered(len(frame)), top, copy=False), False, False)
+    require_lexicon_fits(table.source, len(frame), len(top) - 1)
+    side = frame.iloc[:, 0].tolist()
+    row_labels, column_labels = (
+        _find_labels(top, side)
+        if labels is None
+        else (
+            labels in ("both", "rows"),
+            labels in ("both", "columns"),
+        )
+    )
+    lines, parts = list(frame.index), [frame.iloc[:, 1:].to_numpy()]
+    if not row_labels:
+        parts.insert(0, values_of(side, table.decimal_commas)[:, None])
+    cells = np.hstack(parts) if len(parts) > 1 else parts[0]
+    names: list[str] = top[row_labels:]
+    if not column_labels:
+        cells = np.vstack([values_of(names, table.decimal_commas)[None], cells])
+        lines, side = [table.header_line, *lines], [top[0], *side]
+    if not cells.size:
+        raise InputError(f"{table.source} has labels but no weights")
+    places = names if column_labels else range(1 + row_labels, len(top) + 1)
+    weights = _checked(table, cells, lines, places, advice)
+    if labels is None and advice:
+        _refuse_possible_labels(table, weights, row_labels, column_labels)
+    if row_labels:
+        _require_distinct(table, side, [f"{table.row_word} {line}, column 1" for line in lines])
+        refuse_totals(f"{table.source}, {table.row_word} {lines[-1]}", side[-1:], weights)
+    if column_labels:
+        columns = range(1 + row_labels, len(top) + 1)
+        _require_distinct(table, names, [f"{table.row_word} {table.header_line}, column {at}" for at in columns])
+        refuse_totals(f"{table.source}, column {names[-1]!r}", names[-1:], weights.T)
+    index, header = side if row_labels else _numbered(len(lines)), names if column_labels else _numbered(len(names))
+    return Wide(pd.DataFrame(weights, index, header, copy=False), row_labels, column_labels)
+
+
+def _numbered(count: int) -> list[str]:
+    return [str(position) for position in range(count)]
+
+
+def _find_labels(top: list[str], side: list[str]) -> tuple[bool, bool]:
+    """Whether the first column labels the rows, and whether the first row labels the columns."""
+    if len(top) > 1 and _CORNERS.fullmatch(top[0]):
+        return True, True
+    row_labels = len(top) > 1 and mostly_text(side or top[:1])
+    return row_labels, mostly_text(top[row_labels:])
+
+
+def _refuse_possible_labels(table: Table, weights: np.ndarray, row_labels: bool, column_labels: bool) -> None:
+    """A first row or column of rising whole numbers, unlike the rest, may be numbering and not weights."""
+    corner = not row_labels and not column_labels
+    for what, labelled, matrix in (("column", row_labels, weights.T), ("row", column_labels, weights)):
+        first = matrix[0]
+        if labelled or len(first) < 3 or len(matrix) < 2 or (first % 1).any() or (np.diff(first) <= 0).any():
+            continue
+        rest = matrix[1:, corner:]
+        if np.isin(rest, (0, 1)).all() or ((np.diff(first) == 1).all() and (rest % 1).any()):
+            raise InputError(
+                f"the first {what} of {table.source} ({', '.join(f'{cell:g}' for cell in first[:3])}, …) may be "
+                f"labels or weights: say what is labelled with --labels both, rows, columns or none"
+            )
+
+
+def _long(table: Table, names: Sequence[str]) -> pd.DataFrame:
+    table.require_rows()
+    if len(set(names)) < len(names):
+        raise InputError(f"--long names a column twice: {' '.join(names)}")
+    sides = [table.column(name) for name in names[:2]]
+    for side in sides:
+        firsts = side.drop_duplicates()
+        places = [f"{table.row_word} {line}, column {side.name!r}" for line in firsts.index]
+        _require_distinct(table, firsts.tolist(), places)
+    weights = np.ones(len(table.frame))
+    if len(names) > 2:
+        weights = _checked(table, table.column(names[2]).to_numpy()[:, None], table.frame.index, names[2:])[:, 0]
+    (rows, data), (columns, hypotheses) = (pd.factorize(side) for side in sides)
+    require_lexicon_fits(table.source, len(data), len(hypotheses))
+    cell = pd.Series(rows * len(hypotheses) + columns, table.frame.index)
+    if (repeated := cell.duplicated()).any():
+        line = repeated.idxmax()
+        raise InputError(
+            f"{table.place(line, names[0])}: the pair {sides[0][line]!r}, {sides[1][line]!r} is already in "
+            f"{table.row_word} {(cell == cell[line]).idxmax()}"
+        )
+    matrix = np.zeros((len(data), len(hypotheses)))
+    matrix[rows, columns] = weights
+    return pd.DataFrame(matrix, list(data), list(hypotheses), copy=False)
+
+
+def _checked(table: Table, cells: np.ndarray, lines: Sequence[int], columns: Sequence, advice: str = "") -> np.ndarray:
+    """`cells` as float64 weights."""
+
+    def place(wrong: np.ndarray) -> tuple[str, Any]:
+        row, column = divmod(int(wrong.argmax()), wrong.shape[1])
+        return table.place(lines[row], columns[column]), cells[row, column]
+
+    if cells.dtype == object and (is_text := np.vectorize(lambda cell: isinstance(cell, str))(cells)).any():
+        where, cell = place(is_text)
+        raise InputError(f"{where}: {cell!r} is not a number. {advice}".removesuffix(". "))
+    weights = np.asarray(cells, dtype=np.float64, order="C")
+    if (missing := np.isnan(weights)).any():
+        raise InputError(f"{place(missing)[0]}: the weight is missing or NaN. If there is no link, write 0")
+    if (wrong := (weights < 0) | np.isinf(weights)).any():
+        where, cell = place(wrong)
+        raise InputError(f"{where}: the weight {cell:g} is {'negative' if np.isfinite(cell) else 'infinite'}")
+    return weights
+
+
+def _require_distinct(table: Table, labels: Sequence[str], places: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for label, place in zip(labels, places, strict=True):
+        if not label:
+            raise InputError(f"{table.source}, {place}: the label is empty")
+        # An accent can be stored in two ways that look the same.
+        first = seen.setdefault(unicodedata.normalize("NFC", label), place)
+        if first != place:
+            raise InputError(f"{table.source}, {place}: the label {label!r} is a duplicate of that in {first}")
