@@ -6,7 +6,7 @@ import pytest
 from forms import FORMS, saved
 
 from vcc_lightning.errors import InputError
-from vcc_lightning.tables import limits, reading, records
+from vcc_lightning.tables import limits, reading
 from vcc_lightning.tables.points import select_points
 from vcc_lightning.tables.reading import as_table, read_table
 from vcc_lightning.tables.writing import write_csv
@@ -132,9 +132,7 @@ def test_a_huge_file_is_refused_unread():
 
 
 @pytest.mark.parametrize("form", ["clean", "xlsx", "npy"])
-def test_too_many_cells_are_refused(form, monkeypatch):
-    for module in (limits, records):
-        monkeypatch.setattr(module, "MOST_CELLS", 8)
+def test_too_many_cells_are_refused(form):
     np.save("t.npy", np.ones((3, 3)))
-    with pytest.raises(InputError, match="the limit for a table is 8"):
-        read_table(Path("t.npy") if form == "npy" else saved(POINTS, form))
+    with pytest.raises(InputError, match="the limit is 8"):
+        read_table(Path("t.npy") if form == "npy" else saved(POINTS, form), most_cells=8)

@@ -79,7 +79,7 @@ def combine(parts: Expectations, log_data_prior: Tensor, *, epsilon: float | Ten
 
 def plan_gap(teacher_plan: Tensor, learner_plan: Tensor) -> Tensor:
     """‖P_T - P_L‖₁, for finitely many hypotheses."""
-    return (teacher_plan - learner_plan).abs().sum((-2, -1))
+    return torch.linalg.vector_norm(teacher_plan - learner_plan, 1, (-2, -1))
 
 
 def success(teacher_plan: Tensor, learner: Tensor) -> Tensor:

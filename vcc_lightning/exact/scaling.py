@@ -182,7 +182,7 @@ def _sweeps(point: _Point, tolerance: float) -> Tensor:
     """Damped Sinkhorn updates, for about as long as a Newton step would take."""
     layout, slack = point.problem.layout, point.problem.slack
     step = (1 - slack) * point.gap
-    budget = min(layout.shape) // 16
+    budget = min(layout.shape) // 32
     if budget == 0 or float(step.abs().max()) > _PLAIN_RANGE:
         return step
     # The further ones need two products each and no exponential of a matrix.

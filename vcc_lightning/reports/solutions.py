@@ -57,7 +57,7 @@ def as_json(result: Solution | SpeechActs, settings: Mapping[str, Any], notes: l
 
 
 def _verdict(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> str:
-    recovery = f"the learner recovers the hypothesis {result.success:.1%} of the time"
+    recovery = f"the learner recovers the hypothesis {100 * result.success:.3g}% of the time"
     if not result.converged and settings.get("rounds") is None:
         return f"NOT converged (residual {result.residual:.1e}): do not rely on these tables."
     if isinstance(result, SpeechActs):

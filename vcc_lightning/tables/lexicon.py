@@ -12,7 +12,7 @@ import pandas as pd
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.tables.cells import mostly_text, values_of
-from vcc_lightning.tables.limits import require_lexicon_fits
+from vcc_lightning.tables.limits import MOST_LEXICON_CELLS, require_lexicon_fits
 from vcc_lightning.tables.reading import Table, read_table, refuse_totals
 
 _LONG_COLUMNS = ("datum", "hypothesis", "weight")
@@ -37,7 +37,7 @@ def read_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str |
         names = long or _long_by_header(header, labels)
         return [at for at, label in enumerate(header) if label in names[:2]] if names else [0]
 
-    table = read_table(path, text_columns)
+    table = read_table(path, text_columns, MOST_LEXICON_CELLS)
     names = long or _long_by_header(list(table.frame.columns), labels)
     weights = _long(table, names) if names else _wide(table, labels, _LABEL_ADVICE).weights
     if not weights.to_numpy().any():
@@ -71,10 +71,8 @@ def _wide(table: Table, labels: str | None, advice: str) -> Wide:
         if frame.shape[1] and not all(dtype.kind in "biuf" for dtype in set(frame.dtypes)):
             raise InputError(f"{table.source} must hold real numbers")
         table.require_rows()
-        require_lexicon_fits(table.source, *frame.shape)
         weights = _checked(table, frame.to_numpy(), frame.index, top)
         return Wide(pd.DataFrame(weights, _numbered(len(frame)), top, copy=False), False, False)
-    require_lexicon_fits(table.source, len(frame), len(top) - 1)
     side = frame.iloc[:, 0].tolist()
     row_labels, column_labels = (
         _find_labels(top, side)

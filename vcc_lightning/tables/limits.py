@@ -13,9 +13,9 @@ def require_bytes_fit(source: object, size: int) -> None:
         raise InputError(f"{source} holds {size / 1e9:.1f} GB, and the limit for a table is {MOST_BYTES / 1e9:g} GB")
 
 
-def require_cells_fit(source: object, cells: int) -> None:
-    if cells > MOST_CELLS:
-        raise InputError(f"{source} has {cells:,} cells or more, and the limit for a table is {MOST_CELLS:,}")
+def require_cells_fit(source: object, cells: int, most: int) -> None:
+    if cells > most:
+        raise InputError(f"{source} has {cells:,} cells or more, and the limit is {most:,}")
 
 
 def require_lexicon_fits(source: object, data: int, hypotheses: int) -> None:

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -14,7 +15,7 @@ import pandas as pd
 from vcc_lightning.errors import InputError
 from vcc_lightning.tables.cells import has_decimal_commas, values_of
 from vcc_lightning.tables.header import Header, find_header, is_comment
-from vcc_lightning.tables.limits import require_bytes_fit, require_cells_fit
+from vcc_lightning.tables.limits import MOST_CELLS, require_bytes_fit, require_cells_fit
 from vcc_lightning.tables.records import (
     SNIFFED_ROWS,
     WORKBOOKS,
@@ -80,7 +81,7 @@ def file_and_sheet(path: Path) -> tuple[Path, str | None]:
     return (Path(parts[1]), parts[2]) if parts else (path, None)
 
 
-def read_table(path: Path, text: TextColumns = lambda header: []) -> Table:
+def read_table(path: Path, text: TextColumns = lambda header: [], most_cells: int = MOST_CELLS) -> Table:
     """A column holds floats if it can. Otherwise each cell is a float, a truth value or its text."""
     source, (path, sheet) = str(path), file_and_sheet(path)
     try:
@@ -91,27 +92,22 @@ def read_table(path: Path, text: TextColumns = lambda header: []) -> Table:
             raise InputError(f"{path} has no rows: it is empty")
         if path.suffix.lower() == ".npy":
             array = np.lib.format.open_memmap(path, "r")
-            require_cells_fit(path, array.size)
+            require_cells_fit(path, array.size, most_cells)
             return as_table(array, source)
         if path.suffix.lower() in WORKBOOKS:
             with sheet_records(path, sheet) as records:
-                return _table(source, records, text)
-        *likely, last = encodings(path)
-        for encoding in likely:
-            try:
-                with text_records(path, encoding) as records:
-                    return _table(source, records, text)
-            except UnicodeDecodeError:
-                pass
-        with text_records(path, last) as records:
-            return _table(source, records, text)
+                return _table(source, records, text, most_cells)
+        for encoding in encodings(path):
+            with suppress(UnicodeDecodeError), text_records(path, encoding, most_cells) as records:
+                return _table(source, records, text, most_cells)
+        raise InputError(f"{path} is not in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
     except InputError:
         raise
     except (OSError, EOFError, ValueError, csv.Error) as error:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
-def _table(source: str, records: Records, text: TextColumns) -> Table:
+def _table(source: str, records: Records, text: TextColumns, most_cells: int) -> Table:
     head = list(islice(records.rows, SNIFFED_ROWS))
     if not head:
         raise InputError(f"{source} has no rows")
@@ -127,7 +123,7 @@ def _table(source: str, records: Records, text: TextColumns) -> Table:
         if not lines:
             decimal_commas = has_decimal_commas(chain(header.labels, *rows))
         lines += numbers
-        require_cells_fit(source, len(lines) * len(columns))
+        require_cells_fit(source, len(lines) * len(columns), most_cells)
         for position, cells in enumerate(zip(*rows, strict=True)):
             columns[position].append(_labels(cells) if position in kept else values_of(cells, decimal_commas))
     whole = {position: np.concatenate(parts or [np.empty(0)]) for position, parts in enumerate(columns)}

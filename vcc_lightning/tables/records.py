@@ -15,7 +15,7 @@ from typing import Any
 
 from vcc_lightning.errors import InputError, listed
 from vcc_lightning.tables.cells import is_value
-from vcc_lightning.tables.limits import MOST_CELLS, require_bytes_fit, require_cells_fit
+from vcc_lightning.tables.limits import require_bytes_fit, require_cells_fit
 
 SNIFFED_ROWS = 100
 WHITESPACE = " "
@@ -48,16 +48,16 @@ def encodings(path: Path) -> list[str]:
 
 
 @contextmanager
-def text_records(path: Path, encoding: str) -> Iterator[Records]:
+def text_records(path: Path, encoding: str, most_cells: int) -> Iterator[Records]:
     with path.open(encoding=encoding) as file:
         head = list(islice((line for line in file if line.strip()), SNIFFED_ROWS))
         lines = [line for line in head if not line.lstrip().startswith("#")] or head
         delimiter = _delimiter(lines)
         # A cell takes a byte at least, so a smaller file cannot be over the limit.
-        if path.stat().st_size > MOST_CELLS:
+        if path.stat().st_size > most_cells:
             file.seek(0)
             rows = sum(block.count("\n") for block in iter(partial(file.read, 1 << 24), ""))
-            require_cells_fit(path, rows * len(next(_split(lines[-1:], delimiter))))
+            require_cells_fit(path, rows * len(next(_split(lines[-1:], delimiter))), most_cells)
         file.seek(0)
         yield Records(_numbered(path, file, delimiter), delimiter, bool(lines) and lines[-1].startswith('"'))
 
