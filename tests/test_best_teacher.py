@@ -73,7 +73,7 @@ def test_theorem_2_8():
 
 @pytest.mark.parametrize("delta", [1e10, 1e14, 1e20, 1e300])
 def test_a_huge_delta_keeps_the_digits_of_the_loss_and_of_a_bottleneck(delta):
-    loss = vcc.best_teacher(COST, epsilon=0.5, delta=[min(delta, 1e20), math.inf], **PRIORS).loss
+    loss = vcc.best_teacher(COST, epsilon=0.5, delta=[delta, math.inf], **PRIORS).loss
     assert loss[0] == pytest.approx(loss[1], abs=1e-9)
     result = solve_case(CASES["infeasible_support"] | {"delta": delta, "epsilon": 0.01})
     assert l1(result.teacher_plan, np.array([[1, 0, 0], [1, 0, 0], [0, 2, 2]]) / 6) < 1e-12

@@ -1,5 +1,6 @@
 """The examples in the README and the manual, run as they are written."""
 
+import doctest
 import json
 import re
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from forms import saved
 
 ROOT = Path(__file__).parents[1]
 
@@ -40,3 +42,26 @@ def test_the_notebook_example():
     data = run.teach(penguins).probs.argmax(1).numpy()
     majority = penguins.groupby(data)["species"].agg(lambda species: species.mode()[0])
     assert (majority[data].to_numpy() == penguins["species"]).mean() > 0.9
+
+
+def test_the_readmes_lexicon(vcc_command):
+    saved([["word", "x", "y"], ["a", 1, 1], ["b", 0, 1]], "xlsx").rename("lexicon.xlsx")
+    for line in example("README.md", "sh", "vcc solve").splitlines():
+        outcome = vcc_command(line.removeprefix(".venv/bin/vcc").partition("#")[0])
+        assert outcome.status == 0 and "the learner recovers the hypothesis" in outcome.out
+
+
+def test_the_tour_prints_what_it_shows(vcc_command):
+    page = (ROOT / "docs/lexicons.md").read_text(encoding="utf-8")
+    steps = re.findall(r"^\$ (cat|vcc) (.*?)\n(.*?)(?=^\$ |^```)", page, re.DOTALL | re.MULTILINE)
+    assert len(steps) == 5
+    for program, arguments, shown in steps:
+        if program == "cat":
+            Path(arguments).write_text(shown)
+        else:
+            # The residual is rounding, which differs between processors.
+            printed, shown = (re.sub(r"\(residual .*?\)", "", text) for text in (vcc_command(arguments).out, shown))
+            assert printed == shown
+    session = doctest.DocTestParser().get_doctest(page.replace("```", ""), {}, "lexicons.md", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(session)
+    assert failed == 0 and attempted > 10

@@ -79,6 +79,7 @@ def test_other_shapes():
         ("w,x,y\na,1,1\nb,1,1,1\n", "line 3 has 4 cells"),
         ("1,2\n3,4,5\n6,7,8\n", "line 2 has 3 cells"),
         ("a,1\nb,4,5\nc,7,8\n", "line 2 has 3 cells"),
+        ("1,2\n,4,5\n6,7,8\n", "line 2 has 3 cells"),
         ("5\n3,4,5\n6,7,8\n", "line 2 has 3 cells"),
         ("My title\n1 0 1\n0 1 1\n", "line 2 has 3 cells"),
         ("w,x,y\na,1,1\na,1,0\n", "line 3, column 1: the label 'a' is a duplicate of that in line 2"),

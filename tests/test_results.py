@@ -82,15 +82,28 @@ def test_vowels(fit, real_data):
     assert summary["loss"] <= 13.88
 
 
+def peak_gigabytes(line):
+    if sys.platform != "linux":
+        pytest.skip("reads Linux's count of peak memory")
+    with subprocess.Popen([sys.executable, "-m", "vcc_lightning", *line.split()], stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    print(f"{line}: peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
+    assert status == 0
+    return usage.ru_maxrss * 1024 / 1e9
+
+
 @slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
 @pytest.mark.parametrize("flags", ["", "--data.holdout 0 --model.covariance full --model.delta 2"])
 def test_a_million_rows_train_in_under_2_gb(flags):
     rng = np.random.default_rng(0)
     rows = 4 * rng.normal(size=(5, 8))[rng.integers(5, size=10**6)] + rng.normal(size=(10**6, 8))
     pd.DataFrame(rows).add_prefix("x").to_csv("large.csv", index=False)
-    line = f"-m vcc_lightning fit --config points --data.path large.csv {flags}"
-    with subprocess.Popen([sys.executable, *line.split()], stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    print(f"a million rows {flags}: peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
-    assert status == 0 and usage.ru_maxrss * 1024 < 2e9
+    assert peak_gigabytes(f"fit --config points --data.path large.csv {flags}") < 2
+
+
+@slow
+@pytest.mark.parametrize(("name", "spread"), [("large.npy", 1), ("large.npy", 6), ("large.csv", 1), ("large.csv", 6)])
+def test_a_dense_lexicon_of_5000_by_5000_solves_in_under_3_gb(name, spread):
+    lexicon = np.random.default_rng(0).lognormal(sigma=spread, size=(5_000, 5_000))
+    np.save(name, lexicon) if name.endswith("npy") else np.savetxt(name, lexicon, "%.6g", ",")
+    assert peak_gigabytes(f"solve {name}") < 3

@@ -13,6 +13,8 @@ from torch import Tensor
 
 # At δ = ∞, a marginal KL under this is the rounding of f_T = μ.
 _MET_CONSTRAINT = 1e-10
+# f_T(d) and μ(d) count as equal if their logs are this close.
+_SAME_SHARE = 1e-11
 
 
 class Expectations(NamedTuple):
@@ -93,7 +95,7 @@ def _divergence(marginal: Tensor, log_prior: Tensor) -> Tensor:
     log_ratio = (marginal.masked_fill(unused, 1).log() - log_prior).masked_fill(unused, 0)
     near = (log_ratio.abs() < 1) & ~unused
     surplus = torch.where(near, prior * log_ratio.masked_fill(~near, 0).expm1(), marginal - prior)
-    return (marginal * log_ratio - surplus).sum(-1)
+    return (marginal * log_ratio - surplus).masked_fill(near & (log_ratio.abs() < _SAME_SHARE), 0).sum(-1)
 
 
 def _weighted(weight: float | Tensor, term: Tensor) -> Tensor | float:

@@ -24,7 +24,7 @@ class _Latest(logging.Handler):
 
     def text(self) -> str:
         # A round's inner steps say little once there are rounds to count.
-        records = sorted(self.records.copy().values(), key=lambda record: record.module == "scaling")
+        records = sorted(self.records.copy().values(), key=lambda record: record.module == "ascent")
         return f": {records[0].getMessage()}" if records else ""
 
 

@@ -7,8 +7,8 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from vcc_lightning.exact.equation import TOLERANCE
 from vcc_lightning.exact.layout import joined, members
-from vcc_lightning.exact.scaling import TOLERANCE
 from vcc_lightning.exact.teacher import Teaching
 
 _MAX_ROUNDS = 100_000

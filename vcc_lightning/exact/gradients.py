@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.exact.chain import solve_chain
+from vcc_lightning.exact.equation import Scaling
 from vcc_lightning.exact.layout import Layout, finite_part
-from vcc_lightning.exact.scaling import Scaling
 
 
 def tracked(*tensors: Tensor) -> bool:

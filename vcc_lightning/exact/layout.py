@@ -12,6 +12,8 @@ from torch import Tensor
 
 _SPARSE_BELOW = 0.1
 _SPARSE_FROM_CELLS = 2_000
+# Beside 1 it counts for nothing. An exponential that underflows takes many times longer.
+NEGLIGIBLE_LOG = -300.0
 Batch = TypeVar("Batch")
 
 
@@ -44,8 +46,8 @@ class Lines(ABC):
     def normalise(self, logs: Tensor) -> tuple[Tensor, Tensor]:
         """The logs of lines that sum to 1, and of their former sums. An empty line gives no NaN gradient."""
         logs, top = self.centre(logs)
-        log_total = self.sum(logs.exp()).masked_fill(top.isneginf(), 1).log()
-        return logs.sub_(self.spread(log_total)), top + log_total
+        log_total = self.sum(logs.clamp_min(NEGLIGIBLE_LOG).exp_()).masked_fill(top.isneginf(), 1).log()
+        return logs - self.spread(log_total), top + log_total
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.exact.alternation import Agents, Game, next_round, settle
+from vcc_lightning.exact.equation import TOLERANCE
 from vcc_lightning.exact.gradients import differentiable, guarded, tracked
 from vcc_lightning.exact.layout import finite_part, joined, members
-from vcc_lightning.exact.scaling import TOLERANCE
 from vcc_lightning.exact.teacher import slack_of
 from vcc_lightning.seeding import seeded_generator
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vcc_lightning.exact.equation import Scaling
 from vcc_lightning.exact.layout import Layout
-from vcc_lightning.exact.scaling import Scaling, scale
+from vcc_lightning.exact.scaling import scale
 
 # At ε = 0 with δ > 0 the dual has corners. This ε stands in, and costs at most ε · max(-log μ) in loss.
 _NEARLY_HARD = 1e-5

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from vcc_lightning.exact.equation import Scaled, Scaling
 from vcc_lightning.exact.gradients import differentiable, guarded
 from vcc_lightning.exact.layout import Layout, finite_part
-from vcc_lightning.exact.scaling import Scaled, Scaling, scale
+from vcc_lightning.exact.scaling import scale
 from vcc_lightning.exact.zeros import SAME_LOAD, Blocks
 
 # Below this slack, the scales that a bottleneck needs are too large to search for, and come from the blocks.

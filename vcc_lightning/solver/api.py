@@ -7,9 +7,9 @@ from torch import Tensor
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.exact.alternation import Agents, Game, play
+from vcc_lightning.exact.equation import TOLERANCE
 from vcc_lightning.exact.layout import finite_part, members
 from vcc_lightning.exact.limit import distance_left, limit
-from vcc_lightning.exact.scaling import TOLERANCE
 from vcc_lightning.exact.speech_acts import PRIOR_PLACES, recurse
 from vcc_lightning.exact.teacher import Teaching
 from vcc_lightning.objective import Terms, objective, plan_gap, success

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.errors import InputError
-from vcc_lightning.exact.scaling import TOLERANCE
+from vcc_lightning.exact.equation import TOLERANCE
 from vcc_lightning.exact.teacher import Teaching
 from vcc_lightning.exact.zeros import SAME_LOAD, pieces_of
 from vcc_lightning.solver.call import Call

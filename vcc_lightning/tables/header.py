@@ -35,17 +35,11 @@ def find_header(head: list[Record], records: Records) -> Header:
     first = next((position for position, (_, cells) in enumerate(head) if is_full(cells)), 0)
     line, cells = head[first]
     if first and not _reads_as_labels(cells[margin:end]):
-        # The row above may be a header that is commented out, or one cell short, or just wrong.
-        above_line, above = head[first - 1]
         names = [row[margin] for _, row in head[first:] if len(row) > margin]
-        if is_comment(above):
-            above = _uncommented(above, records)
-            if _is_short(above, end, names, records) or (len(above) >= end and _filled(above)[-1:] == [end - 1]):
-                line, cells = above_line, above
-        elif len(_filled(above)) > 1 or is_value("".join(above)) or _is_short(above, end, names, records):
-            line, cells = above_line, above
-        if line == above_line and _is_short(cells, end, names, records):
-            cells = ["", *cells]
+        if (above := _as_header(head[first - 1][1], end, names, records)) is not None:
+            line, cells = head[first - 1][0], above
+    # Numbers further up are no title, but the first of some ragged rows.
+    line, cells = next((row for row in head if row[0] < line and _is_numbers(row[1])), (line, cells))
     end = max(end, _filled(cells)[-1] + 1)
     labels = [unescape(cell.strip()) for cell in cells[margin:end]]
     return Header(line, labels, margin, len(cells))
@@ -57,6 +51,20 @@ def is_comment(cells: list[str]) -> bool:
 
 def _filled(cells: list[str]) -> list[int]:
     return [position for position, cell in enumerate(cells) if cell.strip()]
+
+
+def _as_header(cells: list[str], end: int, names: list[str], records: Records) -> list[str] | None:
+    """The row just above the values, unless it is a title or a note. It may be commented out, short, or ragged."""
+    bare = _uncommented(cells, records) if is_comment(cells) else cells
+    if _is_short(bare, end, names, records):
+        return ["", *bare]
+    if is_comment(cells):
+        return bare if _filled(bare)[-1:] == [end - 1] else None
+    return cells if len(_filled(cells)) > 1 else None
+
+
+def _is_numbers(cells: list[str]) -> bool:
+    return not is_comment(cells) and 2 * sum(map(is_value, cells)) > len(_filled(cells))
 
 
 def _uncommented(cells: list[str], records: Records) -> list[str]:

@@ -16,6 +16,7 @@ from vcc_lightning.tables.limits import MOST_LEXICON_CELLS, require_lexicon_fits
 from vcc_lightning.tables.reading import Table, read_table, refuse_totals
 
 _LONG_COLUMNS = ("datum", "hypothesis", "weight")
+_LABELLED = {"both": (True, True), "rows": (True, False), "columns": (False, True), "none": (False, False)}
 _LABEL_ADVICE = "If it is a label, see --labels for a wide table and --long for a long one"
 # In the corner, these announce labels even if the labels are numbers.
 _CORNERS = re.compile(
@@ -39,7 +40,13 @@ def read_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str |
 
     table = read_table(path, text_columns, MOST_LEXICON_CELLS)
     names = long or _long_by_header(list(table.frame.columns), labels)
-    weights = _long(table, names) if names else _wide(table, labels, _LABEL_ADVICE).weights
+    if names:
+        weights = _long(table, names)
+    else:
+        wide = _wide(table, labels, _LABEL_ADVICE)
+        if labels is None and table.header_line is not None:
+            _refuse_possible_labels(table, wide)
+        weights = wide.weights
     if not weights.to_numpy().any():
         raise InputError(f"{table.source} is all zeros")
     return weights
@@ -56,7 +63,7 @@ def _long_by_header(header: list[str], labels: str | None) -> Sequence[str] | No
 def read_weights(path: Path) -> pd.Series | np.ndarray:
     """One row or one column of weights, with its labels if it has any."""
     table = read_table(path, lambda header: [0])
-    wide = _wide(table, None, "")
+    wide = _wide(table, None)
     rows, columns = wide.weights.shape
     if min(rows, columns) > 1:
         raise InputError(f"{table.source} must hold one column of numbers, with or without labels; it has {columns}")
@@ -65,7 +72,7 @@ def read_weights(path: Path) -> pd.Series | np.ndarray:
     return wide.weights.iloc[0] if wide.has_column_labels else wide.weights.to_numpy()[0]
 
 
-def _wide(table: Table, labels: str | None, advice: str) -> Wide:
+def _wide(table: Table, labels: str | None, advice: str = "") -> Wide:
     frame, top = table.frame, list(table.frame.columns)
     if table.header_line is None:
         if frame.shape[1] and not all(dtype.kind in "biuf" for dtype in set(frame.dtypes)):
@@ -74,14 +81,7 @@ def _wide(table: Table, labels: str | None, advice: str) -> Wide:
         weights = _checked(table, frame.to_numpy(), frame.index, top)
         return Wide(pd.DataFrame(weights, _numbered(len(frame)), top, copy=False), False, False)
     side = frame.iloc[:, 0].tolist()
-    row_labels, column_labels = (
-        _find_labels(top, side)
-        if labels is None
-        else (
-            labels in ("both", "rows"),
-            labels in ("both", "columns"),
-        )
-    )
+    row_labels, column_labels = _find_labels(top, side) if labels is None else _LABELLED[labels]
     lines, parts = list(frame.index), [frame.iloc[:, 1:].to_numpy()]
     if not row_labels:
         parts.insert(0, values_of(side, table.decimal_commas)[:, None])
@@ -92,15 +92,12 @@ def _wide(table: Table, labels: str | None, advice: str) -> Wide:
         lines, side = [table.header_line, *lines], [top[0], *side]
     if not cells.size:
         raise InputError(f"{table.source} has labels but no weights")
-    places = names if column_labels else range(1 + row_labels, len(top) + 1)
-    weights = _checked(table, cells, lines, places, advice)
-    if labels is None and advice:
-        _refuse_possible_labels(table, weights, row_labels, column_labels)
+    columns = range(1 + row_labels, len(top) + 1)
+    weights = _checked(table, cells, lines, names if column_labels else columns, advice)
     if row_labels:
         _require_distinct(table, side, [f"{table.row_word} {line}, column 1" for line in lines])
         refuse_totals(f"{table.source}, {table.row_word} {lines[-1]}", side[-1:], weights)
     if column_labels:
-        columns = range(1 + row_labels, len(top) + 1)
         _require_distinct(table, names, [f"{table.row_word} {table.header_line}, column {at}" for at in columns])
         refuse_totals(f"{table.source}, column {names[-1]!r}", names[-1:], weights.T)
     index, header = side if row_labels else _numbered(len(lines)), names if column_labels else _numbered(len(names))
@@ -119,8 +116,9 @@ def _find_labels(top: list[str], side: list[str]) -> tuple[bool, bool]:
     return row_labels, mostly_text(top[row_labels:])
 
 
-def _refuse_possible_labels(table: Table, weights: np.ndarray, row_labels: bool, column_labels: bool) -> None:
+def _refuse_possible_labels(table: Table, wide: Wide) -> None:
     """A first row or column of rising whole numbers, unlike the rest, may be numbering and not weights."""
+    weights, row_labels, column_labels = wide.weights.to_numpy(), wide.has_row_labels, wide.has_column_labels
     corner = not row_labels and not column_labels
     for what, labelled, matrix in (("column", row_labels, weights.T), ("row", column_labels, weights)):
         first = matrix[0]
@@ -130,7 +128,7 @@ def _refuse_possible_labels(table: Table, weights: np.ndarray, row_labels: bool,
         if np.isin(rest, (0, 1)).all() or ((np.diff(first) == 1).all() and (rest % 1).any()):
             raise InputError(
                 f"the first {what} of {table.source} ({', '.join(f'{cell:g}' for cell in first[:3])}, …) may be "
-                f"labels or weights: say what is labelled with --labels both, rows, columns or none"
+                "labels or weights: say what is labelled with --labels both, rows, columns or none"
             )
 
 
