@@ -25,7 +25,10 @@ def limit_by_subsets(lexicon, mu, nu):
         columns = subsets[np.argmax(loads > loads.max() * (1 - 1e-13))]
         rows = data & lexicon[:, columns].any(1)
         block = np.ix_(rows, columns)
-        plan[block] = plain_alternation(lexicon[block], 2_000, mu[rows], nu[columns])[0]
+        for rounds in (200, 5_000, 100_000):
+            plan[block] = plain_alternation(lexicon[block], rounds, mu[rows], nu[columns])[0]
+            if l1(plan[block].sum(1), loads.max() * mu[rows]) < 1e-13:
+                break
         data, hypotheses = data & ~rows, [h for h in hypotheses if h not in columns]
     return plan
 
