@@ -161,3 +161,11 @@ def test_a_run_stored_in_format_1_opens_and_resumes(vcc_command):
 def test_another_split_is_not_passed_off_as_the_holdout(vcc_command):
     outcome = vcc_command(f"validate --ckpt_path {Path(__file__).parent}/stored/format_1 --seed_everything 1")
     assert outcome.status == 2 and "seed_everything is 1, but" in outcome.err
+
+
+def test_predictions_never_replace_the_workbook_of_their_sheet(run, vcc_command, clusters):
+    clusters.to_excel("book.xlsx", sheet_name="points", index=False)
+    before = Path("book.xlsx").read_bytes()
+    outcome = vcc_command(f"predict --ckpt_path {run.folder} --data.path book.xlsx:points --out book.xlsx")
+    assert Path("book.xlsx").read_bytes() == before
+    assert outcome.status == 2 and "would replace their own input" in outcome.err

@@ -15,6 +15,7 @@ from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.runs.checkpoints import StoredRun
 from vcc_lightning.runs.command import RunCommand
 from vcc_lightning.runs.trainer import build_trainer, weight_dtype
+from vcc_lightning.tables.reading import file_and_sheet
 from vcc_lightning.tables.writing import write_csv
 
 # The printed count and the predictions' row numbers rely on it.
@@ -68,7 +69,7 @@ class EvaluateCommand(RunCommand):
     def predict(self, **kwargs: Any) -> None:
         out = Path(self.config["predict"].out or (self.stored.folder or Path()) / "predictions.csv").expanduser()
         data = self.datamodule
-        if isinstance(data, PointsDataModule) and out.resolve() == Path(str(data.path)).resolve():
+        if isinstance(data, PointsDataModule) and out.resolve() == file_and_sheet(Path(str(data.path)))[0].resolve():
             raise InputError(f"the predictions would replace their own input, {out}: choose another --out")
         batches: Any = self.trainer.predict(**kwargs | self._checkpoint_arguments())
         hypotheses, teacher = (torch.cat(parts) for parts in zip(*batches, strict=True))
