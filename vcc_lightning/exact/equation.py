@@ -33,8 +33,7 @@ class Scaling:
         return self.slack / (1 - self.slack)
 
     def bayes(self, log_teacher: Tensor) -> tuple[Tensor, Tensor]:
-        """log p(h|d) ∝ q ν, and log f_T."""
-        return self.layout.rows.normalise(log_teacher + self.layout.columns.spread(self.log_hypothesis_prior))
+        return self.layout.bayes(log_teacher, self.log_hypothesis_prior)
 
     def logits(self, scales: Tensor) -> Tensor:
         """log q(d|h), up to a constant in each column."""

@@ -41,7 +41,7 @@ class Lines(ABC):
     def centre(self, logs: Tensor) -> tuple[Tensor, Tensor]:
         """`logs` less each line's largest, and those largest. An empty line stays at -∞."""
         top = self.max(logs.detach())
-        return logs - self.spread(top.masked_fill(top.isneginf(), 0)), top
+        return logs - self.spread(finite_part(top)), top
 
     def normalise(self, logs: Tensor) -> tuple[Tensor, Tensor]:
         """The logs of lines that sum to 1, and of their former sums. An empty line gives no NaN gradient."""
@@ -116,6 +116,10 @@ class Layout:
         row, column = used.nonzero().T.contiguous()
         rows, columns = _SparseLines(row, column, data), _SparseLines(column, row, hypotheses)
         return Layout((data, hypotheses), rows, columns, row * hypotheses + column)
+
+    def bayes(self, log_teacher: Tensor, log_hypothesis_prior: Tensor) -> tuple[Tensor, Tensor]:
+        """log p(h|d) ∝ q ν, and log f_T."""
+        return self.rows.normalise(log_teacher + self.columns.spread(log_hypothesis_prior))
 
     def pack(self, matrices: Tensor) -> Tensor:
         return matrices if self.cells is None else matrices.flatten(1)[:, None, self.cells]

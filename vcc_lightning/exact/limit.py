@@ -23,7 +23,7 @@ _JUMP = 1e-4
 
 
 def limit(game: Game) -> Agents:
-    epsilon, hard = game.epsilon[:, 0], game.teaching.alpha[:, 0].isinf()
+    epsilon, hard = game.epsilon[:, 0], game.teaching.hard
     methods = ((hard, settle), ((epsilon < 1) & ~hard, _local), (epsilon == 1, _scaled), (epsilon > 1, _convex))
     return joined([(chosen.nonzero()[:, 0], solve(members(game, chosen))) for chosen, solve in methods if chosen.any()])
 

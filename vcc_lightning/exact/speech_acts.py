@@ -24,7 +24,7 @@ def recurse(
     for level in range(depth + 1):
         _log.debug("level %d of %d", level, depth)
         weighs_prior = prior_at == "every" or (level > 0 and (prior_at == "pragmatic" or level == depth))
-        log_learner = rows.normalise(evidence + columns.spread(log_prior) if weighs_prior else evidence)[0]
+        log_learner = (teaching.layout.bayes(evidence, log_prior) if weighs_prior else rows.normalise(evidence))[0]
         if level < depth:
             found = teaching.respond(log_learner - penalty, start=scales if level else None)
             log_teacher, scales, residual = found.log_teacher, found.scales, torch.maximum(residual, found.residual)

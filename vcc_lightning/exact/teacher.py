@@ -39,9 +39,14 @@ class Teaching:
     slack: Tensor  # [B, 1]
     blocks: Blocks | None  # needed if some slack is under TIGHT
 
+    @property
+    def hard(self) -> Tensor:
+        """The members whose teacher takes the best datum, [B]."""
+        return self.alpha[:, 0].isinf()
+
     def respond(self, log_learner: Tensor, *, start: Tensor | None = None, tie: float = ROUNDED_TIE) -> Scaled:
         """The best teacher. For the hard one, data within `tie` of the best share in proportion to μ."""
-        columns, hard = self.layout.columns, self.alpha.isinf().unsqueeze(-1)
+        columns, hard = self.layout.columns, self.hard[:, None, None]
         gain = columns.centre(log_learner)[0]
         alpha = self.alpha.unsqueeze(-1).masked_fill(hard, 1)
         log_kernel = finite_part(gain) * alpha
@@ -60,7 +65,6 @@ class Teaching:
 
     def solve(self, log_kernel: Tensor, slack: Tensor, start: Tensor | None = None) -> Scaled:
         problem = self.scaling(log_kernel, slack)
-        del log_kernel
         found = scale(problem, start)
         return replace(found, log_teacher=differentiable(problem, found.log_teacher, found.scales))
 
@@ -84,6 +88,5 @@ class Teaching:
 
     def learn(self, log_teacher: Tensor, previous: Tensor) -> Tensor:
         """The best learner. A datum that the teacher never picks keeps its `previous` meaning."""
-        rows = self.layout.rows
-        log_learner, log_use = rows.normalise(log_teacher + self.layout.columns.spread(self.log_hypothesis_prior))
-        return torch.where(rows.spread(log_use.isneginf()), previous, log_learner)
+        log_learner, log_use = self.layout.bayes(log_teacher, self.log_hypothesis_prior)
+        return torch.where(self.layout.rows.spread(log_use.isneginf()), previous, log_learner)

@@ -92,7 +92,7 @@ def best_teacher(
     untaught = layout.columns.max(gain).isneginf() & log_hypothesis_prior.isfinite()
     if bool(untaught.any()):
         raise InputError(
-            f"{call.member(int(untaught.any(1).byte().argmax()))}no teacher has a finite loss: the cost of "
+            f"{call.member(arguments.first(untaught.any(1)))}no teacher has a finite loss: the cost of "
             f"{first_named(call, untaught, 'hypothesis')} is inf for every datum whose prior is above 0"
         )
     teaching, _ = problem.teaching(gain, log_data_prior, log_hypothesis_prior)
@@ -172,12 +172,12 @@ def _without_idle_lines(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
 def _require_something_left(problem: Problem, log_hypothesis_prior: Tensor) -> None:
     empty = log_hypothesis_prior.isneginf().all(1)
     if bool(empty.any()):
-        member = problem.call.member(int(empty.byte().argmax()))
+        member = problem.call.member(arguments.first(empty))
         raise InputError(f"{member}lexicon is zero wherever {' and '.join(problem.priors)} give any weight")
 
 
 def _note_ties(problem: Problem, game: Game, agents: Agents) -> None:
-    unstable = (game.epsilon[:, 0] < 1) & game.teaching.alpha[:, 0].isfinite()
+    unstable = (game.epsilon[:, 0] < 1) & ~game.teaching.hard
     if bool(unstable.any()):
         parts = (members(part, unstable) for part in (game.log_lexicon, agents.log_teacher))
         problem.call.note(

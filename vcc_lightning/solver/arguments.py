@@ -1,4 +1,4 @@
-"""Users' arguments as checked float64 tensors."""
+"""Users' arguments as checked tensors."""
 
 import warnings
 from collections import Counter
@@ -101,9 +101,14 @@ def require_distinct(name: str, labels: Sequence[Any]) -> None:
         raise InputError(f"{name} has the label {repeated[0]!r} more than once")
 
 
+def first(mask: Tensor) -> int:
+    """The flat position of the first entry that `mask` picks."""
+    return int(mask.flatten().byte().argmax())
+
+
 def entry(name: str, where: Tensor, labels: Sequence[Sequence[Any]] | None = None) -> str:
     """The first entry that the mask `where` picks, as in lexicon[0, 2]."""
-    return _subscript(name, np.unravel_index(int(where.flatten().byte().argmax()), where.shape), labels)
+    return _subscript(name, np.unravel_index(first(where), where.shape), labels)
 
 
 def _subscript(name: str, index: Sequence[Any], labels: Sequence[Sequence[Any]] | None) -> str:

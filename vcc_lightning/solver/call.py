@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.errors import InputError, ResultWarning
-from vcc_lightning.solver.arguments import Matrix
+from vcc_lightning.solver.arguments import Matrix, first
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Call:
         if bool(about.any()):
             others = int(about.sum()) - 1
             more = f" (and likewise in {others:,} more)" if others else ""
-            self.notes.append(self.member(int(about.byte().argmax())) + message + more)
+            self.notes.append(self.member(first(about)) + message + more)
 
     def warn(self) -> None:
         for note in self.notes:

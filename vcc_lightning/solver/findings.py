@@ -10,6 +10,7 @@ from vcc_lightning.errors import InputError
 from vcc_lightning.exact.equation import TOLERANCE
 from vcc_lightning.exact.teacher import Teaching
 from vcc_lightning.exact.zeros import SAME_LOAD, pieces_of
+from vcc_lightning.solver.arguments import first
 from vcc_lightning.solver.call import Call
 from vcc_lightning.solver.results import Bottleneck, named
 
@@ -20,7 +21,7 @@ _FAINT = 1e-10
 def first_named(call: Call, chosen: Tensor, kind: str) -> str:
     """The labels that the mask `chosen` [B, count] picks in the first member where it picks any."""
     labels = call.data if kind == "datum" else call.hypotheses
-    row = chosen[int(chosen.any(1).byte().argmax())]
+    row = chosen[first(chosen.any(1))]
     return named([labels[position] for position in row.nonzero()[:, 0].tolist()], kind)
 
 
@@ -80,8 +81,8 @@ def has_ties(teaching: Teaching, log_lexicon: Tensor, log_teacher: Tensor) -> Te
 def is_split(teaching: Teaching, log_teacher: Tensor) -> Tensor:
     """For each member: whether the plan is in pieces, so that f_T = μ could not follow a change in the priors. [B]"""
     pieces = pieces_of(teaching.layout, _links(teaching, log_teacher)).of_data
-    first = pieces.gather(1, teaching.log_data_prior.argmax(1, keepdim=True))
-    return ((pieces != first) & teaching.log_data_prior.isfinite()).any(1)
+    main = pieces.gather(1, teaching.log_data_prior.argmax(1, keepdim=True))
+    return ((pieces != main) & teaching.log_data_prior.isfinite()).any(1)
 
 
 @torch.no_grad()

@@ -74,7 +74,7 @@ class Problem:
             hard = "epsilon = 0" if "epsilon" in self.settings else "alpha = inf"
             instead = "epsilon = 1e-6" if "epsilon" in self.settings else "alpha = 1e6"
             raise InputError(
-                f"{self.call.member(int(coupled.byte().argmax()))}{hard} needs delta = 0, since with more it has no "
+                f"{self.call.member(arguments.first(coupled))}{hard} needs delta = 0, since with more it has no "
                 f"single answer: try {instead}"
             )
         log_priors = log_data_prior.log_softmax(1), log_hypothesis_prior.log_softmax(1)

@@ -14,7 +14,7 @@ from vcc_lightning.solver.problem import Problem
 def refusals(problem: Problem, teaching: Teaching, log_teacher: Tensor, *, limit_of: Tensor | None = None) -> Tensor:
     """A zero to add to the results. For a limit, `limit_of` is the log-lexicon."""
     settings, priors = problem.settings, problem.vectors
-    delta, hard = settings["delta"][:, 0], teaching.alpha[:, 0].isinf()
+    delta, hard = settings["delta"][:, 0], teaching.hard
     log_teacher, constrained = log_teacher.detach(), delta.isinf()
     rules: list[tuple[Tensor, Callable[[], Any], str]] = [
         # Above and below ε = 1 a limit forgets the weights, and their gradient is 0.
@@ -29,10 +29,10 @@ def refusals(problem: Problem, teaching: Teaching, log_teacher: Tensor, *, limit
     reason = "at delta = inf: the plan is in separate pieces, and each must keep its two priors equal"
     rules += [(values, split, f"{name} {reason}") for name, values in priors.items()]
     if limit_of is not None:
-        at_one, support = settings["epsilon"][:, 0] == 1, limit_of.isfinite()
+        at_one = settings["epsilon"][:, 0] == 1
 
         def on_edge() -> Tensor:
-            return at_one.any() and (at_one & is_on_edge(teaching, support, log_teacher)).any()
+            return at_one.any() and (at_one & is_on_edge(teaching, limit_of.isfinite(), log_teacher)).any()
 
         reason = "here: an entry only just vanishes in the limit, which has a corner at these priors"
         rules += [(values, on_edge, f"{name} {reason}") for name, values in priors.items()]

@@ -17,14 +17,12 @@ _UNCLEAR = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 def has_decimal_commas(cells: Iterable[str]) -> bool:
     """Whether some number has a comma that cannot part thousands, and none has such a point."""
     cells = set(cells)
-    return all(
-        wanted == any(_is_clear(cell.strip().lower()) for cell in cells if mark in cell)
-        for mark, wanted in ((",", True), (".", False))
-    )
+    return _has_decimal_mark(cells, ",") and not _has_decimal_mark(cells, ".")
 
 
-def _is_clear(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(text)) and not _UNCLEAR.fullmatch(text)
+def _has_decimal_mark(cells: set[str], mark: str) -> bool:
+    texts = (cell.strip().lower() for cell in cells if mark in cell)
+    return any(_NUMBER.fullmatch(text) and not _UNCLEAR.fullmatch(text) for text in texts)
 
 
 def value_of(cell: str, decimal_commas: bool) -> float | bool | str:
