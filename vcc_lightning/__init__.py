@@ -8,13 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
+    from vcc_lightning.agents import CategoricalLearner, GaussianLearner, Learner, MLPTeacher, Teacher
     from vcc_lightning.marginals import GaussianMixture, Marginal
     from vcc_lightning.runs.api import fit, load
     from vcc_lightning.solver.api import best_teacher, rsa, solve
 
 __version__ = "0.1.0"
 __all__ = [
+    "CategoricalLearner",
     "GaussianLearner",
     "GaussianMixture",
     "Learner",
@@ -29,6 +30,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "CategoricalLearner": "agents",
     "GaussianLearner": "agents",
     "Learner": "agents",
     "MLPTeacher": "agents",

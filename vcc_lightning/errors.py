@@ -1,6 +1,7 @@
 """The ways in which a command fails or warns, and the checks on plain numbers."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 
@@ -38,6 +39,12 @@ def normalised_weights(name: str, weights: Sequence[float] | None, count: int, *
     if total == 0:
         raise InputError(f"{name} are all zero")
     return [weight / total for weight in weights]
+
+
+def require_distinct(name: str, labels: Sequence[object]) -> None:
+    repeated = [label for label, times in Counter(labels).items() if times > 1]
+    if repeated:
+        raise InputError(f"{name} has the label {repeated[0]!r} more than once")
 
 
 def listed(labels: Sequence[object], most: int = 6) -> str:

@@ -1,10 +1,13 @@
 """Writing a file whole or not at all, and the version of the stored formats."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from vcc_lightning.errors import InputError, RunError
 
@@ -18,6 +21,15 @@ def require_known_format(version: Any, path: Path) -> None:
             f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}: "
             "if a newer one wrote it, upgrade vcc_lightning"
         )
+
+
+def shown_path(path: Path) -> str:
+    return os.path.relpath(path) if path.resolve().is_relative_to(Path.cwd()) else str(path)
+
+
+def fingerprint(values: np.ndarray) -> str:
+    """Stored with a run, to tell later whether a table's numbers have changed."""
+    return hashlib.blake2b(np.ascontiguousarray(values).data, digest_size=16).hexdigest()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Teachers and learners: a context in, a torch distribution out."""
 
 from vcc_lightning.agents.base import Learner, Teacher
-from vcc_lightning.agents.learner import GaussianLearner
+from vcc_lightning.agents.learner import CategoricalLearner, GaussianLearner
 from vcc_lightning.agents.teacher import MLPTeacher
 
-__all__ = ["GaussianLearner", "Learner", "MLPTeacher", "Teacher"]
+__all__ = ["CategoricalLearner", "GaussianLearner", "Learner", "MLPTeacher", "Teacher"]

@@ -17,7 +17,10 @@ class Agent(nn.Module, ABC):
 
 
 class Teacher(Agent):
-    """q(d|h). A run builds it as `cls(dimension, vocabulary_size, **init_args)`."""
+    """q(d|h). A run builds it as `cls(dimension, vocabulary_size, **init_args)`.
+
+    On a lexicon the hypotheses are one-hot, so the dimension is their number.
+    """
 
     @abstractmethod
     def forward(self, context: Tensor) -> Categorical:
@@ -25,7 +28,10 @@ class Teacher(Agent):
 
 
 class Learner(Agent):
-    """p(h|d). A run builds it as `cls(vocabulary_size, dimension, covariance, **init_args)`."""
+    """p(h|d). A run builds it as `cls(vocabulary_size, dimension, covariance, **init_args)`.
+
+    On a lexicon it is `cls(vocabulary_size, number of hypotheses, **init_args)`, and returns a Categorical.
+    """
 
     # The Gaussians that start a learner, and those that it is compared with, keep this much variance.
     variance_floor: float = DEFAULT_VARIANCE_FLOOR

@@ -1,13 +1,31 @@
-"""The paper's learner, with a choice of covariance."""
+"""The paper's learners: a Gaussian with a choice of covariance, and a softmax over finitely many hypotheses."""
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
+from torch.distributions import Categorical, Distribution, Independent, MultivariateNormal, Normal
 
 from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Learner
 from vcc_lightning.agents.networks import perceptron, tell_apart
 from vcc_lightning.errors import require_positive
 from vcc_lightning.exact.gaussians import Covariance, Gaussians, has_correlations
+
+
+class CategoricalLearner(Learner):
+    """A network that maps a one-hot datum to a softmax over the hypotheses.
+
+    Args:
+        depth: The number of linear layers.
+        width: The number of units in each hidden layer.
+    """
+
+    def __init__(self, vocabulary_size: int, hypotheses: int, depth: int = 3, width: int = 256) -> None:
+        super().__init__()
+        self.vocabulary_size = vocabulary_size
+        self.network = perceptron(vocabulary_size, hypotheses, depth=depth, width=width, owner="learner")
+
+    def forward(self, context: Tensor) -> Categorical:
+        one_hot = nn.functional.one_hot(context, self.vocabulary_size).to(next(self.parameters()))
+        return Categorical(logits=self.network(one_hot).to(one_hot.dtype), validate_args=False)
 
 
 class GaussianLearner(Learner):

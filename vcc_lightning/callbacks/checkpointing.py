@@ -12,7 +12,6 @@ from torch import Tensor
 
 from vcc_lightning.errors import RunError
 from vcc_lightning.files import replacing
-from vcc_lightning.objective import objective
 
 _CHECK_EVERY = 50
 _SAVE_EVERY = 500
@@ -35,11 +34,8 @@ class FiniteLoss(Callback):
 
     @torch.no_grad()
     def check_weights(self, trainer: Trainer, module: Any) -> None:
-        """The last step may have ruined the weights after its own loss was taken, so try them on the next batch."""
-        with torch.random.fork_rng(devices=[]):
-            tables = module.pair(module.datamodule.batch(trainer.global_step))
-        loss = objective(*tables, epsilon=module.epsilon, delta=module.delta).loss
-        self._require(bool(self._finite & loss.isfinite()), trainer)
+        """The last step may have ruined the weights after its own loss was taken, so try them."""
+        self._require(bool(self._finite & module.trial_loss().isfinite()), trainer)
 
     def _require(self, finite: bool, trainer: Trainer) -> None:
         if not finite:

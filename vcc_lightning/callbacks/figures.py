@@ -1,15 +1,16 @@
-"""code.png, in the run's folder and in TensorBoard."""
+"""Figures, in the run's folder and in TensorBoard."""
 
 from pathlib import Path
 from typing import Any
 
 import matplotlib.image
 from lightning.pytorch import Callback, Trainer
+from matplotlib.figure import Figure
 
 from vcc_lightning.callbacks.summary import Summary
 from vcc_lightning.callbacks.tensorboard import RunLogger
-from vcc_lightning.files import replacing
 from vcc_lightning.reports.figures import code_figure
+from vcc_lightning.reports.saving import save_png
 
 FIGURE_FILE = "code.png"
 _DRAWN_POINTS = 3_000
@@ -24,8 +25,11 @@ class CodeFigure(Callback):
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         data = module.datamodule
         figure = code_figure(module.pair, data.sample(_DRAWN_POINTS, "figure"), data.coordinates, self._summary.values)
-        with replacing(self._path) as file:
-            figure.savefig(file, format="png")
-        if isinstance(trainer.logger, RunLogger):
-            pixels = matplotlib.image.imread(self._path)
-            trainer.logger.experiment.add_image("code", pixels, trainer.global_step, dataformats="HWC")
+        record_figure(figure, self._path, trainer)
+
+
+def record_figure(figure: Figure, path: Path, trainer: Trainer) -> None:
+    save_png(figure, path)
+    if isinstance(trainer.logger, RunLogger):
+        pixels = matplotlib.image.imread(path)
+        trainer.logger.experiment.add_image(path.stem, pixels, trainer.global_step, dataformats="HWC")

@@ -43,9 +43,11 @@ class StepProgress(ProgressBar):
         if self._enabled and self._bar.disable and text and step % max(1, steps // _LINES_WITHOUT_TERMINAL) == 0:
             print(f"step {step}/{steps}  {text}", flush=True)
 
-    def on_train_end(self, *_: Any) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        # A run may finish before its last step.
+        self._bar.update(self._task, total=trainer.global_step)
+        self.on_exception()
 
     def on_exception(self, *_: Any) -> None:
-        self.on_train_end()
+        if self._bar.live.is_started:
+            self._bar.stop()

@@ -6,6 +6,7 @@ import platform
 import shutil
 import sys
 import textwrap
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -25,23 +26,46 @@ from vcc_lightning.seeding import seeded_generator
 SUMMARY_FILE = "summary.json"
 
 
-class Summary(Callback):
+class Summary(Callback, ABC):
     """Scores the run when it ends, prints the result and writes it."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self.values: dict[str, Any] = {}
 
+    @abstractmethod
+    def measure(self, trainer: Trainer, module: Any) -> dict[str, Any]:
+        """The metrics and their references."""
+
+    @abstractmethod
+    def verdict(self, values: dict[str, Any], module: Any) -> tuple[str, list[str]]:
+        """A table to print, and the notes."""
+
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        seed = trainer.datamodule.seed  # type: ignore[attr-defined]
+        values = {"format_version": FORMAT_VERSION, "steps": trainer.global_step, "seed": seed}
+        values |= self.measure(trainer, module)
+        for name, value in values.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                where = f" on the {values['scored_on']}" if "scored_on" in values else ""
+                raise RunError(f"the final {name} is {value}{where}, so no summary was written")
+        table, remarks = self.verdict(values, module)
+        self.values = values | {"notes": remarks, "versions": _versions()}
+        with replacing(self.folder / SUMMARY_FILE) as file:
+            file.write(json.dumps(self.values, indent=2, allow_nan=False).encode() + b"\n")
+        print("", table, "", *map(_wrapped, remarks), sep="\n")
+
+
+class PairSummary(Summary):
+    """For continuous hypotheses."""
+
+    def measure(self, trainer: Trainer, module: Any) -> dict[str, Any]:
         print("Scoring, and searching for the reference…", flush=True)
         data, pair = module.datamodule, module.pair.eval()
         scorer = Scorer(data.scoring_points, data.marginal, module.problem)
         generator = seeded_generator(data.seed, "reference starts")
         trained = scorer.trained(pair)
         values = {
-            "format_version": FORMAT_VERSION,
-            "steps": trainer.global_step,
-            "seed": data.seed,
             **trained,
             **scorer.references(pair, data.sample(SEARCH_POINTS, "reference"), generator),
             "scored_on": data.scored_on,
@@ -53,13 +77,10 @@ class Summary(Callback):
             fitted = trained if rows is scorer.points else replace(scorer, points=rows).trained(pair)
             values |= {f"training_{name}": fitted[name] for name in ("loss", "mutual_information")}
             values |= {"data_use": fitted["data_use"], "dropped_rows": data.points.dropped}
-        for name, value in values.items():
-            if isinstance(value, float) and not math.isfinite(value):
-                raise RunError(f"the final {name} is {value} on the {data.scored_on}, so no summary was written")
-        self.values = values | {"notes": notes(values, delta=module.delta), "versions": _versions()}
-        with replacing(self._folder / SUMMARY_FILE) as file:
-            file.write(json.dumps(self.values, indent=2, allow_nan=False).encode() + b"\n")
-        print("", score_table(values), "", *map(_wrapped, self.values["notes"]), sep="\n")
+        return values
+
+    def verdict(self, values: dict[str, Any], module: Any) -> tuple[str, list[str]]:
+        return score_table(values), notes(values, delta=module.delta)
 
 
 def _wrapped(note: str) -> str:

@@ -1,5 +1,7 @@
 """A run's TensorBoard log, and the row that it adds to the HParams page."""
 
+import html
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,17 +36,22 @@ class Hyperparameters(Callback):
         summary, settings = self._summary.values, self._settings
         shown = {"name": settings["name"], "seed": summary["seed"], "steps": summary["steps"]}
         for flag, value in settings.items():
-            if flag.startswith(("model.", "data.")) and _fits_a_cell(value):
+            if flag.startswith(("model.", "data.")) and "_prior." not in flag and _fits_a_cell(value):
                 shown[flag.removeprefix("model.")] = value
         # TensorBoard sorts its groups by name, and these single points belong after the curves.
         metrics = {f"verdict/{name}": value for name, value in summary.items() if isinstance(value, float)}
         for logger in trainer.loggers:
             if isinstance(logger, RunLogger):
                 logger.log_hyperparams(shown, metrics, step=trainer.global_step)
-                logger.experiment.add_text("verdict/notes", "\n\n".join(summary["notes"]), trainer.global_step)
+                logger.experiment.add_text("verdict/notes", _as_markdown(summary["notes"]), trainer.global_step)
             else:
                 logger.log_hyperparams(shown)
                 logger.log_metrics(metrics, trainer.global_step)
+
+
+def _as_markdown(notes: list[str]) -> str:
+    """Notes may name labels, which must stay text."""
+    return re.sub(r"([\\`*_\[\]])", r"\\\1", html.escape("\n\n".join(notes), quote=False))
 
 
 def _fits_a_cell(value: Any) -> bool:

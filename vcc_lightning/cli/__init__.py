@@ -63,8 +63,6 @@ def _run(command: str, flags: list[str]) -> None:
     if "" not in sys.path:
         sys.path.append("")
     # Lightning takes seconds to import, which `vcc --help` should not pay.
-    from vcc_lightning.runs.evaluating import EvaluateCommand
-    from vcc_lightning.runs.fitting import FitCommand
-    from vcc_lightning.runs.invocation import resolve
+    from vcc_lightning.runs.api import run_command
 
-    (FitCommand if command == "fit" else EvaluateCommand)(resolve(command, flags))
+    run_command(command, flags)

@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 from argparse import Namespace
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,11 @@ import pandas as pd
 
 from vcc_lightning.cli.progress import progress
 from vcc_lightning.errors import InputError, ResultWarning, RunError
-from vcc_lightning.files import replacing
 from vcc_lightning.reports.solutions import TABLES, as_json, as_text
 from vcc_lightning.solver.api import rsa, solve
-from vcc_lightning.solver.arguments import require_distinct
-from vcc_lightning.tables.lexicon import read_lexicon, read_weights
-from vcc_lightning.tables.reading import file_and_sheet
-from vcc_lightning.tables.writing import write_csv
+from vcc_lightning.tables.lexicon import read_lexicon
+from vcc_lightning.tables.numbers import names_a_file, read_numbers
+from vcc_lightning.tables.writing import write_labelled
 
 _HEAT_MAP = "heat_map.png"
 _SETTINGS = {"solve": ("epsilon", "delta", "rounds", "start"), "rsa": ("alpha", "delta", "depth", "prior_at")}
@@ -31,10 +28,10 @@ def run(command: str, flags: Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     texts = {name: text for name in _VECTORS if (text := getattr(flags, name, None)) is not None}
-    vectors = {name: _numbers(f"--{name}", text) for name, text in texts.items()}
+    vectors: dict[str, Any] = {name: read_numbers(f"--{name}", text) for name, text in texts.items()}
     out = flags.out and flags.out.expanduser()
     if out:
-        _require_writable(out, [flags.lexicon, *(text for text in texts.values() if _is_file(text))])
+        _require_writable(out, [flags.lexicon, *(text for text in texts.values() if names_a_file(text))])
     lexicon = _lexicon(flags)
     settings = {name: getattr(flags, name) for name in _SETTINGS[command]}
     with warnings.catch_warnings(record=True) as caught, progress("solving"):
@@ -64,32 +61,6 @@ def _lexicon(flags: Namespace) -> pd.DataFrame:
     return lexicon.T if flags.transpose else lexicon
 
 
-def _is_file(text: str) -> bool:
-    # Path.is_file raises on a long list of numbers, which is too long for a name.
-    return os.path.isfile(file_and_sheet(Path(text))[0].expanduser())  # noqa: PTH113
-
-
-def _numbers(flag: str, text: str) -> Any:
-    """From a file, or from 2,1,1 or a=2,b=1/3."""
-    if _is_file(text):
-        return read_weights(Path(text).expanduser())
-    items = [item.rpartition("=") for item in text.strip().removeprefix("[").removesuffix("]").split(",")]
-    numbers = []
-    for _, _, number in items:
-        try:
-            numbers.append(float(Fraction(number) if "/" in number else number))
-        except (ValueError, ZeroDivisionError):
-            cause = f"there is no file {text}" if len(items) == 1 else f"{number.strip()!r} is not a number"
-            raise InputError(f"{flag}: {cause}. It takes a file, numbers (2,1) or labelled numbers (a=2,b=1)") from None
-    labels = [label.strip() for label, sign, _ in items if sign]
-    if not labels:
-        return numbers
-    if len(labels) < len(numbers):
-        raise InputError(f"{flag} must label all of its numbers or none")
-    require_distinct(flag, labels)
-    return dict(zip(labels, numbers, strict=True))
-
-
 def _require_writable(out: Path, inputs: list[Any]) -> None:
     nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
@@ -103,12 +74,9 @@ def _require_writable(out: Path, inputs: list[Any]) -> None:
 def _write(out: Path, result: Any, settings: dict[str, Any]) -> None:
     # Matplotlib is slow to import, and only --out needs it.
     from vcc_lightning.reports.heat_maps import heat_maps
+    from vcc_lightning.reports.saving import save_png
 
-    with progress("writing"), warnings.catch_warnings(record=True) as caught:
+    with progress("writing"):
         for name in TABLES:
-            table = getattr(result, name).rename_axis(index="datum")
-            write_csv(table.reset_index(allow_duplicates=True), out / f"{name}.csv")
-        with replacing(out / _HEAT_MAP) as file:
-            heat_maps(result, settings).savefig(file, format="png")
-    if any("Glyph" in str(warning.message) for warning in caught):
-        print(f"vcc: warning: Matplotlib's font lacks some of the labels' letters in {_HEAT_MAP}", file=sys.stderr)
+            write_labelled(getattr(result, name), out / f"{name}.csv")
+        save_png(heat_maps(result, settings), out / _HEAT_MAP)

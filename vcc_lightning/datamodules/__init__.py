@@ -1,1 +1,1 @@
-"""Where hypotheses come from: a mixture, or the rows of a table."""
+"""Where hypotheses come from: a mixture, the rows of a table, or a lexicon."""

@@ -22,6 +22,7 @@ class HypothesisDataModule(LightningDataModule, ABC):
     coordinates: list[str]
     scoring_points: Tensor  # those of validation and of the summary
     scored_on: str  # what they are, in words
+    fingerprint: str | None = None  # of a table
 
     def __init__(self, batch_size: int) -> None:
         super().__init__()

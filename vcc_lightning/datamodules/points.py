@@ -1,6 +1,5 @@
 """Hypotheses from the rows of a user's table."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from vcc_lightning.datamodules.base import HypothesisDataModule, in_batches
 from vcc_lightning.errors import InputError
+from vcc_lightning.files import fingerprint
 from vcc_lightning.marginals import PointCloud
 from vcc_lightning.seeding import seeded_generator
 from vcc_lightning.tables.points import select_points
@@ -48,7 +48,7 @@ class PointsDataModule(HypothesisDataModule):
         self.seed = seed
         self.points = select_points(self.table or read_table(Path(str(self.path))), self.columns)
         self.coordinates = self.points.columns
-        self.fingerprint = hashlib.blake2b(np.ascontiguousarray(self.points.values).data, digest_size=16).hexdigest()
+        self.fingerprint = fingerprint(self.points.values)
         self.hold_out(self.holdout)
 
     def hold_out(self, share: float) -> None:

@@ -62,20 +62,24 @@ def next_round(game: Game, agents: Agents) -> Agents:
     return Agents(found.log_teacher, log_learner, found.scales, residual, agents.rounds + 1)
 
 
+def largest_rise(log_before: Tensor, log_after: Tensor) -> Tensor:
+    """The most that a log-probability rose, [B]. Unlike the change in the plan, it shows a 1e-30 on its way up."""
+    return ((log_after - log_before) / (1 - log_after)).nan_to_num(0).amax((1, 2))
+
+
 def settle(game: Game) -> Agents:
     """Play until the agents answer each other, which below ε = 1 is the only way to learn where they stop.
 
-    The residual is the most that a log-probability of the teacher's still rises in a round. Unlike the
-    change in the plan, that shows an entry of 1e-30 that is on its way up.
+    The residual is the teacher's `largest_rise` in the last round.
     """
     agents = play(game, 1)
     positions = torch.arange(len(game.epsilon), device=game.epsilon.device)
     lowest, waited, finished = torch.full_like(agents.residual, torch.inf), torch.zeros_like(positions), []
     for rounds in count(2):
         before, agents = agents.log_teacher.detach(), next_round(game, agents)
-        rise = (agents.log_teacher.detach() - before) / (1 - agents.log_teacher.detach())
+        rise = largest_rise(before, agents.log_teacher.detach())
         # Near ε = 1 every round does little, however far there is to go.
-        rise = rise.nan_to_num(0).amax((1, 2)) / (100 * (1 - game.epsilon.detach()[:, 0])).clamp_max(1)
+        rise = rise / (100 * (1 - game.epsilon.detach()[:, 0])).clamp_max(1)
         waited, lowest = (waited + 1).masked_fill(rise < lowest, 0), torch.minimum(lowest, rise)
         done = (rise <= _SETTLED) | ((rise <= TOLERANCE) & (waited > _PATIENCE)) | (rounds >= _MAX_ROUNDS)
         if _log.isEnabledFor(logging.DEBUG):

@@ -11,11 +11,13 @@ from torch import Tensor
 from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
 from vcc_lightning.agents.pair import Pair
 from vcc_lightning.datamodules.base import HypothesisDataModule
-from vcc_lightning.errors import InputError, normalised_weights, require_non_negative, require_positive
+from vcc_lightning.errors import InputError, normalised_weights, require_positive
 from vcc_lightning.exact.em import GaussianProblem
 from vcc_lightning.exact.gaussians import Covariance
 from vcc_lightning.exact.search import SEARCH_POINTS
 from vcc_lightning.metrics import ObjectiveMetric
+from vcc_lightning.modules.settings import require_trainable
+from vcc_lightning.objective import objective
 from vcc_lightning.recipes import RECIPES, RecipeName
 from vcc_lightning.recipes.base import PeakRates
 from vcc_lightning.seeding import seeded_generator
@@ -57,13 +59,8 @@ class SemiContinuousModule(LightningModule):
     ) -> None:
         super().__init__()
         require_positive("model.vocabulary_size", vocabulary_size)
-        require_non_negative("model.epsilon", epsilon)
-        if delta == torch.inf:
-            raise InputError("model.delta must be finite for training: try a large one, such as 100")
-        require_non_negative("model.delta", delta)
-        for agent, rate in (("teacher", teacher_learning_rate), ("learner", learner_learning_rate)):
-            if rate is not None:
-                require_positive(f"model.{agent}_learning_rate", rate)
+        self._peaks = PeakRates(teacher_learning_rate, learner_learning_rate)
+        require_trainable(epsilon, delta, self._peaks)
         prior = normalised_weights("model.data_prior", data_prior, vocabulary_size, of="datum")
         if 0 in prior:
             raise InputError(
@@ -74,7 +71,6 @@ class SemiContinuousModule(LightningModule):
         self._log_prior = torch.tensor(prior, dtype=torch.float64).log()
         self._make_teacher, self._make_learner = teacher, learner
         self._recipe_class = RECIPES[recipe]
-        self._peaks = PeakRates(teacher_learning_rate, learner_learning_rate)
         self._started = False
         self.metric = ObjectiveMetric(vocabulary_size, epsilon=epsilon, delta=delta)
 
@@ -95,6 +91,11 @@ class SemiContinuousModule(LightningModule):
             learner.variance_floor,
         )
         self.recipe = self._recipe_class(self.problem, dimension, self._peaks)
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        """Make a checkpoint's agents, in its own precision. The data are not needed."""
+        self.build(checkpoint["coordinates"], checkpoint["state_dict"]["pair.data_logits"].dtype)
+        self.load_state_dict(checkpoint["state_dict"])
 
     @property
     def datamodule(self) -> HypothesisDataModule:
@@ -142,6 +143,12 @@ class SemiContinuousModule(LightningModule):
     def predict_step(self, batch: Tensor, batch_idx: int) -> tuple[Tensor, Tensor]:
         """The hypotheses, and q(d|h) for each as [N, K]."""
         return batch, self.pair.teach(batch).probs
+
+    def trial_loss(self) -> Tensor:
+        """The loss that the weights give now, on the next batch."""
+        with torch.random.fork_rng(devices=[]):
+            tables = self.pair(self.datamodule.batch(self.global_step))
+        return objective(*tables, epsilon=self.epsilon, delta=self.delta).loss
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._started = True

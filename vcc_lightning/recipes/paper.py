@@ -6,9 +6,12 @@ from vcc_lightning.recipes.schedules import cosine
 _FIRST_RATE, _LAST_RATE = 5e-4, 1e-5
 
 
+def paper_rate(progress: float, peak: float | None = None) -> float:
+    return (peak or _FIRST_RATE) * cosine(progress, end=_LAST_RATE / _FIRST_RATE)
+
+
 class PaperRecipe(Recipe):
     adam_betas = (0.9, 0.999)
 
     def rates(self, step: int, steps: int) -> Rates:
-        share = cosine(step / steps, end=_LAST_RATE / _FIRST_RATE)
-        return Rates(*(share * (peak or _FIRST_RATE) for peak in (*self.peaks, None)))
+        return Rates(*(paper_rate(step / steps, peak) for peak in (*self.peaks, None)))

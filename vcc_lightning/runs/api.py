@@ -1,4 +1,4 @@
-"""`vcc.fit` and `vcc.load`."""
+"""The ways in: `vcc.fit`, `vcc.load`, and the commands on a run."""
 
 import json
 import os
@@ -6,22 +6,31 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from lightning.pytorch import Callback
 
 from vcc_lightning.callbacks.summary import SUMMARY_FILE
 from vcc_lightning.errors import InputError
 from vcc_lightning.files import require_known_format
-from vcc_lightning.modules.semi_continuous import SemiContinuousModule
 from vcc_lightning.runs.checkpoints import StoredRun
 from vcc_lightning.runs.command import listed
-from vcc_lightning.runs.configs import anchored
+from vcc_lightning.runs.configs import PRIORS, anchored
+from vcc_lightning.runs.continuous import ContinuousEvaluation, ContinuousFit
+from vcc_lightning.runs.discrete import DiscreteEvaluation, DiscreteFit
+from vcc_lightning.runs.evaluating import EvaluateCommand
 from vcc_lightning.runs.fitting import FitCommand
 from vcc_lightning.runs.invocation import Argument, resolve
 from vcc_lightning.runs.parser import BriefParser
-from vcc_lightning.runs.run import Run
-from vcc_lightning.tables.reading import as_table
+from vcc_lightning.runs.run import ContinuousRun, DiscreteRun, Run
+from vcc_lightning.runs.tasks import TASKS
 
 Config = str | os.PathLike[str]
+_FITS: dict[str, type[FitCommand]] = {"mixture": ContinuousFit, "points": ContinuousFit, "lexicon": DiscreteFit}
+_EVALUATIONS: dict[str, type[EvaluateCommand]] = {
+    "mixture": ContinuousEvaluation,
+    "points": ContinuousEvaluation,
+    "lexicon": DiscreteEvaluation,
+}
 
 
 def fit(
@@ -61,8 +70,9 @@ def fit(
     callbacks = listed(trainer.pop("callbacks", None))
     if described := [callback for callback in callbacks if not isinstance(callback, Callback)]:
         trainer["callbacks"] = described
-    if isinstance(data.get("columns"), list):
-        data["columns"] = [str(column) for column in data["columns"]]
+    for key in ("columns", "long"):
+        if isinstance(data.get(key), list):
+            data[key] = [str(column) for column in data[key]]
     if table is not None and data.get("path") is not None:
         raise InputError("give either table or data.path, not both")
     given = {
@@ -76,27 +86,28 @@ def fit(
     settings = {key: _plain(value, key) for key, value in given.items() if value is not None and value != {}}
 
     invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd())])
-    if table is not None and invocation.task != "points":
-        raise InputError(f"a table needs the points task, not {invocation.task}: call fit('points', table=...)")
-    command = FitCommand(
-        invocation,
-        table=None if table is None else as_table(table),
-        callbacks=[callback for callback in callbacks if isinstance(callback, Callback)],
-    )
-    summary = command.summary.values if command.summary else None
-    return Run(command.model.pair, command.model.coordinates, command.folder, summary)
+    if table is not None and invocation.task == "mixture":
+        raise InputError("a table needs the points or the lexicon task, not mixture: call fit('points', table=...)")
+    objects = [callback for callback in callbacks if isinstance(callback, Callback)]
+    return _FITS[invocation.task](invocation, table, objects).result()
 
 
 def load(path: Config) -> Run:
     """Open a run's folder or a checkpoint, on the CPU and in its own precision. The run's data are not needed."""
     stored = StoredRun.open(Path(path))
     parser = BriefParser()
-    parser.add_lightning_class_args(SemiContinuousModule, "model")
+    parser.add_lightning_class_args(TASKS[stored.settings["task"]].module, "model")
     module = parser.instantiate(parser.parse_object({"model": stored.settings["model"]})).model
-    weights = stored.checkpoint["state_dict"]
-    module.build(stored.checkpoint["coordinates"], weights["pair.data_logits"].dtype)
-    module.load_state_dict(weights)
-    return Run(module.pair, module.coordinates, stored.folder, _summary_of(stored))
+    module.restore(stored.checkpoint)
+    if stored.settings["task"] == "lexicon":
+        return DiscreteRun(module.ensemble, stored.checkpoint["labels"], stored.folder, _summary_of(stored))
+    return ContinuousRun(module.pair, module.coordinates, stored.folder, _summary_of(stored))
+
+
+def run_command(command: str, flags: Sequence[str]) -> None:
+    """`vcc fit`, `validate`, `test` or `predict`."""
+    invocation = resolve(command, flags)
+    (_FITS if command == "fit" else _EVALUATIONS)[invocation.task](invocation)
 
 
 def _summary_of(stored: StoredRun) -> dict[str, Any] | None:
@@ -122,6 +133,8 @@ def _plain(value: Any, key: str) -> Any:
         return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, pd.Series) and key.endswith(PRIORS) and not isinstance(value.index, pd.RangeIndex):
+        return _plain(value.to_dict(), key)
     if hasattr(value, "tolist"):
         return _plain(value.tolist(), key)
     if value is None or isinstance(value, str | int | float):

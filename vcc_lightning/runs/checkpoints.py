@@ -12,9 +12,9 @@ from vcc_lightning.runs.configs import anchored, by_flag
 from vcc_lightning.runs.folder import CONFIG_FILE, LAST_CHECKPOINT
 
 
-def checkpoint_label(settings: dict[str, Any], coordinates: list[str]) -> dict[str, Any]:
+def checkpoint_label(settings: dict[str, Any], names: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint holds besides Lightning's own entries. Plain values, for `weights_only` loading."""
-    return {"format_version": FORMAT_VERSION, "settings": settings, "coordinates": coordinates}
+    return {"format_version": FORMAT_VERSION, "settings": settings, **names}
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,6 @@ class StoredRun:
     @property
     def step(self) -> int:
         return self.checkpoint["global_step"]
-
-    @property
-    def fingerprint(self) -> str | None:
-        """Of the table's rows, for a run on a point cloud."""
-        return self.checkpoint.get("PointsDataModule", {}).get("fingerprint")
 
     def require_same(self, settings: dict[str, Any], keys: tuple[str, ...]) -> None:
         """Refuse `settings` that differ from the checkpoint's at or under any of the dotted `keys`."""

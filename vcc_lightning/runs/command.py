@@ -7,14 +7,13 @@ from jsonargparse import get_loader
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from vcc_lightning.datamodules.points import PointsDataModule
 from vcc_lightning.errors import InputError
-from vcc_lightning.modules.semi_continuous import SemiContinuousModule
 from vcc_lightning.runs.configs import presets
 from vcc_lightning.runs.folder import run_settings
-from vcc_lightning.runs.invocation import TASKS, Invocation
+from vcc_lightning.runs.invocation import Invocation
 from vcc_lightning.runs.parser import BriefParser
-from vcc_lightning.runs.trainer import DEFAULT_STEPS, quiet_lightning
+from vcc_lightning.runs.tasks import TASKS
+from vcc_lightning.runs.trainer import quiet_lightning
 
 _SEEDS = 2**32
 
@@ -22,14 +21,12 @@ _SEEDS = 2**32
 class RunCommand(LightningCLI):
     """Parses, checks and runs one invocation. Subclasses make the Trainer and act."""
 
-    model: SemiContinuousModule
-
     def __init__(self, invocation: Invocation) -> None:
         self.invocation = invocation
         with quiet_lightning():
             super().__init__(
-                SemiContinuousModule,
-                TASKS[invocation.task],
+                TASKS[invocation.task].module,
+                TASKS[invocation.task].datamodule,
                 save_config_callback=None,
                 seed_everything_default=0,
                 parser_class=BriefParser,
@@ -49,12 +46,12 @@ class RunCommand(LightningCLI):
             "--print_config shows every setting, with the rest of the Trainer's."
         )
         task = self.invocation.task
-        parser.add_argument("--task", default=task, help="Where hypotheses come from: mixture or points.")
+        parser.add_argument("--task", default=task, help=f"Where hypotheses come from: {', '.join(TASKS)}.")
         parser.add_argument("--name", default=task, help="The run goes to logs/NAME/version_N.")
-        parser.add_lightning_class_args(SemiContinuousModule, "model")
-        parser.add_lightning_class_args(TASKS[task], "data")
+        parser.add_lightning_class_args(TASKS[task].module, "model")
+        parser.add_lightning_class_args(TASKS[task].datamodule, "data")
         parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults({"trainer.max_steps": DEFAULT_STEPS})
+        parser.set_defaults({f"trainer.{name}": value for name, value in TASKS[task].trainer.items()})
 
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
         parser = cast(BriefParser, super()._prepare_subcommand_parser(klass, subcommand, **kwargs))
@@ -75,22 +72,15 @@ class RunCommand(LightningCLI):
         if self.invocation.stored:
             self.invocation.stored.require_same(self.settings, ("model", "trainer.precision"))
 
-    def load_data(self) -> None:
-        """Read the hypotheses, and say what was taken from a table."""
-        self.datamodule.load(self.settings["seed_everything"])
-        if isinstance(self.datamodule, PointsDataModule):
-            points = self.datamodule.points
-            # The config names the columns taken, so that a column added later changes nothing.
-            self.settings["data"]["columns"] = points.columns
-            print(f"Read {len(points.values):,} rows of {', '.join(points.columns)} from {points.source}.")
-            if points.dropped:
-                print(f"Dropped {points.dropped:,} {'row' if points.dropped == 1 else 'rows'} with missing values.")
-
     @property
     def rows_changed(self) -> bool:
         """Whether the table's rows are other than those of the checkpoint's run."""
-        stored, data = self.invocation.stored, self.datamodule
-        return stored is not None and isinstance(data, PointsDataModule) and data.fingerprint != stored.fingerprint
+        stored = self.invocation.stored
+        if stored is None:
+            return False
+        return self.datamodule.fingerprint != stored.checkpoint.get(type(self.datamodule).__name__, {}).get(
+            "fingerprint"
+        )
 
     @property
     def trainer_settings(self) -> dict[str, Any]:

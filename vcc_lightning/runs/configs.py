@@ -8,8 +8,10 @@ from jsonargparse import get_loader
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.files import FORMAT_VERSION, require_known_format
+from vcc_lightning.tables.numbers import read_numbers
 
 DEFAULT_PRESET = "gaussian5"
+PRIORS = ("data_prior", "hypothesis_prior")
 
 
 def presets() -> dict[str, Path]:
@@ -45,10 +47,14 @@ def read_config(name: str) -> dict[str, Any]:
 
 
 def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """`settings`, with a relative data.path taken to start at `folder`."""
-    data = settings.get("data")
+    """`settings`, with relative paths taken to start at `folder`. A prior in a file or in text becomes its numbers."""
+    data, model = settings.get("data"), settings.get("model")
     if isinstance(data, dict) and isinstance(data.get("path"), str):
-        return settings | {"data": data | {"path": str((folder / Path(data["path"]).expanduser()).resolve())}}
+        settings = settings | {"data": data | {"path": str((folder / Path(data["path"]).expanduser()).resolve())}}
+    if isinstance(model, dict):
+        texts = {name: model[name] for name in PRIORS if isinstance(model.get(name), str)}
+        priors = {name: read_numbers(f"model.{name}", text, folder) for name, text in texts.items()}
+        settings = settings | {"model": model | priors}
     return settings
 
 
@@ -63,8 +69,8 @@ def by_flag(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def column_names(text: str) -> list[str] | None:
-    """The value of --data.columns as text, where YAML would read NO as false and 007 as 7."""
+def column_names(flag: str, text: str) -> list[str] | None:
+    """A list of columns as text, where YAML would read NO as false and 007 as 7."""
     if text == "null":
         return None
     try:
@@ -72,7 +78,7 @@ def column_names(text: str) -> list[str] | None:
     except yaml.YAMLError:
         names = [None]
     if not all(isinstance(name, str) for name in names):
-        raise InputError(f"--data.columns must be a list such as '[length, \"mass [g]\"]'; got {text}")
+        raise InputError(f"{flag} must be a list such as '[length, \"mass [g]\"]'; got {text}")
     return list(names)
 
 
@@ -80,6 +86,12 @@ def _keep_labels_as_text(settings: dict[str, Any], text: str) -> None:
     as_text = yaml.load(text, yaml.BaseLoader)
     if settings.get("name") is not None:
         settings["name"] = as_text.get("name", settings["name"])
-    data = settings.get("data")
-    if isinstance(data, dict) and isinstance(data.get("columns"), list):
-        data["columns"] = as_text["data"].get("columns", data["columns"])
+    data, model = settings.get("data"), settings.get("model")
+    for name in ("columns", "long"):
+        if isinstance(data, dict) and isinstance(data.get(name), list):
+            data[name] = as_text["data"].get(name, data[name])
+    for name in PRIORS:
+        if isinstance(model, dict) and isinstance(model.get(name), dict):
+            # YAML would even merge the keys 1 and true, so the numbers come from the text too.
+            written = as_text["model"].get(name, model[name]).items()
+            model[name] = {label: get_loader("yaml")(str(number)) for label, number in written}

@@ -52,9 +52,9 @@ def run_settings(parsed: dict[str, Any]) -> dict[str, Any]:
 
 def portable(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """`settings` with data.path relative if the table is in `folder`, so that the folder can move."""
-    if "path" not in settings["data"]:
+    if settings["data"].get("path") is None:
         return settings
-    path = Path(settings["data"]["path"] or folder / TABLE_FILE).resolve()
+    path = Path(settings["data"]["path"]).resolve()
     if path.is_relative_to(folder.resolve()):
         path = path.relative_to(folder.resolve())
     return settings | {"data": settings["data"] | {"path": str(path)}}

@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vcc_lightning.datamodules.base import HypothesisDataModule
-from vcc_lightning.datamodules.mixture import MixtureDataModule
-from vcc_lightning.datamodules.points import PointsDataModule
 from vcc_lightning.errors import InputError
 from vcc_lightning.runs.checkpoints import StoredRun
-from vcc_lightning.runs.configs import DEFAULT_PRESET, column_names, read_config
+from vcc_lightning.runs.configs import DEFAULT_PRESET, PRIORS, anchored, column_names, read_config
 from vcc_lightning.runs.folder import as_yaml
+from vcc_lightning.runs.tasks import TASKS
 
-TASKS: dict[str, type[HypothesisDataModule]] = {"mixture": MixtureDataModule, "points": PointsDataModule}
-_OPENED_HERE = ("--config", "-c", "--ckpt_path", "--task", "--data.columns", "--data.path", "--model.delta")
+_OPENED_HERE = (
+    *("--config", "-c", "--ckpt_path", "--task"),
+    *("--data.columns", "--data.long", "--data.path", "--model.delta"),
+)
+_PRIOR_FLAGS = tuple(f"--model.{name}" for name in PRIORS)
 
 # Either a word of the command line, or the settings of a config.
 Argument = str | dict[str, Any]
@@ -34,7 +35,7 @@ class Invocation:
 
 def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
     """Later arguments win. The checkpoint's settings, or else the default preset if no task is named, go first."""
-    opened = list(_opened(arguments))
+    opened = list(_opened(arguments, _OPENED_HERE))
     configs = [argument for argument in opened if isinstance(argument, dict)]
     checkpoints = [path for config in configs if (path := config.pop("ckpt_path", None))]
     stored = StoredRun.open(str(checkpoints[-1])) if checkpoints else None
@@ -51,7 +52,9 @@ def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
         sources = "the checkpoint and the configs" if stored else "the configs"
         raise InputError(f"{sources} name different tasks: {' and '.join(tasks)}")
     if tasks == ["mixture"] and any(_names_a_table(config) for config in configs):
-        raise InputError("data.path and data.columns belong to the points task: start with --config points")
+        raise InputError("a table needs its task: start with --config points, or for a lexicon --config discrete")
+    if tasks == ["lexicon"]:
+        opened = list(_opened(opened, _PRIOR_FLAGS))
     if tasks == ["mixture"]:
         opened.insert(0, {"data": {"marginal": {"class_path": "vcc_lightning.GaussianMixture"}}})
     for config in configs:
@@ -60,10 +63,10 @@ def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
     return Invocation(command, tasks[0], [command, *words], stored)
 
 
-def _opened(arguments: Sequence[Argument]) -> Iterator[Argument]:
+def _opened(arguments: Sequence[Argument], flags: Sequence[str]) -> Iterator[Argument]:
     remaining = iter(arguments)
     for argument in remaining:
-        if isinstance(argument, dict) or argument.partition("=")[0] not in _OPENED_HERE:
+        if isinstance(argument, dict) or argument.partition("=")[0] not in flags:
             yield argument
             continue
         flag, joined, value = argument.partition("=")
@@ -73,8 +76,10 @@ def _opened(arguments: Sequence[Argument]) -> Iterator[Argument]:
         match flag:
             case "--config" | "-c":
                 yield read_config(value)
-            case "--data.columns":
-                yield {"data": {"columns": column_names(value)}}
+            case "--data.columns" | "--data.long":
+                yield {"data": {flag.removeprefix("--data."): column_names(flag, value)}}
+            case _ if flag in _PRIOR_FLAGS:
+                yield anchored({"model": {flag.removeprefix("--model."): None if value == "null" else value}}, Path())
             case "--data.path":
                 yield {"data": {"path": str(Path(value).expanduser().resolve())}}
             case "--model.delta":

@@ -13,7 +13,6 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from vcc_lightning.callbacks.checkpointing import ReplacingCheckpointIO
 from vcc_lightning.errors import InputError
 
-DEFAULT_STEPS = 2_000
 _NO_EPOCHS = "a run has no epochs, and each batch is one step. Set its length with trainer.max_steps"
 _EPOCH_SETTINGS = {
     "max_epochs": None,

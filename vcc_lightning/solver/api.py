@@ -45,10 +45,8 @@ def solve(
     rounds = None if rounds is None else arguments.whole_number("rounds", rounds)
     priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
     problem = Problem.of("lexicon", lexicon, priors, {"epsilon": epsilon, "delta": delta})
-    call, settings = problem.call, problem.settings
-    log_lexicon, *log_priors = _without_idle_lines(problem)
-    teaching, bottleneck = problem.teaching(log_lexicon, *log_priors, with_blocks=True)
-    game = Game(teaching, log_lexicon, settings["epsilon"], settings["delta"], start == "learner")
+    game, bottleneck = game_of(problem, start)
+    call, teaching, log_lexicon = problem.call, game.teaching, game.log_lexicon
     if rounds is None:
         agents = limit(game)
         residual = agents.residual
@@ -146,6 +144,14 @@ def rsa(
     fields = _fields(problem, tables, numbers, agents.residual, refusals(problem, teaching, agents.log_teacher))
     problem.call.warn()
     return SpeechActs(**fields)
+
+
+def game_of(problem: Problem, start: str = "teacher") -> tuple[Game, Any]:
+    """The alternation that a lexicon's problem poses, and its bottlenecks."""
+    log_lexicon, *log_priors = _without_idle_lines(problem)
+    teaching, bottleneck = problem.teaching(log_lexicon, *log_priors, with_blocks=True)
+    epsilon, delta = problem.settings["epsilon"], problem.settings["delta"]
+    return Game(teaching, log_lexicon, epsilon, delta, start == "learner"), bottleneck
 
 
 def _without_idle_lines(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:

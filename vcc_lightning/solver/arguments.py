@@ -1,7 +1,6 @@
 """Users' arguments as checked tensors."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -12,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vcc_lightning.errors import InputError, listed
+from vcc_lightning.errors import InputError, listed, require_distinct
 from vcc_lightning.tables.limits import require_lexicon_fits
 
 
@@ -93,12 +92,6 @@ def whole_number(name: str, given: Any) -> int:
 def choice(name: str, given: Any, choices: Sequence[str]) -> None:
     if not isinstance(given, str) or given not in choices:
         raise InputError(f"{name} must be one of {listed(choices)}; got {given!r}")
-
-
-def require_distinct(name: str, labels: Sequence[Any]) -> None:
-    repeated = [label for label, times in Counter(labels).items() if times > 1]
-    if repeated:
-        raise InputError(f"{name} has the label {repeated[0]!r} more than once")
 
 
 def first(mask: Tensor) -> int:

@@ -29,3 +29,8 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
             frame.isetitem(position, frame.iloc[:, position].map(escape))
     with replacing(path) as file:
         frame.to_csv(file, index=False)
+
+
+def write_labelled(matrix: pd.DataFrame, path: Path) -> None:
+    """A header of hypotheses and a first column of data, which `read_lexicon` reads back."""
+    write_csv(matrix.rename_axis(index="datum").reset_index(allow_duplicates=True), path)

@@ -1,0 +1,116 @@
+"""Pairs of a teacher and a learner over finitely many hypotheses. A single pair is an ensemble of one."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical
+
+from vcc_lightning.agents.base import Agent
+from vcc_lightning.agents.stack import Stack, every_context
+from vcc_lightning.errors import InputError
+from vcc_lightning.exact.layout import finite_part
+from vcc_lightning.objective import Terms, objective, plan_gap, success
+
+Role = Literal["teacher", "learner"]
+ROLES: tuple[Role, Role] = ("teacher", "learner")
+# Given a role, the number of contexts and the number of choices.
+AgentMaker = Callable[[Role, int, int], Agent]
+
+
+class Ensemble(nn.Module):
+    """B pairs that share ε, δ, the priors and the lexicon's zeros. Tables are logs in float64, [B, K, N]."""
+
+    support: Tensor
+    log_data_prior: Tensor
+    log_hypothesis_prior: Tensor
+
+    def __init__(
+        self,
+        make: AgentMaker,
+        seeds: Sequence[int],
+        support: Tensor,
+        log_data_prior: Tensor,
+        log_hypothesis_prior: Tensor,
+        *,
+        epsilon: float,
+        delta: float,
+    ) -> None:
+        super().__init__()
+        self.epsilon, self.delta = epsilon, delta
+        self.register_buffer("support", support)
+        self.register_buffer("log_data_prior", log_data_prior)
+        self.register_buffer("log_hypothesis_prior", log_hypothesis_prior)
+        self._has_zeros = not bool(support.all())
+        data, hypotheses = support.shape
+        teachers, learners = [], []
+        with torch.random.fork_rng(devices=[]):
+            for seed in seeds:
+                torch.default_generator.manual_seed(seed)
+                teachers.append(make("teacher", hypotheses, data))
+                learners.append(make("learner", data, hypotheses))
+        _require_fit(teachers[0], hypotheses, data)
+        _require_fit(learners[0], data, hypotheses)
+        self.teacher, self.learner = Stack(teachers, hypotheses), Stack(learners, data)
+
+    def stack(self, role: Role) -> Stack:
+        return self.teacher if role == "teacher" else self.learner
+
+    def table(self, role: Role, logits: Tensor | None = None) -> Tensor:
+        """log q(d|h) or log p(h|d), from the networks' forward pass unless its `logits` are at hand."""
+        logits = (self.stack(role)() if logits is None else logits).double()
+        logits, choices = (logits, 1) if role == "teacher" else (logits.mT, 2)
+        if not self._has_zeros:
+            return logits.log_softmax(choices)
+        # A row or column that is left out would be NaN if the first mask were -∞.
+        finite = logits.masked_fill(~self.support, -1e300).log_softmax(choices)
+        return finite.masked_fill(~self.support, -torch.inf)
+
+    @torch.no_grad()
+    def tables(self) -> tuple[Tensor, Tensor]:
+        """The teacher's and the learner's, to be reported, and so never in mixed precision."""
+        with torch.autocast(self.support.device.type, enabled=False):
+            return self.table("teacher"), self.table("learner")
+
+    def plans(self, log_teacher: Tensor, log_learner: Tensor) -> tuple[Tensor, Tensor]:
+        return (log_teacher + self.log_hypothesis_prior).exp(), (log_learner + self.log_data_prior[:, None]).exp()
+
+    def terms(self, log_teacher: Tensor, log_learner: Tensor) -> Terms:
+        return objective(
+            log_teacher,
+            log_learner,
+            self.log_data_prior,
+            epsilon=self.epsilon,
+            delta=self.delta,
+            hypothesis_prior=self.log_hypothesis_prior.exp(),
+        )
+
+    @property
+    def hypothesis_entropy(self) -> Tensor:
+        return -(self.log_hypothesis_prior.exp() * finite_part(self.log_hypothesis_prior)).sum()
+
+    def metrics(self, log_teacher: Tensor, log_learner: Tensor) -> dict[str, Tensor]:
+        """Every metric of every member, [B]."""
+        terms = self.terms(log_teacher, log_learner)
+        teacher_plan, learner_plan = self.plans(log_teacher, log_learner)
+        return {
+            "loss": terms.loss,
+            "cc": terms.cc(self.hypothesis_entropy),
+            **terms._asdict(),
+            "plan_gap": plan_gap(teacher_plan, learner_plan),
+            "success": success(teacher_plan, log_learner.exp()),
+        }
+
+
+@torch.no_grad()
+def _require_fit(agent: Agent, contexts: int, choices: int) -> None:
+    """Refuse a user's agent of the wrong shape, which broadcasting could turn into a wrong loss."""
+    name, weights = type(agent).__name__, [weight for weight in agent.parameters() if weight.requires_grad]
+    if not weights:
+        raise InputError(f"{name} has no parameters to train")
+    choice = agent(every_context(agent, contexts, weights[0]))
+    if not isinstance(choice, Categorical) or choice.logits.shape != (contexts, choices):
+        raise InputError(
+            f"on this lexicon {name} must return a Categorical with logits [{contexts}, {choices}]; got {choice!r:.80}"
+        )

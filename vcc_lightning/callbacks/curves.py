@@ -1,0 +1,46 @@
+"""An ensemble's metrics and its distances to the exact plans, in TensorBoard while it trains."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from vcc_lightning.comparison import Comparison
+from vcc_lightning.perturbation import trends
+
+# Least squares can finish before Lightning's first interval is over.
+_EARLY_INTERVAL = 4
+_NOT_METRICS = ["repeat", "noise_scale", "fresh_weights", "distance", "exact_distance"]
+
+
+class Curves(Callback):
+    """Logs means over the members. The exact solver's values are flat lines beside the networks'."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        step, interval = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        is_last = trainer.should_stop or step == trainer.max_steps
+        if not (is_last or step % interval == 0 or (step < interval and step % _EARLY_INTERVAL == 0)):
+            return
+        members = self._comparison.members_of(module.ensemble)
+        values = {
+            name.replace("exact_", "exact/") if name.startswith("exact_") else f"train/{name}": value
+            for name, value in members.drop(columns=_NOT_METRICS, errors="ignore").mean(skipna=False).items()
+        }
+        values["train/unfinished_members"] = int(module.recipe.active.sum())
+        module.log_dict({name: values[name] for name in ("train/loss", "train/cc")}, prog_bar=True, logger=False)
+        if members.notna().all(axis=None):
+            for series, trend in (trends(members) or {}).items():
+                values |= {f"perturbation/{name}/{series}": value for name, value in _scalars(trend).items()}
+        for logger in trainer.loggers:
+            logger.log_metrics(values, step)
+
+
+def _scalars(trend: dict[str, Any]) -> dict[str, float]:
+    scalars = {name: trend[name] for name in ("slope", "intercept", "r_squared")}
+    for name in ("mean", "std"):
+        scalars |= {
+            f"{name}_at_{scale:g}": value for scale, value in zip(trend["noise_scale"], trend[name], strict=True)
+        }
+    return {name: value for name, value in scalars.items() if value is not None}

@@ -1,0 +1,77 @@
+"""An ensemble's plans beside the exact solver's, member by member. Nothing here reaches training."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from vcc_lightning.agents.ensemble import Ensemble
+from vcc_lightning.errors import ResultWarning
+from vcc_lightning.lexicons import Member
+from vcc_lightning.objective import plan_gap
+from vcc_lightning.solver.api import solve
+from vcc_lightning.solver.results import Solution
+
+
+@dataclass(frozen=True)
+class Comparison:
+    members: Mapping[int, Member]
+    lexicons: Tensor  # [B, K, N]
+    settings: Mapping[str, Any]  # ε, δ and the priors, as `solve` takes them
+    exact: Solution  # of tensors
+    findings: list[str]  # what the solver has to say about the lexicon
+    is_joint: bool
+
+    @staticmethod
+    def of(
+        members: Mapping[int, Member],
+        lexicons: Tensor,
+        first: pd.DataFrame,
+        settings: Mapping[str, Any],
+        *,
+        is_joint: bool,
+    ) -> "Comparison":
+        """`first` is the first lexicon with its labels. All members share its zeros, and so its findings."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", ResultWarning)
+            # The priors are tensors, so the results are too.
+            named = solve(first, **settings)
+            findings = [str(warning.message) for warning in caught]
+            exact = named if len(lexicons) == 1 else solve(lexicons, **settings)
+        if named.bottleneck:
+            findings.append(f"no plan has both marginals, so the two plans differ: {named.bottleneck}")
+        return Comparison(members, lexicons, settings, exact, findings, is_joint)
+
+    @property
+    def exact_plans(self) -> tuple[Tensor, Tensor]:
+        return self.exact.teacher_plan.reshape(self.lexicons.shape), self.exact.learner_plan.reshape(
+            self.lexicons.shape
+        )
+
+    def members_of(self, ensemble: Ensemble) -> pd.DataFrame:
+        """A row for each member, from the networks' own forward passes."""
+        tables = ensemble.tables()
+        columns = ensemble.metrics(*tables)
+        plans = [plan.cpu() for plan in ensemble.plans(*tables)]
+        if not self.is_joint:
+            columns["l1_to_exact"], columns["learner_l1_to_exact"] = map(plan_gap, plans, self.exact_plans)
+        columns |= {f"exact_{name}": getattr(self.exact, name).reshape(-1) for name in ("loss", "cc", "plan_gap")}
+        members = list(self.members.values())
+        if len(members) > 1 and any(member.noise_scale for member in members):
+            unperturbed = {member.repeat: at for at, member in enumerate(members) if not member.noise_scale}
+            bases = torch.tensor([unperturbed[member.repeat] for member in members])
+            for name, plan in (("distance", plans[0]), ("exact_distance", self.exact_plans[0])):
+                columns[name] = plan_gap(plan, plan[bases])
+        numbers = {name: values.cpu().numpy() for name, values in columns.items()}
+        return pd.DataFrame(members).assign(**numbers).set_axis(pd.Index(self.members, name="member"))
+
+    def distance_after(self, rounds: int) -> float:
+        """How far exact best responses would be from their limit after so few rounds, as a mean ℓ1."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ResultWarning)
+            early = solve(self.lexicons, rounds=rounds, **self.settings)
+        return float(plan_gap(early.teacher_plan, self.exact_plans[0]).mean())

@@ -1,0 +1,109 @@
+"""The summary of a run on a lexicon, in words."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from vcc_lightning.reports.trends import SERIES
+
+# The paper's own distances to the exact plan are a little under this.
+_NOTABLE_L1 = 1e-3
+_NOTABLE_NATS = 1e-5
+
+
+def ensemble_table(summary: Mapping[str, Any]) -> str:
+    """The networks above the exact solver, and the perturbation's trends if there are any."""
+    members = summary["members"]
+    heading = f"Means over {members:,} members:" if members > 1 else "In nats and ℓ1:"
+    lines = [f"{heading:<26}{'loss':>11}{'cc':>11}{'plan_gap':>11}{'l1_to_exact':>13}"]
+    for label, prefix in (("networks", ""), ("exact alternation", "exact_")):
+        loss, cc, gap = (summary[prefix + name] for name in ("loss", "cc", "plan_gap"))
+        distance = "" if prefix or summary["l1_to_exact"] is None else f"{summary['l1_to_exact']:.1e}"
+        lines.append(f"  {label:<24}{loss:z11.6f}{cc:z11.6f}{gap:11.1e}{distance:>13}".rstrip())
+    terms = ("distortion", "rate", "mutual_information", "marginal_kl", "success")
+    lines.append("  " + ", ".join(f"{name} {summary[name]:z.4f}" for name in terms))
+    trends = summary["perturbation"]
+    if trends and trends["exact"]["slope"] is not None:
+        lines += ["", f"{'Distance against noise:':<26}{'slope':>11}{'intercept':>11}{'R²':>11}"]
+        for series, trend in trends.items():
+            cells = (
+                "" if trend[name] is None else f"{trend[name]:z.4f}" for name in ("slope", "intercept", "r_squared")
+            )
+            lines.append(f"  {SERIES[series]:<24}" + "".join(f"{cell:>11}" for cell in cells))
+    return "\n".join(lines)
+
+
+def ensemble_notes(
+    summary: Mapping[str, Any],
+    findings: Sequence[str],
+    *,
+    pretrained: bool,
+    unfinished: int,
+    distance_after: Callable[[int], float],
+) -> list[str]:
+    """`distance_after` gives the ℓ1 that exact best responses have left after a number of rounds."""
+    if summary["minimisation"] == "joint":
+        notes = list(_joint(summary, pretrained, unfinished))
+    else:
+        notes = list(_alternating(summary, unfinished, distance_after))
+    notes += [f"In this lexicon, {finding}." for finding in findings]
+    if not summary["references_converged"]:
+        notes.append("The exact solver did not converge, so the distances to its plans are not reliable.")
+    return notes
+
+
+def _alternating(summary: Mapping[str, Any], unfinished: int, distance_after: Callable[[int], float]) -> Iterator[str]:
+    solved, rounds, largest = summary["solved_by_least_squares"], summary["rounds"], summary["largest_l1_to_exact"]
+    played = f"{rounds:,} {'round' if rounds == 1 else 'rounds'}"
+    trained = [role for role in ("teacher", "learner") if role not in solved]
+    if summary["converged"]:
+        yield f"Least squares solved every phase, and the alternation converged within {played}."
+    elif not trained:
+        yield (
+            f"{_who(summary, unfinished)} NOT converged after {played}. To go on, raise trainer.max_steps, or "
+            "model.rounds if it is set."
+        )
+    elif summary["recipe"] == "fast":
+        yield (
+            f"Gradient steps took over for the {' and the '.join(trained)}, over {played}: least squares needs a "
+            "built-in network at least about as wide as the number of its inputs."
+        )
+    else:
+        yield f"Gradient steps played {played}."
+    which = "Every teacher's plan is within" if summary["members"] > 1 else "The teacher's plan is within"
+    yield f"{which} {largest:.1e} of the exact one in ℓ1."
+    if trained and summary["l1_to_exact"] > _NOTABLE_L1:
+        left = distance_after(rounds)
+        if left > summary["l1_to_exact"] / 2:
+            yield f"Exact best responses are still {left:.1e} away after {played}: raise model.rounds."
+        else:
+            yield "The phases were left unsolved: the networks are too small for this lexicon, or need more steps."
+
+
+def _joint(summary: Mapping[str, Any], pretrained: bool, unfinished: int) -> Iterator[str]:
+    excess = summary["cc"] - summary["exact_cc"]
+    if summary["converged"]:
+        who = "Every member" if summary["members"] > 1 else "Training"
+        yield f"{who} stopped at a cc under 1e-06, within {summary['steps']:,} steps."
+    elif abs(excess) <= _NOTABLE_NATS < abs(summary["exact_cc"]):
+        yield f"The cc is that of exact alternation, to within {_NOTABLE_NATS:g} nats."
+    elif summary["converged"] is None:
+        yield (
+            f"The cc is {abs(excess):.1e} nats {'above' if excess > 0 else 'below'} that of exact alternation. Below "
+            "epsilon = 1 there are many local minima, and no rule to stop by."
+        )
+    else:
+        yield (
+            f"{_who(summary, unfinished)} NOT converged: the cc is {excess:.1e} nats above the least possible. The "
+            "networks are too small for this lexicon, or need more steps."
+        )
+    yield "Joint minimisation has no single answer, so the plans depend on the initial weights and need not be exact."
+    if not pretrained:
+        yield "Without model.pretrain, only the lexicon's zeros had any effect."
+    elif summary["recipe"] == "fast" and not summary["solved_by_least_squares"]:
+        yield "Gradient steps fitted the teacher to the lexicon: its network is too narrow for least squares."
+
+
+def _who(summary: Mapping[str, Any], unfinished: int) -> str:
+    if summary["members"] == 1:
+        return "Training has"
+    return f"{unfinished:,} of {summary['members']:,} members {'has' if unfinished == 1 else 'have'}"
