@@ -23,6 +23,12 @@ def require_known_format(version: Any, path: Path) -> None:
         )
 
 
+def require_writable(out: Path) -> None:
+    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"--out must be a folder that can be written, and {nearest} is not")
+
+
 def shown_path(path: Path) -> str:
     return os.path.relpath(path) if path.resolve().is_relative_to(Path.cwd()) else str(path)
 

@@ -15,9 +15,9 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from vcc_lightning import __version__
-from vcc_lightning.errors import RunError
+from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.exact.search import SEARCH_POINTS
-from vcc_lightning.files import FORMAT_VERSION, replacing
+from vcc_lightning.files import FORMAT_VERSION, replacing, require_known_format
 from vcc_lightning.marginals import PointCloud
 from vcc_lightning.reports.verdict import notes, score_table
 from vcc_lightning.scoring import Scorer
@@ -81,6 +81,15 @@ class PairSummary(Summary):
 
     def verdict(self, values: dict[str, Any], module: Any) -> tuple[str, list[str]]:
         return score_table(values), notes(values, delta=module.delta)
+
+
+def read_summary(path: Path) -> dict[str, Any]:
+    try:
+        summary = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    require_known_format(summary.get("format_version"), path)
+    return summary
 
 
 def _wrapped(note: str) -> str:

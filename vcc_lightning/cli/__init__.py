@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from vcc_lightning import __version__
-from vcc_lightning.cli import lexicon_flags
+from vcc_lightning.cli import lexicon_flags, reproduce_flags
 from vcc_lightning.errors import InputError, RunError
 
 _COMMANDS = {
@@ -15,6 +15,7 @@ _COMMANDS = {
     "predict": "write the teacher's choice for each hypothesis to a CSV file",
     "solve": "find the exact teacher and learner for a lexicon",
     "rsa": "find the speaker and listener of Rational Speech Acts for a lexicon",
+    "reproduce": "repeat the paper's experiments, and write a report on its claims",
 }
 _HELP = "\n".join(
     [
@@ -22,9 +23,10 @@ _HELP = "\n".join(
         "",
         "Cooperative communication between a teacher and a learner.",
         "",
-        *(f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items()),
+        *(f"  {name:<11}{purpose}" for name, purpose in _COMMANDS.items()),
         "",
-        "`vcc COMMAND --help` lists its flags. For training on a table, see `vcc fit --config points --help`.",
+        "`vcc COMMAND --help` lists its flags. Those of `fit` depend on the task:",
+        "see `vcc fit --config points --help` for a table of points, and `--config discrete` for a lexicon.",
     ]
 )
 
@@ -58,6 +60,12 @@ def _run(command: str, flags: list[str]) -> None:
         from vcc_lightning.cli import lexicon
 
         lexicon.run(command, parsed)
+        return
+    if command == "reproduce":
+        parsed = reproduce_flags.parse(flags)
+        from vcc_lightning.studies.reproduce import reproduce
+
+        reproduce(parsed.study, parsed.recipe, parsed.out)
         return
     # So that a class_path can name a module in the working directory, as it can under `python -m`.
     if "" not in sys.path:

@@ -1,7 +1,6 @@
 """`vcc solve` and `vcc rsa`."""
 
 import io
-import os
 import sys
 import warnings
 from argparse import Namespace
@@ -12,6 +11,7 @@ import pandas as pd
 
 from vcc_lightning.cli.progress import progress
 from vcc_lightning.errors import InputError, ResultWarning, RunError
+from vcc_lightning.files import require_writable
 from vcc_lightning.reports.solutions import TABLES, as_json, as_text
 from vcc_lightning.solver.api import rsa, solve
 from vcc_lightning.tables.lexicon import read_lexicon
@@ -31,7 +31,7 @@ def run(command: str, flags: Namespace) -> None:
     vectors: dict[str, Any] = {name: read_numbers(f"--{name}", text) for name, text in texts.items()}
     out = flags.out and flags.out.expanduser()
     if out:
-        _require_writable(out, [flags.lexicon, *(text for text in texts.values() if names_a_file(text))])
+        _require_safe(out, [flags.lexicon, *(text for text in texts.values() if names_a_file(text))])
     lexicon = _lexicon(flags)
     settings = {name: getattr(flags, name) for name in _SETTINGS[command]}
     with warnings.catch_warnings(record=True) as caught, progress("solving"):
@@ -61,10 +61,8 @@ def _lexicon(flags: Namespace) -> pd.DataFrame:
     return lexicon.T if flags.transpose else lexicon
 
 
-def _require_writable(out: Path, inputs: list[Any]) -> None:
-    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"--out must be a folder that can be written, and {nearest} is not")
+def _require_safe(out: Path, inputs: list[Any]) -> None:
+    require_writable(out)
     targets = {(out / f"{name}.csv").resolve() for name in TABLES}
     for source in filter(None, inputs):
         if Path(source).expanduser().resolve() in targets:

@@ -1,10 +1,9 @@
 """The flags of `vcc solve` and `vcc rsa`. Nothing heavy is imported, so that --help is quick."""
 
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
-from typing import NoReturn
 
-from vcc_lightning.errors import InputError
+from vcc_lightning.cli.parser import OneLineParser
 
 _DESCRIPTIONS = {
     "solve": "Alternate the teacher's and the learner's exact best responses, starting from a lexicon.",
@@ -20,13 +19,8 @@ _EPILOG = """A wide lexicon has data (words) in rows and hypotheses (meanings) i
 NUMBERS is a list in the lexicon's order (2,1,1), one with labels (face=2,glasses=1,hat=1), or a file."""
 
 
-class _Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see {self.prog} --help)")
-
-
 def parse(command: str, arguments: list[str]) -> Namespace:
-    parser = _Parser(
+    parser = OneLineParser(
         prog=f"vcc {command}",
         usage="%(prog)s [LEXICON] [flags]",
         description=_DESCRIPTIONS[command],

@@ -1,6 +1,5 @@
 """The ways in: `vcc.fit`, `vcc.load`, and the commands on a run."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,9 +8,8 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch import Callback
 
-from vcc_lightning.callbacks.summary import SUMMARY_FILE
+from vcc_lightning.callbacks.summary import SUMMARY_FILE, read_summary
 from vcc_lightning.errors import InputError
-from vcc_lightning.files import require_known_format
 from vcc_lightning.runs.checkpoints import StoredRun
 from vcc_lightning.runs.command import listed
 from vcc_lightning.runs.configs import PRIORS, anchored
@@ -114,11 +112,7 @@ def _summary_of(stored: StoredRun) -> dict[str, Any] | None:
     path = stored.folder and stored.folder / SUMMARY_FILE
     if not path or not path.is_file():
         return None
-    try:
-        summary = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    require_known_format(summary.get("format_version"), path)
+    summary = read_summary(path)
     # A summary from another step describes other weights.
     return summary if summary["steps"] == stored.step else None
 

@@ -25,8 +25,7 @@ def new_folder(settings: dict[str, Any]) -> Path:
     parent = Path(settings["trainer"].get("default_root_dir", "logs")) / name
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        matches = (re.fullmatch(r"version_(\d+)", path.name) for path in parent.iterdir())
-        version = max((int(match[1]) + 1 for match in matches if match), default=0)
+        version = max(versions(parent), default=-1) + 1
         while True:
             folder = parent / f"version_{version}"
             # Another run may take the same number at the same moment.
@@ -38,6 +37,12 @@ def new_folder(settings: dict[str, Any]) -> Path:
         raise InputError(
             f"cannot make a folder in {parent}: {error.strerror}. Set --trainer.default_root_dir"
         ) from error
+
+
+def versions(parent: Path) -> dict[int, Path]:
+    """The runs of one name, by their number."""
+    matches = ((re.fullmatch(r"version_(\d+)", path.name), path) for path in parent.glob("version_*"))
+    return {int(match[1]): path for match, path in matches if match}
 
 
 def run_settings(parsed: dict[str, Any]) -> dict[str, Any]:

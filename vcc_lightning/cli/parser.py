@@ -1,0 +1,11 @@
+"""The parser of the commands that are not a LightningCLI."""
+
+from argparse import ArgumentParser
+from typing import NoReturn
+
+from vcc_lightning.errors import InputError
+
+
+class OneLineParser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
