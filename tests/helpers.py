@@ -3,6 +3,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 
 from vcc_lightning import GaussianMixture
@@ -60,3 +61,9 @@ def plain_alternation(lexicon, rounds, data_prior, hypothesis_prior, epsilon=1.0
             teacher /= teacher.sum(0)
             u = (u * mu / (teacher * nu).sum(1, keepdims=True)) ** (delta / (delta + epsilon))
     return teacher * nu, learner * mu
+
+
+def plans_of(folder):
+    """The teacher's and the learner's, as a run on a lexicon wrote them."""
+    files = (folder / f"{role}_plan.csv" for role in ("teacher", "learner"))
+    return [pd.read_csv(file, index_col=0).to_numpy() for file in files]

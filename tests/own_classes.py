@@ -37,3 +37,14 @@ class LaplaceLearner(vcc.Learner):
 class WithoutEventShape(LaplaceLearner):
     def forward(self, context):
         return super().forward(context).base_dist
+
+
+class TableLearner(vcc.Learner):
+    """For a lexicon: a row of logits for each datum."""
+
+    def __init__(self, vocabulary_size: int, hypotheses: int, gain: float = 5.0):
+        super().__init__()
+        self.table, self.gain = nn.Embedding(vocabulary_size, hypotheses), gain
+
+    def forward(self, context):
+        return Categorical(logits=self.gain * self.table(context))

@@ -7,6 +7,9 @@ import vcc_lightning as vcc
 BELOW_LIGHTNING = [
     "objective.py",
     "marginals.py",
+    "lexicons.py",
+    "comparison.py",
+    "perturbation.py",
     "exact/*",
     "solver/*",
     "agents/*",

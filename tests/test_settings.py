@@ -21,8 +21,8 @@ def said(run):
     return " ".join(run.summary["notes"])
 
 
-@pytest.mark.parametrize("preset", presets())
-def test_every_preset_learns(vcc_command, clusters, preset):
+@pytest.mark.parametrize("preset", [name for name in presets() if read_config(name)["task"] != "lexicon"])
+def test_every_continuous_preset_learns(vcc_command, clusters, preset):
     clusters.to_csv("c.csv", index=False)
     table = "--data.path c.csv" if preset == "points" else ""
     summary = vcc_command(f"fit --config {preset} {table} --trainer.max_steps 250").summary

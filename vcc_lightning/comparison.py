@@ -16,6 +16,14 @@ from vcc_lightning.objective import plan_gap
 from vcc_lightning.solver.api import solve
 from vcc_lightning.solver.results import Solution
 
+# The columns of `members_of` whose mean over the members says nothing.
+_NOT_AVERAGED = [*Member._fields, "distance", "exact_distance"]
+_BESIDE = ("loss", "cc", "mutual_information", "plan_gap")
+
+
+def means(members: pd.DataFrame) -> dict[str, float]:
+    return members.drop(columns=_NOT_AVERAGED, errors="ignore").mean(skipna=False).to_dict()
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -59,7 +67,7 @@ class Comparison:
         plans = [plan.cpu() for plan in ensemble.plans(*tables)]
         if not self.is_joint:
             columns["l1_to_exact"], columns["learner_l1_to_exact"] = map(plan_gap, plans, self.exact_plans)
-        columns |= {f"exact_{name}": getattr(self.exact, name).reshape(-1) for name in ("loss", "cc", "plan_gap")}
+        columns |= {f"exact_{name}": getattr(self.exact, name).reshape(-1) for name in _BESIDE}
         members = list(self.members.values())
         if len(members) > 1 and any(member.noise_scale for member in members):
             unperturbed = {member.repeat: at for at, member in enumerate(members) if not member.noise_scale}

@@ -32,11 +32,20 @@ class Member(NamedTuple):
         return scaled / scaled.sum() + self.noise_scale * noise / noise.sum()
 
 
-def roster(repeats: int, noise_scales: Sequence[float], *, both_pairings: bool) -> list[Member]:
-    """Each repeat's unperturbed member, followed by its perturbed ones."""
-    pairings = (False, True) if both_pairings else (True,)
-    perturbed = [(scale, fresh) for fresh in pairings for scale in noise_scales]
-    return [Member(repeat, *rest) for repeat in range(repeats) for rest in [(0.0, False), *perturbed]]
+class Roster:
+    """The members by number: each repeat's unperturbed one, followed by its perturbed ones."""
+
+    def __init__(self, repeats: int, noise_scales: Sequence[float], *, both_pairings: bool) -> None:
+        pairings = (False, True) if both_pairings else (True,)
+        self._repeats = repeats
+        self._kinds = [(0.0, False), *((scale, fresh) for fresh in pairings for scale in noise_scales)]
+
+    def __len__(self) -> int:
+        return self._repeats * len(self._kinds)
+
+    def __getitem__(self, number: int) -> Member:
+        repeat, kind = divmod(range(len(self))[number], len(self._kinds))
+        return Member(repeat, *self._kinds[kind])
 
 
 def _lognormal(shape: Sequence[int], seed: int, *purpose: str | int) -> Tensor:

@@ -1,5 +1,6 @@
 """Pairs of a teacher and a learner over finitely many hypotheses. A single pair is an ensemble of one."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -101,6 +102,23 @@ class Ensemble(nn.Module):
             "plan_gap": plan_gap(teacher_plan, learner_plan),
             "success": success(teacher_plan, log_learner.exp()),
         }
+
+
+def require_room(make: AgentMaker, members: int, data: int, hypotheses: int) -> None:
+    """Refuse an ensemble that cannot even be built. The system would kill the process without a word."""
+    if not hasattr(os, "sysconf"):
+        return
+    with torch.random.fork_rng(devices=[]):
+        agents = make("teacher", hypotheses, data), make("learner", data, hypotheses)
+    weights = sum(weight.nbytes for agent in agents for weight in agent.parameters())
+    # Stacking holds the weights twice, and a step holds several float64 tables.
+    needed = members * (2 * weights + 8 * 8 * data * hypotheses)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise InputError(
+            f"{members:,} pairs of networks need over {needed / 1e9:,.0f} GB of weights and tables, and this machine "
+            f"has {memory / 1e9:,.0f} GB: lower data.repeats, or the networks' width"
+        )
 
 
 @torch.no_grad()

@@ -47,6 +47,11 @@ class Stack(nn.Module):
         tensors = list(self.parameters())
         return list(zip(tensors[::2], tensors[1::2], strict=True))
 
+    @property
+    def width(self) -> int:
+        """How many inputs a perceptron's last layer has."""
+        return self.layers[-1][0].shape[-1]
+
     def features(self) -> Tensor | None:
         """What a perceptron's last layer sees, [B, width, contexts]. None stands for the one-hot inputs."""
         signal = None

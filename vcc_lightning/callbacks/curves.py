@@ -4,12 +4,11 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from vcc_lightning.comparison import Comparison
+from vcc_lightning.comparison import Comparison, means
 from vcc_lightning.perturbation import trends
 
 # Least squares can finish before Lightning's first interval is over.
 _EARLY_INTERVAL = 4
-_NOT_METRICS = ["repeat", "noise_scale", "fresh_weights", "distance", "exact_distance"]
 
 
 class Curves(Callback):
@@ -26,7 +25,7 @@ class Curves(Callback):
         members = self._comparison.members_of(module.ensemble)
         values = {
             name.replace("exact_", "exact/") if name.startswith("exact_") else f"train/{name}": value
-            for name, value in members.drop(columns=_NOT_METRICS, errors="ignore").mean(skipna=False).items()
+            for name, value in means(members).items()
         }
         values["train/unfinished_members"] = int(module.recipe.active.sum())
         module.log_dict({name: values[name] for name in ("train/loss", "train/cc")}, prog_bar=True, logger=False)

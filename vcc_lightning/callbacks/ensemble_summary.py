@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 
 from vcc_lightning.callbacks.figures import record_figure
 from vcc_lightning.callbacks.summary import Summary
-from vcc_lightning.comparison import Comparison
+from vcc_lightning.comparison import Comparison, means
 from vcc_lightning.errors import RunError
 from vcc_lightning.perturbation import by_scale, trends
 from vcc_lightning.reports.ensembles import ensemble_notes, ensemble_table
@@ -18,7 +18,6 @@ from vcc_lightning.tables.writing import write_csv, write_labelled
 
 PLANS_FIGURE = "plans.png"
 MEMBERS_FILE = "members.csv"
-_NOT_AVERAGED = ["repeat", "noise_scale", "fresh_weights", "distance", "exact_distance"]
 
 
 class EnsembleSummary(Summary):
@@ -38,7 +37,7 @@ class EnsembleSummary(Summary):
         values = {
             "l1_to_exact": None,
             "learner_l1_to_exact": None,
-            **members.drop(columns=_NOT_AVERAGED, errors="ignore").mean().to_dict(),
+            **means(members),
             "largest_l1_to_exact": None if comparison.is_joint else float(members["l1_to_exact"].max()),
             "largest_cc": float(members["cc"].max()),
             "members": len(members),

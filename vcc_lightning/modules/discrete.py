@@ -10,12 +10,12 @@ from torch import Tensor
 
 from vcc_lightning.agents import CategoricalLearner, Learner, MLPTeacher, Teacher
 from vcc_lightning.agents.base import Agent
-from vcc_lightning.agents.ensemble import ROLES, Ensemble, Role
+from vcc_lightning.agents.ensemble import ROLES, Ensemble, Role, require_room
 from vcc_lightning.agents.networks import tell_apart
 from vcc_lightning.agents.stack import is_perceptron
 from vcc_lightning.datamodules.lexicon import LexiconDataModule
 from vcc_lightning.errors import InputError, require_positive
-from vcc_lightning.lexicons import roster
+from vcc_lightning.lexicons import Roster
 from vcc_lightning.modules.settings import require_trainable
 from vcc_lightning.recipes import RecipeName
 from vcc_lightning.recipes.base import PeakRates
@@ -74,7 +74,7 @@ class DiscreteModule(LightningModule):
         self.settings: dict[str, Any] = {"epsilon": epsilon, "delta": delta}
         self.priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
         self.minimisation, self.pretrain, self.recipe_name = minimisation, pretrain, recipe
-        self._rounds, self._member = rounds, member
+        self._rounds, self._member, self._resumed_from = rounds, member, 0
         self._factories = {"teacher": teacher, "learner": learner}
         # Joint minimisation ends where its start leads it, so both recipes keep the paper's start and steps.
         self._is_tuned = recipe == "fast" and minimisation == "alternating"
@@ -82,11 +82,13 @@ class DiscreteModule(LightningModule):
 
     def build(self, data: LexiconDataModule, dtype: torch.dtype) -> None:
         """Make the ensemble, once the data have said what the lexicons are."""
-        self.members = dict(enumerate(roster(data.repeats, data.scales, both_pairings=self.minimisation == "joint")))
-        if self._member is not None:
-            if self._member not in self.members:
-                raise InputError(f"model.member must be from 0 to {len(self.members) - 1}; got {self._member}")
-            self.members = {self._member: self.members[self._member]}
+        roster = Roster(data.repeats, data.scales, both_pairings=self.minimisation == "joint")
+        if self._member is not None and not 0 <= self._member < len(roster):
+            raise InputError(f"model.member must be from 0 to {len(roster) - 1}; got {self._member}")
+        numbers = range(len(roster)) if self._member is None else [self._member]
+        make = partial(self._agent, dtype=dtype)
+        require_room(make, len(numbers), len(data.data_labels), len(data.hypothesis_labels))
+        self.members = {number: roster[number] for number in numbers}
         self.lexicons = data.lexicons(list(self.members.values()))
         # The first lexicon alone, so that errors name its labels.
         single = Problem.of("lexicon", data.labelled(self.lexicons[0]), self.priors, self.settings)
@@ -95,7 +97,7 @@ class DiscreteModule(LightningModule):
         game, _ = game_of(Problem.of("lexicon", self.lexicons, self.priors_in_order, self.settings))
         teaching = game.teaching
         self.ensemble = Ensemble(
-            partial(self._agent, dtype=dtype),
+            make,
             [member.weight_seed(data.seed) for member in self.members.values()],
             teaching.layout.unpack(game.log_lexicon[:1], -torch.inf)[0].isfinite(),
             teaching.log_data_prior[0].clone(),
@@ -118,8 +120,11 @@ class DiscreteModule(LightningModule):
         solved = self.recipe.prepare()
         rounds = self._rounds or (None if len(solved) == len(ROLES) else usual_rounds(self.ensemble.support.shape))
         self.schedule = Schedule(self.minimisation, self.pretrain, solved, rounds, self.trainer.max_steps)
-        if not self.recipe.active.any():
-            self.trainer.should_stop = True
+        self._stop_if_finished(self._resumed_from)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # The Trainer learns its step only after on_fit_start.
+        self._resumed_from = checkpoint["global_step"]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam([{"params": self.ensemble.stack(role).parameters()} for role in ROLES], fused=True)
@@ -137,8 +142,7 @@ class DiscreteModule(LightningModule):
             # A sum, so that each member's gradient is the one that it would have alone.
             self.manual_backward(losses.sum())
             self._ready(optimizer, phase, step)
-        if self.schedule.is_over(step + 1) or not self.recipe.active.any():
-            self.trainer.should_stop = True
+        self._stop_if_finished(step + 1)
         # Lightning counts the optimiser's steps, so a solved phase takes an empty one.
         self.optimizers().step()  # type: ignore[union-attr]
         optimizer.zero_grad()
@@ -162,6 +166,10 @@ class DiscreteModule(LightningModule):
         if self._is_tuned and is_perceptron(agent):
             tell_apart(list(agent.network)[:-1], torch.eye(contexts, dtype=dtype))
         return agent
+
+    def _stop_if_finished(self, steps_taken: int) -> None:
+        if self.schedule.is_over(steps_taken) or not self.recipe.active.any():
+            self.trainer.should_stop = True
 
     def _ready(self, optimizer: torch.optim.Optimizer, phase: Phase, step: int) -> None:
         """Set the step's rates, and take the momentum from members that have just finished."""

@@ -104,7 +104,10 @@ class DiscreteRecipe(nn.Module):
             self._resting.clear()
             terms = ensemble.terms(*map(ensemble.table, ROLES))
             if ensemble.epsilon >= 1:
-                self._stop(terms.cc(ensemble.hypothesis_entropy) < SOLVED_CC, step)
+                # The rule is about the tables that are reported.
+                is_mixed = torch.is_autocast_enabled(self.log_start.device.type)
+                judged = ensemble.terms(*ensemble.tables()) if is_mixed else terms
+                self._stop(judged.cc(ensemble.hypothesis_entropy) < SOLVED_CC, step)
             return torch.where(self.active, terms.loss, terms.loss.detach())
         role: Role = "learner" if phase.aim == "learner" else "teacher"
         self._resting.pop(role, None)

@@ -24,7 +24,7 @@ class OutputLayer:
             return None
         if len(stack.layers) == 1:
             return OutputLayer(stack, None, None)
-        if stack.layers[-1][0].shape[-1] + 1 < stack.contexts:
+        if stack.width + 1 < stack.contexts:
             return None
         features = stack.features()
         assert features is not None

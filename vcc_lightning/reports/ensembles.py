@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from vcc_lightning.reports.trends import SERIES
+from vcc_lightning.reports.trends import series_name
 
 # The paper's own distances to the exact plan are a little under this.
 _NOTABLE_L1 = 1e-3
@@ -28,7 +28,7 @@ def ensemble_table(summary: Mapping[str, Any]) -> str:
             cells = (
                 "" if trend[name] is None else f"{trend[name]:z.4f}" for name in ("slope", "intercept", "r_squared")
             )
-            lines.append(f"  {SERIES[series]:<24}" + "".join(f"{cell:>11}" for cell in cells))
+            lines.append(f"  {series_name(series, trends):<24}" + "".join(f"{cell:>11}" for cell in cells))
     return "\n".join(lines)
 
 
@@ -96,7 +96,11 @@ def _joint(summary: Mapping[str, Any], pretrained: bool, unfinished: int) -> Ite
             f"{_who(summary, unfinished)} NOT converged: the cc is {excess:.1e} nats above the least possible. The "
             "networks are too small for this lexicon, or need more steps."
         )
-    yield "Joint minimisation has no single answer, so the plans depend on the initial weights and need not be exact."
+    yield (
+        "Joint minimisation has no single answer: its plans depend on the initial weights. Their mutual information "
+        f"is {summary['mutual_information']:z.3f} nats, where exact alternation's is "
+        f"{summary['exact_mutual_information']:z.3f}."
+    )
     if not pretrained:
         yield "Without model.pretrain, only the lexicon's zeros had any effect."
     elif summary["recipe"] == "fast" and not summary["solved_by_least_squares"]:

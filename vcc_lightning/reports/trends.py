@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 Trend = Mapping[str, Any]
-SERIES = {"fresh_weights": "fresh weights", "same_weights": "same weights", "exact": "exact alternation"}
 _STYLES: dict[str, dict[str, Any]] = {
     "fresh_weights": {"marker": "o"},
     "same_weights": {"marker": "s", "markerfacecolor": "white"},
@@ -16,6 +15,12 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 _COLOURS = {"fresh_weights": "C0", "same_weights": "C1", "exact": "0.25"}
 _DODGE = 0.012
+
+
+def series_name(series: str, trends: Mapping[str, Trend]) -> str:
+    if series == "exact":
+        return "exact alternation"
+    return series.replace("_", " ") if "same_weights" in trends else "networks"
 
 
 def trend_figure(trends: Mapping[str, Trend], minimisation: str) -> Figure:
@@ -29,14 +34,15 @@ def trend_figure(trends: Mapping[str, Trend], minimisation: str) -> Figure:
 def four_panels(studies: Mapping[str, Mapping[int, Mapping[str, Trend]]]) -> Figure:
     """The paper's Figure 6.1. `studies` holds the trends for each minimisation and size."""
     figure = Figure(figsize=(12.4, 9.2), dpi=120, layout="constrained")
+    grid = figure.subplots(2, 2, gridspec_kw={"hspace": 0.06, "wspace": 0.04})
     letters = iter("abcd")
-    for (single, every), (minimisation, sizes) in zip(figure.subplots(2, 2), studies.items(), strict=True):
+    for (single, every), (minimisation, sizes) in zip(grid, studies.items(), strict=True):
         _draw_series(single, sizes[max(sizes)])
         _finish(single, f"({next(letters)}) {minimisation.capitalize()}, size {max(sizes)}")
         for position, (size, trends) in enumerate(sizes.items()):
             for series in ("fresh_weights", "same_weights"):
                 if series in trends:
-                    label = f"{size}, {SERIES[series]}" if minimisation == "joint" else f"size {size}"
+                    label = f"{size}, {series_name(series, trends)}" if minimisation == "joint" else f"size {size}"
                     _draw(every, trends[series], label, series, f"C{position}", position - (len(sizes) - 1) / 2)
         _finish(every, f"({next(letters)}) {minimisation.capitalize()}, every size")
     return figure
@@ -44,7 +50,7 @@ def four_panels(studies: Mapping[str, Mapping[int, Mapping[str, Trend]]]) -> Fig
 
 def _draw_series(axes: Axes, trends: Mapping[str, Trend]) -> None:
     for position, (series, trend) in enumerate(trends.items()):
-        _draw(axes, trend, SERIES[series], series, _COLOURS[series], position - (len(trends) - 1) / 2)
+        _draw(axes, trend, series_name(series, trends), series, _COLOURS[series], position - (len(trends) - 1) / 2)
 
 
 def _draw(axes: Axes, trend: Trend, label: str, series: str, colour: str, offset: float) -> None:
@@ -60,7 +66,7 @@ def _draw(axes: Axes, trend: Trend, label: str, series: str, colour: str, offset
 
 
 def _finish(axes: Axes, title: str) -> None:
-    axes.set(title=title, xlabel="‖M_pert − M‖₁, the noise scale", ylabel="‖P_pert − P‖₁, mean ± s.d.")
+    axes.set(title=title, xlabel="noise scale: ℓ1 between the lexicons", ylabel="ℓ1 between the plans, mean ± s.d.")
     entries = len(axes.get_legend_handles_labels()[1])
     columns = 2 if entries > 5 else 1
     # The legend gets room of its own above the data.

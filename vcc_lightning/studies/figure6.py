@@ -45,6 +45,9 @@ def section(recipe: str, root: Path) -> Section:
     runs = {(kind, size): _job(kind, size, recipe) for kind in _MINIMISATIONS for size in SIZES}
     summaries = {key: job.summary(root) for key, job in runs.items()}
     trends = {kind: {size: summaries[kind, size]["perturbation"] for size in SIZES} for kind in _MINIMISATIONS}
+    information = {
+        kind: span([summaries[kind, size]["mutual_information"] for size in SIZES], ".3f") for kind in _MINIMISATIONS
+    }
     names = ["minimisation", "size"]
     points = pd.concat({key: by_scale(summary["perturbation"]) for key, summary in summaries.items()}, names=names)
     members = pd.concat({key: pd.read_csv(job.file(root, MEMBERS_FILE)) for key, job in runs.items()}, names=names)
@@ -52,7 +55,9 @@ def section(recipe: str, root: Path) -> Section:
         "Figure 6.1: perturbing the lexicon",
         "The teacher is first fitted to a random lexicon M, or to M plus noise of ℓ1 norm s. Then the agents move in "
         "turn, or together until cc is below 1e-6. Joint minimisation is shown twice: the perturbed pair starts from "
-        "the same weights as the unperturbed one, or from fresh ones.",
+        "the same weights as the unperturbed one, or from fresh ones. Its plans carry "
+        f"{information['joint']} nats of mutual information, against {information['alternating']} under alternation: "
+        "agents that say nothing also agree perfectly.",
         [
             Picture(
                 "figure6_1",
