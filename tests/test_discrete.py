@@ -1,6 +1,7 @@
 """One pair of networks on a lexicon, against POT, the formulas as written, and the exact solver."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -186,7 +187,7 @@ def test_a_word_or_a_meaning_without_links_is_left_out_by_name(recipe):
     run = vcc.fit("discrete", table=lexicon, model={"recipe": recipe, "rounds": 3}, trainer={"max_steps": 700})
     with pytest.warns(UserWarning, match="left out"):
         assert l1(plans_of(run.folder)[0], vcc.solve(lexicon, rounds=3).teacher_plan) < 1e-2
-    assert "left out the datum '<b>'" in said(run) and "left out the hypothesis 'z'" in said(run)
+    assert "Left out the datum '<b>'" in said(run) and "Left out the hypothesis 'z'" in said(run)
     (notes,) = EventAccumulator(str(run.folder)).Reload().Tensors("verdict/notes/text_summary")
     assert b"&lt;b&gt;" in notes.tensor_proto.string_val[0]
     with pytest.raises(ValueError, match="'z' was left out"):
@@ -195,7 +196,7 @@ def test_a_word_or_a_meaning_without_links_is_left_out_by_name(recipe):
 
 def test_a_bottleneck_is_a_result_and_a_slow_limit_is_not_passed_off_as_one():
     narrow = vcc.fit("discrete", table=[[1, 2, 1], [0, 0, 1]], trainer=UNLOGGED)
-    assert narrow.summary["converged"] and "no plan has both marginals" in said(narrow)
+    assert narrow.summary["converged"] and "No plan has both marginals" in said(narrow)
     assert narrow.summary["plan_gap"] == pytest.approx(1 / 3)
     slow = vcc.fit("discrete", table=[[1, 1], [0, 1]], trainer={"max_steps": 201})
     # Plain scaling leaves 1 / (4 rounds + 4) in the corner, and as much missing below it.
@@ -247,3 +248,27 @@ def test_a_table_from_python_is_saved_and_repeats():
     run = vcc.fit("discrete", table=lexicon, model=model, data={"transpose": True}, trainer=UNLOGGED)
     assert l1(plans_of(run.folder)[0], vcc.solve(lexicon.T, data_prior=[3, 1]).teacher_plan) < 1e-10
     assert vcc.fit(run.folder / "config.yaml").summary == run.summary
+
+
+def test_a_configs_labels_stay_text_and_a_later_prior_replaces_an_earlier_one(vcc_command):
+    Path("words.csv").write_text("word,1,yes\nNO,1,2\n007,3,1\n")
+    Path("mine.yaml").write_text("model:\n  data_prior: {NO: 3, 007: 1}\n  hypothesis_prior: {1: 1e-1, yes: 0.4}\n")
+    for flag, data_prior in (("", [3, 1]), ("--model.data_prior [1,2]", [1, 2]), ("--model.data_prior null", None)):
+        folder = vcc_command(f"fit --config discrete --config mine.yaml --data.path words.csv {flag}").folder
+        exact = vcc.solve([[1, 2], [3, 1]], data_prior=data_prior, hypothesis_prior=[1, 4])
+        assert l1(plans_of(folder)[0], exact.teacher_plan) < 1e-10
+
+
+def test_a_limit_that_rounding_decided_is_not_passed_off_as_the_exact_one():
+    lexicon = random_game(0, 30, 12, 0.6)[0] > 0
+    run = vcc.fit("discrete", table=lexicon, model={"epsilon": 0.5}, trainer=UNLOGGED)
+    assert "The lexicon has ties" in said(run)
+    assert ("NOT found" in said(run)) == (run.summary["l1_to_exact"] > 1e-3)
+
+
+def test_a_run_stored_in_format_1_opens_and_resumes():
+    folder = Path(shutil.copytree(Path(__file__).parent / "stored/format_1_lexicon", "old"))
+    run = vcc.load(folder)
+    assert l1(run.teach([0, 1, 2]).probs.T / 3, plans_of(folder)[0]) < 1e-12 and run.summary["converged"] is False
+    resumed = vcc.fit(folder / "config.yaml", ckpt_path=folder, trainer={"max_steps": 1000})
+    assert resumed.summary["converged"] and resumed.summary["l1_to_exact"] < 1e-10

@@ -79,8 +79,9 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(recipe):
 def test_a_resume_refuses_another_lexicon(vcc_command):
     Path("words.csv").write_text("word,x,y\na,1,2\nb,3,1\n")
     folder = vcc_command("fit --config discrete --data.path words.csv --trainer.max_steps 3").folder
-    Path("words.csv").write_text("word,x,y\na,1,2\nb,3,2\n")
-    assert "does not hold the rows" in vcc_command(f"fit --ckpt_path {folder} --trainer.max_steps 9").err
+    for rows, cause in (("a,1,2\nb,3,2", "does not hold the rows"), ("b,1,2\na,3,1", "does not have the labels")):
+        Path("words.csv").write_text(f"word,x,y\n{rows}\n")
+        assert cause in vcc_command(f"fit --ckpt_path {folder} --trainer.max_steps 9").err
 
 
 def test_the_noise_has_the_stated_size_and_spares_the_zeros():

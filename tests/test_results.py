@@ -107,3 +107,24 @@ def test_a_dense_lexicon_of_5000_by_5000_solves_in_under_3_gb(name, spread):
     lexicon = np.random.default_rng(0).lognormal(sigma=spread, size=(5_000, 5_000))
     np.save(name, lexicon) if name.endswith("npy") else np.savetxt(name, lexicon, "%.6g", ",")
     assert peak_gigabytes(f"solve {name}") < 3
+
+
+@slow
+@pytest.mark.timeout(7200)
+def test_the_whole_reproduction(vcc_command):
+    assert vcc_command("reproduce --out all").status == 0
+    assert (pd.read_csv("all/table1.csv")["largest"] <= 1e-10).all()
+    lines = pd.read_csv("all/figure6_1_alternating.csv", index_col="size")
+    assert ((lines["slope"] - lines["exact_slope"]).abs() < 0.01).all() and lines["slope"].loc[10:].between(
+        0.8, 1.2
+    ).all()
+    assert (lines["last_std"] > lines["first_std"]).all()
+    joint = pd.read_csv("all/figure6_1_members.csv").query("minimisation == 'joint'")
+    assert len(joint) == 5 * 20 * 11 and (joint["cc"] < 1e-6).all()
+
+
+@slow
+@pytest.mark.timeout(7200)
+def test_the_papers_recipe_meets_its_table_1(vcc_command):
+    assert vcc_command("reproduce table1 --recipe paper --out paper").status == 0
+    assert (pd.read_csv("paper/table1.csv")["mean"] <= [3e-4, 2e-4, 2e-4, 3e-4, 6e-4]).all()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from vcc_lightning.agents.base import Agent
-from vcc_lightning.agents.stack import Stack, every_context
+from vcc_lightning.agents.stack import Stack, every_context, is_perceptron
 from vcc_lightning.errors import InputError
 from vcc_lightning.exact.layout import finite_part
 from vcc_lightning.objective import Terms, objective, plan_gap, success
@@ -124,6 +124,8 @@ def require_room(make: AgentMaker, members: int, data: int, hypotheses: int) -> 
 @torch.no_grad()
 def _require_fit(agent: Agent, contexts: int, choices: int) -> None:
     """Refuse a user's agent of the wrong shape, which broadcasting could turn into a wrong loss."""
+    if is_perceptron(agent):
+        return
     name, weights = type(agent).__name__, [weight for weight in agent.parameters() if weight.requires_grad]
     if not weights:
         raise InputError(f"{name} has no parameters to train")

@@ -25,6 +25,11 @@ class EnsembleSummary(Summary):
         super().__init__(folder)
         self._comparison = comparison
 
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        # The run is then a hundred times longer, which should not come as a surprise.
+        if unsolved := [role for role in module.may_solve if role not in module.schedule.solved]:
+            print(f"Least squares does not apply to the {' or the '.join(unsolved)}: gradient steps take over.")
+
     def measure(self, trainer: Trainer, module: Any) -> dict[str, Any]:
         comparison, schedule = self._comparison, module.schedule
         members = comparison.members_of(module.ensemble)

@@ -78,6 +78,7 @@ class DiscreteModule(LightningModule):
         self._factories = {"teacher": teacher, "learner": learner}
         # Joint minimisation ends where its start leads it, so both recipes keep the paper's start and steps.
         self._is_tuned = recipe == "fast" and minimisation == "alternating"
+        self.may_solve = () if recipe == "paper" else ROLES if minimisation == "alternating" else ROLES[:1]
         self.automatic_optimization = False
 
     def build(self, data: LexiconDataModule, dtype: torch.dtype) -> None:
@@ -104,8 +105,7 @@ class DiscreteModule(LightningModule):
             teaching.log_hypothesis_prior[0].clone(),
             **self.settings,
         )
-        may_solve = () if self.recipe_name == "paper" else ROLES if self.minimisation == "alternating" else ROLES[:1]
-        self.recipe = DiscreteRecipe(self.ensemble, game, may_solve=may_solve)
+        self.recipe = DiscreteRecipe(self.ensemble, game, may_solve=self.may_solve)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         """Make a checkpoint's ensemble, to be scored and not trained. The lexicon is not needed."""
@@ -164,7 +164,7 @@ class DiscreteModule(LightningModule):
     def _agent(self, role: Role, contexts: int, choices: int, *, dtype: torch.dtype) -> Agent:
         agent: Any = self._factories[role](contexts, choices).to(dtype)
         if self._is_tuned and is_perceptron(agent):
-            tell_apart(list(agent.network)[:-1], torch.eye(contexts, dtype=dtype))
+            tell_apart(list(agent.network)[:-1], _sparse_identity(contexts, dtype))
         return agent
 
     def _stop_if_finished(self, steps_taken: int) -> None:
@@ -184,3 +184,9 @@ class DiscreteModule(LightningModule):
     def _log_metrics(self, stage: str) -> None:
         metrics = self.ensemble.metrics(*self.ensemble.tables())
         self.log_dict({f"{stage}/{name}": values.mean() for name, values in metrics.items()}, batch_size=1)
+
+
+def _sparse_identity(size: int, dtype: torch.dtype) -> Tensor:
+    """A dense one would take gigabytes for a long lexicon."""
+    diagonal = torch.arange(size).expand(2, -1)
+    return torch.sparse_coo_tensor(diagonal, torch.ones(size, dtype=dtype), check_invariants=False)

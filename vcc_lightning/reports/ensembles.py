@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from vcc_lightning.recipes.discrete import SOLVED_CC
 from vcc_lightning.reports.trends import series_name
 
 # The paper's own distances to the exact plan are a little under this.
@@ -45,7 +46,7 @@ def ensemble_notes(
         notes = list(_joint(summary, pretrained, unfinished))
     else:
         notes = list(_alternating(summary, unfinished, distance_after))
-    notes += [f"In this lexicon, {finding}." for finding in findings]
+    notes += [f"{finding[0].upper()}{finding[1:]}." for finding in findings]
     if not summary["references_converged"]:
         notes.append("The exact solver did not converge, so the distances to its plans are not reliable.")
     return notes
@@ -69,8 +70,10 @@ def _alternating(summary: Mapping[str, Any], unfinished: int, distance_after: Ca
         )
     else:
         yield f"Gradient steps played {played}."
-    which = "Every teacher's plan is within" if summary["members"] > 1 else "The teacher's plan is within"
-    yield f"{which} {largest:.1e} of the exact one in ℓ1."
+    which = "The furthest" if summary["members"] > 1 else "The"
+    yield f"{which} teacher's plan is {largest:.1e} from the exact one in ℓ1."
+    if summary["converged"] and largest > _NOTABLE_L1:
+        yield "So the networks have NOT found the exact solver's limit: their rounding led to another fixed point."
     if trained and summary["l1_to_exact"] > _NOTABLE_L1:
         left = distance_after(rounds)
         if left > summary["l1_to_exact"] / 2:
@@ -83,9 +86,12 @@ def _joint(summary: Mapping[str, Any], pretrained: bool, unfinished: int) -> Ite
     excess = summary["cc"] - summary["exact_cc"]
     if summary["converged"]:
         who = "Every member" if summary["members"] > 1 else "Training"
-        yield f"{who} stopped at a cc under 1e-06, within {summary['steps']:,} steps."
+        yield f"{who} stopped at a cc under {SOLVED_CC:g}, within {summary['steps']:,} steps."
     elif abs(excess) <= _NOTABLE_NATS < abs(summary["exact_cc"]):
-        yield f"The cc is that of exact alternation, to within {_NOTABLE_NATS:g} nats."
+        yield (
+            f"The cc is within {_NOTABLE_NATS:g} nats of exact alternation's. That is not 0, so the rule to stop at "
+            f"{SOLVED_CC:g} does not apply."
+        )
     elif summary["converged"] is None:
         yield (
             f"The cc is {abs(excess):.1e} nats {'above' if excess > 0 else 'below'} that of exact alternation. Below "
@@ -104,7 +110,7 @@ def _joint(summary: Mapping[str, Any], pretrained: bool, unfinished: int) -> Ite
     if not pretrained:
         yield "Without model.pretrain, only the lexicon's zeros had any effect."
     elif summary["recipe"] == "fast" and not summary["solved_by_least_squares"]:
-        yield "Gradient steps fitted the teacher to the lexicon: its network is too narrow for least squares."
+        yield "Gradient steps fitted the teacher to the lexicon: least squares needs a wider, built-in network."
 
 
 def _who(summary: Mapping[str, Any], unfinished: int) -> str:

@@ -9,7 +9,7 @@ import pandas as pd
 from lightning.pytorch import Callback
 
 from vcc_lightning.callbacks.summary import SUMMARY_FILE, read_summary
-from vcc_lightning.errors import InputError
+from vcc_lightning.errors import InputError, require_distinct
 from vcc_lightning.runs.checkpoints import StoredRun
 from vcc_lightning.runs.command import listed
 from vcc_lightning.runs.configs import PRIORS, anchored
@@ -84,6 +84,8 @@ def fit(
     settings = {key: _plain(value, key) for key, value in given.items() if value is not None and value != {}}
 
     invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd())])
+    if invocation.task == "lexicon" and (priors := _labelled_priors(model or {})):
+        invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd()), {"model": priors}])
     if table is not None and invocation.task == "mixture":
         raise InputError("a table needs the points or the lexicon task, not mixture: call fit('points', table=...)")
     objects = [callback for callback in callbacks if isinstance(callback, Callback)]
@@ -117,6 +119,15 @@ def _summary_of(stored: StoredRun) -> dict[str, Any] | None:
     return summary if summary["steps"] == stored.step else None
 
 
+def _labelled_priors(model: Mapping[str, Any]) -> dict[str, Any]:
+    """On a lexicon a Series is matched by label, unless it has only the default numbering."""
+    series = {name: model[name] for name in PRIORS if isinstance(model.get(name), pd.Series)}
+    labelled = {name: prior for name, prior in series.items() if not isinstance(prior.index, pd.RangeIndex)}
+    for name, prior in labelled.items():
+        require_distinct(f"model.{name}", list(prior.index))
+    return _plain({name: prior.to_dict() for name, prior in labelled.items()}, "model")
+
+
 def _plain(value: Any, key: str) -> Any:
     """`value` as YAML can hold it."""
     if isinstance(value, Mapping):
@@ -127,8 +138,6 @@ def _plain(value: Any, key: str) -> Any:
         return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, pd.Series) and key.endswith(PRIORS) and not isinstance(value.index, pd.RangeIndex):
-        return _plain(value.to_dict(), key)
     if hasattr(value, "tolist"):
         return _plain(value.tolist(), key)
     if value is None or isinstance(value, str | int | float):

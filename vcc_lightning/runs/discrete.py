@@ -33,6 +33,10 @@ class DiscreteFit(FitCommand):
             # That is how it is saved.
             self.settings["data"]["labels"] = "both"
         data.load(self.settings["seed_everything"])
+        self._labels = {"data": data.data_labels, "hypotheses": data.hypothesis_labels}
+        stored = self.invocation.stored
+        if stored and data.fingerprint and self._labels != stored.checkpoint["labels"]:
+            raise InputError(f"the lexicon does not have the labels that {stored.path} was trained on")
 
     def build(self, trainer: Trainer) -> dict[str, Any]:
         if trainer.gradient_clip_val:
@@ -48,7 +52,6 @@ class DiscreteFit(FitCommand):
             model.settings | model.priors_in_order,
             is_joint=model.minimisation == "joint",
         )
-        self._labels = {"data": data.data_labels, "hypotheses": data.hypothesis_labels}
         return {"labels": self._labels}
 
     def save_table(self, path: Path) -> None:

@@ -1,7 +1,7 @@
 """The paper's Figure 6.1: how far plans move when their lexicon is perturbed."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from vcc_lightning.studies.jobs import Job, preset_for
 SIZES = (5, 10, 20, 40, 80)
 REPEATS = 20
 _MINIMISATIONS = ("alternating", "joint")
+_ENDS = (("first", 0), ("last", -1))  # of the noise scales
 Trends = dict[int, dict[str, dict[str, Any]]]  # by size, then by series
 
 
@@ -74,37 +75,46 @@ def section(recipe: str, root: Path) -> Section:
     )
 
 
-# Each cell: its heading, its value and its format.
-Row = list[tuple[str, float, str]]
+class _Cell(NamedTuple):
+    column: str  # in the CSV file
+    heading: str  # on the page
+    value: float
+    form: str
 
 
-def _alternating_row(summary: dict[str, Any]) -> Row:
+def _alternating_row(summary: dict[str, Any]) -> list[_Cell]:
     own, exact = (summary["perturbation"][series] for series in ("fresh_weights", "exact"))
     return [
-        ("slope", own["slope"], ".4f"),
-        ("exact slope", exact["slope"], ".4f"),
-        ("intercept", own["intercept"], "z.4f"),
-        ("R²", own["r_squared"], ".3f"),
-        (f"s.d. at {own['noise_scale'][0]}", own["std"][0], ".4f"),
-        (f"s.d. at {own['noise_scale'][-1]}", own["std"][-1], ".4f"),
-        ("largest ℓ1 to exact", summary["largest_l1_to_exact"], ".1e"),
+        _Cell("slope", "Slope", own["slope"], ".4f"),
+        _Cell("exact_slope", "Exact slope", exact["slope"], ".4f"),
+        _Cell("intercept", "Intercept", own["intercept"], "z.4f"),
+        _Cell("r_squared", "R²", own["r_squared"], ".3f"),
+        *(_Cell(f"{name}_std", f"S.d. at {own['noise_scale'][at]}", own["std"][at], ".4f") for name, at in _ENDS),
+        _Cell("largest_l1_to_exact", "Largest ℓ1 to exact", summary["largest_l1_to_exact"], ".1e"),
     ]
 
 
-def _joint_row(summary: dict[str, Any]) -> Row:
-    row: Row = []
+def _joint_row(summary: dict[str, Any]) -> list[_Cell]:
+    row = []
     for pairing in ("same", "fresh"):
-        trend = summary["perturbation"][f"{pairing}_weights"]
-        row.append((f"{pairing}: slope", trend["slope"], "z.3f"))
-        row += [(f"{pairing}: mean at {trend['noise_scale'][end]}", trend["mean"][end], ".3f") for end in (0, -1)]
-    return [*row, ("largest cc", summary["largest_cc"], ".3e"), ("most steps", summary["steps"], ",")]
+        trend, title = summary["perturbation"][f"{pairing}_weights"], pairing.capitalize()
+        row.append(_Cell(f"{pairing}_slope", f"{title}: slope", trend["slope"], "z.3f"))
+        for name, at in _ENDS:
+            heading = f"{title}: mean at {trend['noise_scale'][at]}"
+            row.append(_Cell(f"{pairing}_{name}_mean", heading, trend["mean"][at], ".3f"))
+    return [
+        *row,
+        _Cell("largest_cc", "Largest cc", summary["largest_cc"], ".4e"),
+        _Cell("steps", "Most steps", summary["steps"], ","),
+    ]
 
 
-def _lines(minimisation: str, rows: dict[int, Row]) -> Table:
-    values = [{"size": size} | {name: value for name, value, _ in row} for size, row in rows.items()]
-    shown = [{"size": str(size)} | {name: f"{value:{form}}" for name, value, form in row} for size, row in rows.items()]
+def _lines(minimisation: str, rows: dict[int, list[_Cell]]) -> Table:
+    cells = [[_Cell("size", "Size", size, "d"), *row] for size, row in rows.items()]
+    values = pd.DataFrame({cell.column: cell.value for cell in row} for row in cells)
+    shown = pd.DataFrame({cell.heading: f"{cell.value:{cell.form}}" for cell in row} for row in cells)
     caption = f"{minimisation.capitalize()} minimisation: the distance between plans against the noise scale."
-    return Table(f"figure6_1_{minimisation}", caption, pd.DataFrame(values), pd.DataFrame(shown))
+    return Table(f"figure6_1_{minimisation}", caption, values, shown)
 
 
 def _alternating_claims(trends: Trends) -> list[Claim]:
