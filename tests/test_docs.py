@@ -51,6 +51,12 @@ def test_the_readmes_lexicon(vcc_command):
         assert outcome.status == 0 and "the learner recovers the hypothesis" in outcome.out
 
 
+def test_the_networks_on_a_lexicon(vcc_command):
+    Path("lexicon.csv").write_text("word,x,y\na,1,2\nb,0,1\nc,3,1\n")
+    for line in example("docs/networks.md", "sh", "vcc fit").splitlines():
+        assert vcc_command(line.removeprefix("vcc").partition("#")[0]).summary["l1_to_exact"] < 1e-10
+
+
 def test_the_tour_prints_what_it_shows(vcc_command):
     page = (ROOT / "docs/lexicons.md").read_text(encoding="utf-8")
     steps = re.findall(r"^\$ (cat|vcc) (.*?)\n(.*?)(?=^\$ |^```)", page, re.DOTALL | re.MULTILINE)

@@ -24,7 +24,7 @@ class Curves(Callback):
             return
         members = self._comparison.members_of(module.ensemble)
         values = {
-            name.replace("exact_", "exact/") if name.startswith("exact_") else f"train/{name}": value
+            f"train/{name.removeprefix('exact_')}/exact" if name.startswith("exact_") else f"train/{name}": value
             for name, value in means(members).items()
         }
         values["train/unfinished_members"] = int(module.recipe.active.sum())
