@@ -76,6 +76,15 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(recipe):
     assert (broken.folder / "members.csv").read_bytes() == (unbroken.folder / "members.csv").read_bytes()
 
 
+def test_a_finished_member_stays_so_when_a_longer_run_goes_back_to_pretraining():
+    first = members_of(fit("joint", {"recipe": "paper"}, max_steps=400).folder)["steps"].min()
+    broken = fit("joint", {"recipe": "paper"}, max_steps=400, callbacks=[StopAt(first + 1)])
+    done = members_of(broken.folder).query("converged")
+    vcc.fit(ckpt_path=broken.folder, trainer={"max_steps": 20_000, "callbacks": [StopAt(first + 10)]})
+    assert 0 < len(done) < 10
+    pd.testing.assert_frame_equal(members_of(broken.folder).loc[done.index], done)
+
+
 def test_a_resume_refuses_another_lexicon(vcc_command):
     Path("words.csv").write_text("word,x,y\na,1,2\nb,3,1\n")
     folder = vcc_command("fit --config discrete --data.path words.csv --trainer.max_steps 3").folder

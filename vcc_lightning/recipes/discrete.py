@@ -99,6 +99,10 @@ class DiscreteRecipe(nn.Module):
 
     def loss(self, phase: Phase, step: int, *, faces_lexicon: bool) -> Tensor:
         """What each member's gradient step minimises, [B]. A member that is finished contributes no gradient."""
+        losses = self._losses(phase, step, faces_lexicon)
+        return torch.where(self.active, losses, losses.detach())
+
+    def _losses(self, phase: Phase, step: int, faces_lexicon: bool) -> Tensor:
         ensemble = self.ensemble
         if phase.aim == "joint":
             self._resting.clear()
@@ -108,7 +112,7 @@ class DiscreteRecipe(nn.Module):
                 is_mixed = torch.is_autocast_enabled(self.log_start.device.type)
                 judged = ensemble.terms(*ensemble.tables()) if is_mixed else terms
                 self._stop(judged.cc(ensemble.hypothesis_entropy) < SOLVED_CC, step)
-            return torch.where(self.active, terms.loss, terms.loss.detach())
+            return terms.loss
         role: Role = "learner" if phase.aim == "learner" else "teacher"
         self._resting.pop(role, None)
         table = ensemble.table(role)
