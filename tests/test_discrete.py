@@ -1,5 +1,6 @@
 """One pair of networks on a lexicon, against POT, the formulas as written, and the exact solver."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -264,6 +265,11 @@ def test_a_limit_that_rounding_decided_is_not_passed_off_as_the_exact_one():
     run = vcc.fit("discrete", table=lexicon, model={"epsilon": 0.5}, trainer=UNLOGGED)
     assert "The lexicon has ties" in said(run)
     assert ("NOT found" in said(run)) == (run.summary["l1_to_exact"] > 1e-3)
+
+
+def test_output_in_a_narrow_encoding(vcc_command, monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert vcc_command("fit --config discrete --data.size 2").summary["converged"]
 
 
 def test_a_run_stored_in_format_1_opens_and_resumes():

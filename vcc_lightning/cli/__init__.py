@@ -1,5 +1,6 @@
 """The `vcc` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -37,6 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         print(f"vcc {__version__}" if command == "--version" else _HELP)
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Labels and Greek letters must not end a command whose output is in a narrow encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run(command, flags)
     except (InputError, RunError) as error:

@@ -1,6 +1,5 @@
 """`vcc solve` and `vcc rsa`."""
 
-import io
 import sys
 import warnings
 from argparse import Namespace
@@ -25,8 +24,6 @@ _GAME = pd.DataFrame([[1, 1, 1], [0, 1, 1], [0, 0, 1]], ["face", "glasses", "hat
 
 
 def run(command: str, flags: Namespace) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     texts = {name: text for name in _VECTORS if (text := getattr(flags, name, None)) is not None}
     vectors: dict[str, Any] = {name: read_numbers(f"--{name}", text) for name, text in texts.items()}
     out = flags.out and flags.out.expanduser()
