@@ -38,7 +38,7 @@ class EnsembleSummary(Summary):
         stopped_at = module.recipe.stopped_at.cpu().numpy()
         last = schedule.at(max(trainer.global_step - 1, 0))
         rounds = last.round - (last.aim == "learner" or trainer.global_step < last.start + last.length)
-        can_stop = module.settings["epsilon"] >= 1 if comparison.is_joint else len(schedule.solved) == 2
+        can_stop = module.has_stopping_rule
         values = {
             "l1_to_exact": None,
             "learner_l1_to_exact": None,

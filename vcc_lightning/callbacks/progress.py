@@ -17,7 +17,8 @@ class StepProgress(ProgressBar):
         super().__init__()
         self._enabled = True
         console = Console(force_jupyter=False)
-        columns = (MofNCompleteColumn(), BarColumn(), TimeRemainingColumn(elapsed_when_finished=True))
+        time_left = (TextColumn("{task.fields[bound]}"), TimeRemainingColumn(elapsed_when_finished=True))
+        columns = (MofNCompleteColumn(), BarColumn(), *time_left)
         self._bar = Progress(
             *columns, TextColumn("{task.description}"), console=console, disable=not console.is_terminal
         )
@@ -29,7 +30,8 @@ class StepProgress(ProgressBar):
         self._enabled = True
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._task = self._bar.add_task("", total=trainer.max_steps, completed=trainer.global_step)
+        bound = "at most" if module.has_stopping_rule else ""
+        self._task = self._bar.add_task("", total=trainer.max_steps, completed=trainer.global_step, bound=bound)
         if self._enabled:
             self._bar.start()
 
@@ -45,7 +47,7 @@ class StepProgress(ProgressBar):
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         # A run may finish before its last step.
-        self._bar.update(self._task, total=trainer.global_step)
+        self._bar.update(self._task, total=trainer.global_step, bound="")
         self.on_exception()
 
     def on_exception(self, *_: Any) -> None:

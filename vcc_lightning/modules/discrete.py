@@ -122,6 +122,11 @@ class DiscreteModule(LightningModule):
         self.schedule = Schedule(self.minimisation, self.pretrain, solved, rounds, self.trainer.max_steps)
         self._stop_if_finished(self._resumed_from)
 
+    @property
+    def has_stopping_rule(self) -> bool:
+        """Whether a member can be found to have converged, and so finish before the last step."""
+        return self.ensemble.epsilon >= 1 if self.minimisation == "joint" else len(self.schedule.solved) == len(ROLES)
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The Trainer learns its step only after on_fit_start.
         self._resumed_from = checkpoint["global_step"]

@@ -42,6 +42,8 @@ class SemiContinuousModule(LightningModule):
         learner_learning_rate: Replaces the recipe's peak rate for the learner.
     """
 
+    has_stopping_rule = False
+
     def __init__(
         self,
         vocabulary_size: int = 10,
