@@ -87,7 +87,9 @@ def fit(
     if invocation.task == "lexicon" and (priors := _labelled_priors(model or {})):
         invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd()), {"model": priors}])
     if table is not None and invocation.task == "mixture":
-        raise InputError("a table needs the points or the lexicon task, not mixture: call fit('points', table=...)")
+        raise InputError(
+            "a table needs the points task or the lexicon task: call fit('points' or 'discrete', table=...)"
+        )
     objects = [callback for callback in callbacks if isinstance(callback, Callback)]
     return _FITS[invocation.task](invocation, table, objects).result()
 
