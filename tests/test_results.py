@@ -30,9 +30,9 @@ def fit(vcc_command):
 @pytest.mark.parametrize(
     ("flags", "most"),
     [
-        ("gaussian1", 0.01),
+        pytest.param("gaussian1", 0.01, marks=slow),
         ("gaussian3 --model.covariance full", 0.01),
-        ("gaussian5 --model.vocabulary_size 5 --model.covariance full", 0.01),
+        pytest.param("gaussian5 --model.vocabulary_size 5 --model.covariance full", 0.01, marks=slow),
         ("gaussian3 --model.covariance full --model.teacher.depth 1", 0.45),
         ("gaussian5 --model.vocabulary_size 5 --model.covariance full --model.teacher.depth 1", 0.15),
         ("gaussian5", 0.085),
@@ -67,6 +67,7 @@ def test_the_fast_recipe_is_no_worse_than_the_papers(fit, flags):
     assert fast <= fit(f"paper/gaussian5 {flags}").summary["loss"] + 0.005
 
 
+@slow
 def test_penguins(fit, real_data):
     columns = "[bill_length_mm,bill_depth_mm,flipper_length_mm,body_mass_g]"
     table = f"--data.path {real_data}/penguins/penguins.csv --data.columns {columns}"
