@@ -1,6 +1,7 @@
 """Writing a file whole or not at all, and the version of the stored formats."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -54,3 +55,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def write_json(values: dict[str, Any], path: Path) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(values, indent=2, allow_nan=False).encode() + b"\n")

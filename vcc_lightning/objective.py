@@ -79,6 +79,11 @@ def combine(parts: Expectations, log_data_prior: Tensor, *, epsilon: float | Ten
     return Terms(loss, distortion, rate, rate - marginal_kl, marginal_kl)
 
 
+def entropy(log_prior: Tensor) -> Tensor:
+    """H(ν) from log ν [..., N], for finitely many hypotheses."""
+    return -(log_prior.exp() * log_prior.masked_fill(log_prior.isneginf(), 0)).sum(-1)
+
+
 def plan_gap(teacher_plan: Tensor, learner_plan: Tensor) -> Tensor:
     """‖P_T - P_L‖₁, for finitely many hypotheses."""
     return torch.linalg.vector_norm(teacher_plan - learner_plan, 1, (-2, -1))

@@ -11,8 +11,7 @@ from torch.distributions import Categorical
 from vcc_lightning.agents.base import Agent
 from vcc_lightning.agents.stack import Stack, every_context, is_perceptron
 from vcc_lightning.errors import InputError
-from vcc_lightning.exact.layout import finite_part
-from vcc_lightning.objective import Terms, objective, plan_gap, success
+from vcc_lightning.objective import Terms, entropy, objective, plan_gap, success
 
 Role = Literal["teacher", "learner"]
 ROLES: tuple[Role, Role] = ("teacher", "learner")
@@ -87,17 +86,13 @@ class Ensemble(nn.Module):
             hypothesis_prior=self.log_hypothesis_prior.exp(),
         )
 
-    @property
-    def hypothesis_entropy(self) -> Tensor:
-        return -(self.log_hypothesis_prior.exp() * finite_part(self.log_hypothesis_prior)).sum()
-
     def metrics(self, log_teacher: Tensor, log_learner: Tensor) -> dict[str, Tensor]:
         """Every metric of every member, [B]."""
         terms = self.terms(log_teacher, log_learner)
         teacher_plan, learner_plan = self.plans(log_teacher, log_learner)
         return {
             "loss": terms.loss,
-            "cc": terms.cc(self.hypothesis_entropy),
+            "cc": terms.cc(entropy(self.log_hypothesis_prior)),
             **terms._asdict(),
             "plan_gap": plan_gap(teacher_plan, learner_plan),
             "success": success(teacher_plan, log_learner.exp()),

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch import Trainer
 
+from vcc_lightning.agents.ensemble import ROLES
 from vcc_lightning.callbacks.figures import record_figure
 from vcc_lightning.callbacks.summary import Summary
 from vcc_lightning.comparison import Comparison, means
@@ -36,8 +37,6 @@ class EnsembleSummary(Summary):
         if members.isna().any(axis=None):
             raise RunError("the networks' final plans hold NaN, so no summary was written")
         stopped_at = module.recipe.stopped_at.cpu().numpy()
-        last = schedule.at(max(trainer.global_step - 1, 0))
-        rounds = last.round - (last.aim == "learner" or trainer.global_step < last.start + last.length)
         can_stop = module.has_stopping_rule
         values = {
             "l1_to_exact": None,
@@ -49,7 +48,7 @@ class EnsembleSummary(Summary):
             "minimisation": module.minimisation,
             "recipe": module.recipe_name,
             "solved_by_least_squares": list(schedule.solved),
-            "rounds": None if comparison.is_joint else max(rounds, 0),
+            "rounds": None if comparison.is_joint else schedule.rounds_played(trainer.global_step),
             "converged": bool(stopped_at.all()) if can_stop else None,
             "references_converged": bool(comparison.exact.converged.all()),
             "perturbation": trends(members),
@@ -73,7 +72,7 @@ class EnsembleSummary(Summary):
         ensemble, labelled = module.ensemble, trainer.datamodule.labelled  # type: ignore[attr-defined]
         trained = [labelled(plan[0]) for plan in ensemble.plans(*ensemble.tables())]
         exact = [labelled(plan[0]) for plan in self._comparison.exact_plans]
-        for role, own, wanted in zip(("teacher", "learner"), trained, exact, strict=True):
+        for role, own, wanted in zip(ROLES, trained, exact, strict=True):
             write_labelled(own, self.folder / f"{role}_plan.csv")
             write_labelled(wanted, self.folder / f"exact_{role}_plan.csv")
         write_csv(members.reset_index(), self.folder / MEMBERS_FILE)

@@ -17,7 +17,7 @@ from lightning.pytorch import Callback, Trainer
 from vcc_lightning import __version__
 from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.exact.search import SEARCH_POINTS
-from vcc_lightning.files import FORMAT_VERSION, replacing, require_known_format
+from vcc_lightning.files import FORMAT_VERSION, require_known_format, write_json
 from vcc_lightning.marginals import PointCloud
 from vcc_lightning.reports.verdict import notes, score_table
 from vcc_lightning.scoring import Scorer
@@ -51,8 +51,7 @@ class Summary(Callback, ABC):
                 raise RunError(f"the final {name} is {value}{where}, so no summary was written")
         table, remarks = self.verdict(values, module)
         self.values = values | {"notes": remarks, "versions": _versions()}
-        with replacing(self.folder / SUMMARY_FILE) as file:
-            file.write(json.dumps(self.values, indent=2, allow_nan=False).encode() + b"\n")
+        write_json(self.values, self.folder / SUMMARY_FILE)
         print("", table, "", *map(_wrapped, remarks), sep="\n")
 
 

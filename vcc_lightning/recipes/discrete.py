@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from vcc_lightning.agents.ensemble import ROLES, Ensemble, Role
 from vcc_lightning.exact.alternation import Game, largest_rise
 from vcc_lightning.exact.layout import finite_part
+from vcc_lightning.objective import entropy
 from vcc_lightning.recipes.least_squares import OutputLayer
 from vcc_lightning.recipes.phases import Phase
 
@@ -111,7 +112,7 @@ class DiscreteRecipe(nn.Module):
                 # The rule is about the tables that are reported.
                 is_mixed = torch.is_autocast_enabled(self.log_start.device.type)
                 judged = ensemble.terms(*ensemble.tables()) if is_mixed else terms
-                self._stop(judged.cc(ensemble.hypothesis_entropy) < SOLVED_CC, step)
+                self._stop(judged.cc(entropy(ensemble.log_hypothesis_prior)) < SOLVED_CC, step)
             return terms.loss
         role: Role = "learner" if phase.aim == "learner" else "teacher"
         self._resting.pop(role, None)

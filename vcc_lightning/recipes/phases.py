@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from vcc_lightning.agents.ensemble import Role
+from vcc_lightning.agents.ensemble import ROLES, Role
 
 Minimisation = Literal["alternating", "joint"]
 
@@ -36,7 +36,7 @@ class Schedule:
     steps: int
 
     def at(self, step: int) -> Phase:
-        teacher, learner = (1 if role in self.solved else self._trained_length for role in ("teacher", "learner"))
+        teacher, learner = (1 if role in self.solved else self._trained_length for role in ROLES)
         start = teacher if self.pretrain else 0
         if step < start:
             return Phase("pretraining", 0, teacher, "teacher" in self.solved)
@@ -52,10 +52,14 @@ class Schedule:
             teacher = self.steps - start - learner
         return Phase("teacher", start + learner, teacher, "teacher" in self.solved, played + 1)
 
-    def is_over(self, steps_taken: int) -> bool:
-        """Whether the last round has been played."""
+    def rounds_played(self, steps_taken: int) -> int:
+        """Those whose teacher phase has ended."""
         last = self.at(max(steps_taken - 1, 0))
-        return last.aim == "teacher" and last.round == self.rounds and steps_taken >= last.start + last.length
+        has_ended = last.aim == "teacher" and steps_taken >= last.start + last.length
+        return last.round if has_ended else max(last.round - 1, 0)
+
+    def is_over(self, steps_taken: int) -> bool:
+        return self.rounds_played(steps_taken) == self.rounds
 
     @property
     def _trained_length(self) -> int:

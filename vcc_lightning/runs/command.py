@@ -78,9 +78,9 @@ class RunCommand(LightningCLI):
         stored = self.invocation.stored
         if stored is None:
             return False
-        return self.datamodule.fingerprint != stored.checkpoint.get(type(self.datamodule).__name__, {}).get(
-            "fingerprint"
-        )
+        # Lightning files a data module's state under its class's name.
+        saved = stored.checkpoint.get(type(self.datamodule).__name__, {})
+        return self.datamodule.fingerprint != saved.get("fingerprint")
 
     @property
     def trainer_settings(self) -> dict[str, Any]:

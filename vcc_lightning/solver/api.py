@@ -8,11 +8,11 @@ from torch import Tensor
 from vcc_lightning.errors import InputError
 from vcc_lightning.exact.alternation import Agents, Game, play
 from vcc_lightning.exact.equation import TOLERANCE
-from vcc_lightning.exact.layout import finite_part, members
+from vcc_lightning.exact.layout import members
 from vcc_lightning.exact.limit import distance_left, limit
 from vcc_lightning.exact.speech_acts import PRIOR_PLACES, recurse
 from vcc_lightning.exact.teacher import Teaching
-from vcc_lightning.objective import Terms, objective, plan_gap, success
+from vcc_lightning.objective import Terms, entropy, objective, plan_gap, success
 from vcc_lightning.solver import arguments
 from vcc_lightning.solver.findings import first_named, has_ties, note_unconverged
 from vcc_lightning.solver.problem import Problem, log_of
@@ -58,10 +58,9 @@ def solve(
         residual = torch.maximum(agents.residual, distance_left(game, agents))
     zero = refusals(problem, teaching, agents.log_teacher, limit_of=log_lexicon if rounds is None else None)
     terms = _terms(problem, teaching, agents.log_teacher, agents.log_learner)
-    entropy = -(teaching.log_hypothesis_prior.exp() * finite_part(teaching.log_hypothesis_prior)).sum(1)
     tables = _tables(teaching, agents.log_teacher, agents.log_learner)
     numbers = terms._asdict() | {
-        "cc": terms.cc(entropy),
+        "cc": terms.cc(entropy(teaching.log_hypothesis_prior)),
         "plan_gap": plan_gap(tables["teacher_plan"], tables["learner_plan"]),
         "success": success(tables["teacher_plan"], tables["learner"]),
     }

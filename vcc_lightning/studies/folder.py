@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vcc_lightning.errors import InputError
-from vcc_lightning.files import FORMAT_VERSION, replacing, require_known_format, require_writable
+from vcc_lightning.files import FORMAT_VERSION, require_known_format, require_writable, write_json
 
 _STUDY_FILE = "study.json"
 
@@ -18,8 +18,7 @@ def claim_folder(out: Path, study: dict[str, Any]) -> None:
         # Hidden files are a file manager's, or what a killed write left.
         if out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir()):
             raise InputError(f"{out} is not empty, and is not a study's folder: choose another --out")
-        with replacing(marker) as file:
-            file.write(json.dumps({"format_version": FORMAT_VERSION, **study}, indent=2).encode() + b"\n")
+        write_json({"format_version": FORMAT_VERSION, **study}, marker)
         return
     try:
         found = dict(json.loads(marker.read_bytes()))
