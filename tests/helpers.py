@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from vcc_lightning import GaussianMixture
 from vcc_lightning.exact.em import GaussianProblem
@@ -12,6 +13,7 @@ from vcc_lightning.runs.configs import read_config
 
 SMALL = {"vocabulary_size": 3, "teacher": {"width": 16}, "learner": {"width": 16}}
 SMALL_FLAGS = "--model.vocabulary_size 3 --model.teacher.width 16 --model.learner.width 16"
+STORED = Path(__file__).parent / "stored"
 COVARIANCES = ["diagonal", "full", "tied", "spherical"]
 
 
@@ -67,3 +69,40 @@ def plans_of(folder):
     """The teacher's and the learner's, as a run on a lexicon wrote them."""
     files = (folder / f"{role}_plan.csv" for role in ("teacher", "learner"))
     return [pd.read_csv(file, index_col=0).to_numpy() for file in files]
+
+
+def members_of(folder):
+    return pd.read_csv(Path(folder) / "members.csv", index_col="member")
+
+
+def checkpoint_of(folder):
+    return torch.load(Path(folder) / "checkpoints/last.ckpt", weights_only=True)
+
+
+def summary_of(folder):
+    return json.loads((Path(folder) / "summary.json").read_text())
+
+
+def curve(folder, tag):
+    """The values in TensorBoard, by step."""
+    return {event.step: event.value for event in EventAccumulator(str(folder)).Reload().Scalars(tag)}
+
+
+def largest_difference(folder, other):
+    """Between two runs, over all their weights and all the metrics of their summaries."""
+    numbers = []
+    for run in (folder, other):
+        weights = [value for name, value in checkpoint_of(run)["state_dict"].items() if _is_weight(name)]
+        metrics = [value for value in summary_of(run).values() if isinstance(value, float)]
+        numbers.append(np.concatenate([metrics, *(weight.double().flatten().cpu() for weight in weights)]))
+    return np.abs(numbers[0] - numbers[1]).max()
+
+
+def _is_weight(name):
+    return name.startswith(("pair.", "ensemble.teacher.", "ensemble.learner."))
+
+
+def signal_at(step, name="SIGTERM", rank=0):
+    """The flag that has a rank send itself a signal during that step."""
+    callback = {"class_path": "own_classes.SignalAt", "init_args": {"step": step, "name": name, "rank": rank}}
+    return f"--trainer.callbacks '{json.dumps([callback])}'"

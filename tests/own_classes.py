@@ -1,6 +1,9 @@
 """What a user might plug in by class_path."""
 
+import signal
+
 import torch
+from lightning.pytorch import Callback
 from torch import nn
 from torch.distributions import Categorical, Independent, Laplace
 
@@ -48,3 +51,31 @@ class TableLearner(vcc.Learner):
 
     def forward(self, context):
         return Categorical(logits=self.gain * self.table(context))
+
+
+class NoisyTeacher(vcc.Teacher):
+    """It draws numbers and keeps statistics while it trains."""
+
+    def __init__(self, dimension: int, vocabulary_size: int):
+        super().__init__()
+        layers = nn.Linear(dimension, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, vocabulary_size)
+        self.network = nn.Sequential(*layers)
+
+    def forward(self, context):
+        return Categorical(logits=self.network(context))
+
+
+class SignalAt(Callback):
+    def __init__(self, step: int, name: str = "SIGTERM", rank: int = 0):
+        self.step, self.name, self.rank = step, name, rank
+
+    def on_train_batch_start(self, trainer, *_):
+        # A resumed run has this callback too, and starts after its step.
+        if (trainer.global_step + 1, trainer.global_rank) == (self.step, self.rank):
+            signal.raise_signal(signal.Signals[self.name])
+
+
+class RuinLastRank(Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_rank == trainer.world_size - 1:
+            next(module.parameters()).detach().fill_(torch.nan)

@@ -70,7 +70,9 @@ def mixture(covariance="[[1, 0], [0, 1]]", means="[[0, 0]]", weights="null"):
         (f"{POINTS} --data.holdout 1", "data.holdout is a share"),
         ("fit --trainer.max_epochs 3", "trainer.max_steps"),
         ("fit --trainer.max_steps 0", "trainer.max_steps must be"),
-        ("fit --trainer.devices 2 --trainer.accelerator cpu", "a run uses one device"),
+        ("fit --trainer.num_nodes 2", "nothing starts the other nodes"),
+        ("fit --trainer.devices 2 --trainer.accelerator cpu --trainer.strategy fsdp", "fsdp"),
+        ("fit --checkpoint_every 0", "checkpoint_every must be"),
         ("fit --trainer.precision bf16-true", "trainer.precision must be one of"),
         ("fit --trainer.default_root_dir t.csv", "cannot make"),
         ("fit --seed_everything -1", "seed_everything must be"),
@@ -105,6 +107,7 @@ def mixture(covariance="[[1, 0], [0, 1]]", means="[[0, 0]]", weights="null"):
         ("validate", "add --ckpt_path"),
         ("test --ckpt_path missing.ckpt", "there is no checkpoint missing.ckpt"),
         ("predict --ckpt_path t.csv", "damaged, or not a vcc_lightning checkpoint"),
+        ("fit --ckpt_path cut.ckpt", "cut.ckpt: it is damaged"),
         ("fit --ckpt_path foreign.ckpt", "is not a vcc_lightning checkpoint"),
     ],
 )
@@ -112,6 +115,7 @@ def test_one_line_names_the_cause_and_nothing_is_written(vcc_command, line, caus
     for name, content in FILES.items():
         Path(name).write_text(content)
     torch.save({"state_dict": {}}, "foreign.ckpt")
+    Path("cut.ckpt").write_bytes((Path(__file__).parent / "stored/format_1/checkpoints/last.ckpt").read_bytes()[:9000])
     before = set(Path().iterdir())
 
     outcome = vcc_command(line)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import l1, plans_of, random_game
+from helpers import l1, members_of, plans_of, random_game
 from lightning.pytorch import Callback
 from scipy.stats import linregress
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -33,10 +33,6 @@ def fit(recipe, model=None, **trainer):
     preset, own_model, own_trainer = RECIPES[recipe]
     trainer = {"precision": "64-true", "logger": False, **own_trainer, **trainer}
     return vcc.fit(preset, model=NARROW | own_model | (model or {}), data=GRID, trainer=trainer)
-
-
-def members_of(folder):
-    return pd.read_csv(folder / "members.csv", index_col="member")
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -6,6 +6,8 @@ import vcc_lightning as vcc
 
 BELOW_LIGHTNING = [
     "objective.py",
+    "ranks.py",
+    "devices.py",
     "marginals.py",
     "lexicons.py",
     "comparison.py",

@@ -165,3 +165,11 @@ def test_help_lists_the_tasks_flags(vcc_command, capsys, preset, shown, hidden):
         vcc_command(f"fit --config {preset} --help")
     text = capsys.readouterr().out
     assert "--model.epsilon" in text and f"--data.{shown}" in text and f"--data.{hidden}" not in text
+
+
+def test_the_config_keeps_the_trainer_settings_that_help_leaves_out(vcc_command):
+    flags = "--trainer.log_every_n_steps 3 --trainer.callbacks LearningRateMonitor --trainer.enable_progress_bar false"
+    folder = vcc_command(f"fit --config discrete --data.size 3 --checkpoint_every 7 {flags}").folder
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    assert config["checkpoint_every"] == 7 and config["trainer"]["log_every_n_steps"] == 3
+    assert set(config["trainer"]) == {"precision", "max_steps", "log_every_n_steps", "callbacks", "enable_progress_bar"}

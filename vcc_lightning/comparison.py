@@ -60,9 +60,8 @@ class Comparison:
             self.lexicons.shape
         )
 
-    def members_of(self, ensemble: Ensemble) -> pd.DataFrame:
-        """A row for each member, from the networks' own forward passes."""
-        tables = ensemble.tables()
+    def members_of(self, ensemble: Ensemble, tables: tuple[Tensor, Tensor]) -> pd.DataFrame:
+        """A row for each member, from the `tables` of the networks' own forward passes."""
         columns = ensemble.metrics(*tables)
         plans = [plan.cpu() for plan in ensemble.plans(*tables)]
         if not self.is_joint:

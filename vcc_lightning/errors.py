@@ -13,6 +13,10 @@ class RunError(RuntimeError):
     """A run that started and cannot go on. Commands exit with status 1."""
 
 
+class Stopped(RunError):
+    """A run that a signal asked to stop."""
+
+
 class ResultWarning(UserWarning):
     """Something that the reader of a result must know. Commands print it and go on."""
 

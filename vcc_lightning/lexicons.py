@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vcc_lightning.seeding import seeded_generator
+from vcc_lightning.seeding import derived_seed, seeded_generator
 
 
 class Member(NamedTuple):
@@ -18,7 +18,7 @@ class Member(NamedTuple):
 
     def weight_seed(self, seed: int) -> int:
         scale = repr(self.noise_scale) if self.fresh_weights else ""
-        return seeded_generator(seed, "weights", self.repeat, scale).initial_seed()
+        return derived_seed(seed, "weights", self.repeat, scale)
 
     def lexicon(self, seed: int, given: Tensor | int) -> Tensor:
         """M + s M_ε, where M is the `given` lexicon or a random one of that size. M and M_ε each sum to 1."""

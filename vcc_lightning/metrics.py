@@ -5,6 +5,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from vcc_lightning.agents.pair import Tables
+from vcc_lightning.devices import in_float64
 from vcc_lightning.objective import Expectations, combine, expectations
 
 
@@ -22,8 +23,8 @@ class ObjectiveMetric(Metric):
     density_count: Tensor
     log_density: Tensor
 
-    def __init__(self, vocabulary_size: int, *, epsilon: float, delta: float) -> None:
-        super().__init__()
+    def __init__(self, vocabulary_size: int, *, epsilon: float, delta: float, over_ranks: bool = False) -> None:
+        super().__init__(sync_on_compute=over_ranks)
         self.epsilon, self.delta = epsilon, delta
         for name in ("count", "distortion", "rate", "density_count", "log_density"):
             self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
@@ -31,7 +32,7 @@ class ObjectiveMetric(Metric):
 
     def update(self, tables: Tables, log_density: Tensor | None = None) -> None:
         """Add a batch. `log_density` is log ν(h) on the same hypotheses, where it is known."""
-        log_teacher, log_learner, log_prior = (table.to(self.count) for table in tables)
+        log_teacher, log_learner, log_prior = map(in_float64, tables)
         # Rows normalised in float32 miss 1 by enough to show in a KL near 0.
         self.log_data_prior = log_prior.log_softmax(0)
         parts = expectations(log_teacher.log_softmax(0), log_learner, self.log_data_prior)

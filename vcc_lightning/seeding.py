@@ -5,7 +5,18 @@ import hashlib
 import torch
 
 
-def seeded_generator(seed: int, *purpose: str | int) -> torch.Generator:
-    """A CPU generator that depends on its arguments alone, whatever was drawn before."""
+def derived_seed(seed: int, *purpose: str | int) -> int:
     digest = hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=8).digest()
-    return torch.Generator().manual_seed(int.from_bytes(digest, "little"))
+    return int.from_bytes(digest, "little")
+
+
+def seeded_generator(seed: int, *purpose: str | int) -> torch.Generator:
+    """A generator that depends on its arguments alone. It is the CPU's, so all devices get the same draws."""
+    return torch.Generator().manual_seed(derived_seed(seed, *purpose))
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seed what agents on `device` draw from. `torch.manual_seed` visits every backend, too slowly for each step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

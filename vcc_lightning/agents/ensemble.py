@@ -10,6 +10,7 @@ from torch.distributions import Categorical
 
 from vcc_lightning.agents.base import Agent
 from vcc_lightning.agents.stack import Stack, every_context, is_perceptron
+from vcc_lightning.devices import in_float64
 from vcc_lightning.errors import InputError
 from vcc_lightning.objective import Terms, entropy, objective, plan_gap, success
 
@@ -59,7 +60,7 @@ class Ensemble(nn.Module):
 
     def table(self, role: Role, logits: Tensor | None = None) -> Tensor:
         """log q(d|h) or log p(h|d), from the networks' forward pass unless its `logits` are at hand."""
-        logits = (self.stack(role)() if logits is None else logits).double()
+        logits = in_float64(self.stack(role)() if logits is None else logits)
         logits, choices = (logits, 1) if role == "teacher" else (logits.mT, 2)
         if not self._has_zeros:
             return logits.log_softmax(choices)
@@ -70,8 +71,20 @@ class Ensemble(nn.Module):
     @torch.no_grad()
     def tables(self) -> tuple[Tensor, Tensor]:
         """The teacher's and the learner's, to be reported, and so never in mixed precision."""
-        with torch.autocast(self.support.device.type, enabled=False):
+        with self.full_precision():
             return self.table("teacher"), self.table("learner")
+
+    def first_tables(self) -> tuple[Tensor, Tensor]:
+        """The first member's, [K, N], as copies on the CPU."""
+        log_teacher, log_learner = (table[0].to("cpu", copy=True) for table in self.tables())
+        return log_teacher, log_learner
+
+    @property
+    def network_device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def full_precision(self) -> torch.autocast:
+        return torch.autocast(self.network_device.type, enabled=False)
 
     def plans(self, log_teacher: Tensor, log_learner: Tensor) -> tuple[Tensor, Tensor]:
         return (log_teacher + self.log_hypothesis_prior).exp(), (log_learner + self.log_data_prior[:, None]).exp()
@@ -87,7 +100,7 @@ class Ensemble(nn.Module):
         )
 
     def metrics(self, log_teacher: Tensor, log_learner: Tensor) -> dict[str, Tensor]:
-        """Every metric of every member, [B]."""
+        """Every metric of every member, [B]. The tables may be those of more members than these."""
         terms = self.terms(log_teacher, log_learner)
         teacher_plan, learner_plan = self.plans(log_teacher, log_learner)
         return {

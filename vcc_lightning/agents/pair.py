@@ -45,7 +45,7 @@ class Pair(nn.Module):
 
     @property
     def data(self) -> Tensor:
-        return torch.arange(len(self.data_logits), device=self.data_logits.device)
+        return torch.arange(len(self.data_logits), device=self._weight.device)
 
     @torch.no_grad()
     def require_agents_fit(self) -> None:
@@ -69,7 +69,8 @@ class Pair(nn.Module):
             )
 
     def forward(self, hypotheses: Tensor) -> Tables:
-        return Tables(self.teach(hypotheses).logits.T, self.log_learner(hypotheses), self.log_data_prior)
+        log_teacher = self.teach(hypotheses).logits.T
+        return Tables(log_teacher, self.log_learner(hypotheses), self.log_data_prior.to(log_teacher.device))
 
     def teach(self, hypotheses: Tensor) -> Categorical:
         return self.teacher(self._standard(hypotheses))
@@ -82,7 +83,7 @@ class Pair(nn.Module):
         standard = self._standard(hypotheses)
         # Half precision is too coarse for densities, and K rows gain no speed from it.
         with torch.autocast(standard.device.type, enabled=False):
-            return self.learner(self.data).log_prob(standard.unsqueeze(-2)).T - self.units.log_volume
+            return self.learner(self.data).log_prob(standard.unsqueeze(-2)).T - self.units.log_volume.to(standard)
 
     @torch.no_grad()
     def learner_moments(self) -> Gaussians:
@@ -97,5 +98,10 @@ class Pair(nn.Module):
         centred = samples - samples.mean(-1, keepdim=True)
         return Gaussians(samples.mean(-1), centred @ centred.mT / _MOMENT_SAMPLES)
 
+    @property
+    def _weight(self) -> Tensor:
+        """It shows the networks' device and precision."""
+        return next(self.teacher.parameters())
+
     def _standard(self, hypotheses: Tensor) -> Tensor:
-        return self.units(hypotheses).to(self.data_logits)
+        return self.units(hypotheses).to(self._weight)

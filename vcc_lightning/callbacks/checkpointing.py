@@ -13,12 +13,11 @@ from torch import Tensor
 from vcc_lightning.errors import RunError
 from vcc_lightning.files import replacing
 
-_CHECK_EVERY = 50
-_SAVE_EVERY = 500
+CHECKPOINT_EVERY = 500
 
 
 class FiniteLoss(Callback):
-    """Notes every step's loss on its device, and reads the answer only now and then, to spare a GPU the wait."""
+    """Notes every step's loss on its device, and reads the answer only on logged steps, to spare a GPU the wait."""
 
     def __init__(self) -> None:
         self.last_good: str | None = None
@@ -26,8 +25,8 @@ class FiniteLoss(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Tensor, index: int) -> None:
         self._finite = self._finite & outputs["loss"].isfinite()
-        if trainer.global_step % _CHECK_EVERY == 0:
-            self._require(bool(self._finite), trainer)
+        if module.is_logged(trainer.global_step):
+            self._require(bool(self._finite), trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self.check_weights(trainer, module)
@@ -35,10 +34,10 @@ class FiniteLoss(Callback):
     @torch.no_grad()
     def check_weights(self, trainer: Trainer, module: Any) -> None:
         """The last step may have ruined the weights after its own loss was taken, so try them."""
-        self._require(bool(self._finite & module.trial_loss().isfinite()), trainer)
+        self._require(bool(self._finite) and bool(module.trial_loss().isfinite()), trainer, module)
 
-    def _require(self, finite: bool, trainer: Trainer) -> None:
-        if not finite:
+    def _require(self, finite: bool, trainer: Trainer, module: Any) -> None:
+        if module.ranks.any(not finite):
             kept = f"The last good checkpoint is {self.last_good}." if self.last_good else "No checkpoint was written."
             raise RunError(
                 f"the loss turned NaN or infinite by step {trainer.global_step}. {kept} Try a smaller "
@@ -49,23 +48,31 @@ class FiniteLoss(Callback):
 class LastCheckpoint(Checkpoint):
     """Writes `path` at the start, at intervals and at the end, whenever the weights give a finite loss."""
 
-    def __init__(self, path: Path, guard: FiniteLoss) -> None:
-        self._path, self._guard = path, guard
+    def __init__(self, path: Path, guard: FiniteLoss, every: int) -> None:
+        self.path, self._guard, self._every = path, guard, every
+        self._saved_step: int | None = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._save(trainer, module)
+        self.save(trainer, module)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Tensor, index: int) -> None:
-        if trainer.global_step % _SAVE_EVERY == 0:
-            self._save(trainer, module)
+        if trainer.global_step % self._every == 0:
+            self.save(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        self._save(trainer, module)
+        self.save(trainer, module)
 
-    def _save(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        # Lightning skips the training hooks if a resumed run has no step left.
+        self.save(trainer, module)
+
+    def save(self, trainer: Trainer, module: Any) -> None:
+        if self._saved_step == trainer.global_step:
+            return
         self._guard.check_weights(trainer, module)
-        trainer.save_checkpoint(self._path, weights_only=False)
-        self._guard.last_good = f"{self._path}, from step {trainer.global_step}"
+        trainer.save_checkpoint(self.path, weights_only=False)
+        self._saved_step = trainer.global_step
+        self._guard.last_good = f"{self.path}, from step {trainer.global_step}"
 
 
 class CheckpointLabel(Callback):

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 
+from vcc_lightning.agents.ensemble import Ensemble
 from vcc_lightning.comparison import Comparison, means
+from vcc_lightning.modules.members import Standing
 from vcc_lightning.perturbation import trends
 
 # Least squares can finish before Lightning's first interval is over.
@@ -22,18 +25,25 @@ class Curves(Callback):
         is_last = trainer.should_stop or step == trainer.max_steps
         if not (is_last or step % interval == 0 or (step < interval and step % _EARLY_INTERVAL == 0)):
             return
-        members = self._comparison.members_of(module.ensemble)
+        standing = module.standing()
+        values = module.ranks.by_first(lambda: self._values(module.ensemble, standing))
+        # As tensors, or Lightning would move them to the GPU and read them back at every step.
+        shown = {name: torch.tensor(values[name]) for name in ("train/loss", "train/cc")}
+        module.log_dict(shown, prog_bar=True, logger=False)
+        for logger in trainer.loggers:
+            logger.log_metrics(values, step)
+
+    def _values(self, ensemble: Ensemble, standing: Standing) -> dict[str, float]:
+        members = self._comparison.members_of(ensemble, standing.tables)
         values = {
             f"train/{name.removeprefix('exact_')}/exact" if name.startswith("exact_") else f"train/{name}": value
             for name, value in means(members).items()
         }
-        values["train/unfinished_members"] = int(module.recipe.active.sum())
-        module.log_dict({name: values[name] for name in ("train/loss", "train/cc")}, prog_bar=True, logger=False)
+        values["train/unfinished_members"] = standing.unfinished
         if members.notna().all(axis=None):
             for series, trend in (trends(members) or {}).items():
                 values |= {f"perturbation/{name}/{series}": value for name, value in _scalars(trend).items()}
-        for logger in trainer.loggers:
-            logger.log_metrics(values, step)
+        return values
 
 
 def _scalars(trend: dict[str, Any]) -> dict[str, float]:

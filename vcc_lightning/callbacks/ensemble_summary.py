@@ -29,14 +29,19 @@ class EnsembleSummary(Summary):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         # The run is then a hundred times longer, which should not come as a surprise.
         if unsolved := [role for role in module.may_solve if role not in module.schedule.solved]:
-            print(f"Least squares does not apply to the {' or the '.join(unsolved)}: gradient steps take over.")
+            agents = " or the ".join(unsolved)
+            module.ranks.say(f"Least squares does not apply to the {agents}: gradient steps take over.")
+
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        self._standing = module.standing()
+        super().on_fit_end(trainer, module)
 
     def measure(self, trainer: Trainer, module: Any) -> dict[str, Any]:
         comparison, schedule = self._comparison, module.schedule
-        members = comparison.members_of(module.ensemble)
+        members = comparison.members_of(module.ensemble, self._standing.tables)
         if members.isna().any(axis=None):
             raise RunError("the networks' final plans hold NaN, so no summary was written")
-        stopped_at = module.recipe.stopped_at.cpu().numpy()
+        stopped_at = self._standing.stopped_at.numpy()
         can_stop = module.has_stopping_rule
         values = {
             "l1_to_exact": None,
@@ -63,14 +68,14 @@ class EnsembleSummary(Summary):
             values,
             comparison.findings,
             pretrained=module.pretrain,
-            unfinished=int(module.recipe.active.sum()),
+            unfinished=self._standing.unfinished,
             distance_after=comparison.distance_after,
         )
         return ensemble_table(values), notes
 
     def _write_files(self, trainer: Trainer, module: Any, members: pd.DataFrame, values: dict[str, Any]) -> None:
         ensemble, labelled = module.ensemble, trainer.datamodule.labelled  # type: ignore[attr-defined]
-        trained = [labelled(plan[0]) for plan in ensemble.plans(*ensemble.tables())]
+        trained = [labelled(plan[0]) for plan in ensemble.plans(*self._standing.tables)]
         exact = [labelled(plan[0]) for plan in self._comparison.exact_plans]
         for role, own, wanted in zip(ROLES, trained, exact, strict=True):
             write_labelled(own, self.folder / f"{role}_plan.csv")

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import matplotlib.image
 from lightning.pytorch import Callback, Trainer
 from matplotlib.figure import Figure
 
@@ -23,6 +22,9 @@ class CodeFigure(Callback):
         self._path, self._summary = folder / FIGURE_FILE, summary
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        module.ranks.by_first(lambda: self._draw(trainer, module))
+
+    def _draw(self, trainer: Trainer, module: Any) -> None:
         data = module.datamodule
         figure = code_figure(module.pair, data.sample(_DRAWN_POINTS, "figure"), data.coordinates, self._summary.values)
         record_figure(figure, self._path, trainer)
@@ -31,5 +33,4 @@ class CodeFigure(Callback):
 def record_figure(figure: Figure, path: Path, trainer: Trainer) -> None:
     save_png(figure, path)
     if isinstance(trainer.logger, RunLogger):
-        pixels = matplotlib.image.imread(path)
-        trainer.logger.experiment.add_image(path.stem, pixels, trainer.global_step, dataformats="HWC")
+        trainer.logger.log_picture(path, trainer.global_step)

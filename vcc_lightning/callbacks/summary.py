@@ -27,7 +27,7 @@ SUMMARY_FILE = "summary.json"
 
 
 class Summary(Callback, ABC):
-    """Scores the run when it ends, prints the result and writes it."""
+    """Scores the run when it ends, prints the result and writes it, all on the first rank."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -42,6 +42,9 @@ class Summary(Callback, ABC):
         """A table to print, and the notes."""
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        self.values = module.ranks.by_first(lambda: self._write(trainer, module))
+
+    def _write(self, trainer: Trainer, module: Any) -> dict[str, Any]:
         seed = trainer.datamodule.seed  # type: ignore[attr-defined]
         values = {"format_version": FORMAT_VERSION, "steps": trainer.global_step, "seed": seed}
         values |= self.measure(trainer, module)
@@ -50,9 +53,10 @@ class Summary(Callback, ABC):
                 where = f" on the {values['scored_on']}" if "scored_on" in values else ""
                 raise RunError(f"the final {name} is {value}{where}, so no summary was written")
         table, remarks = self.verdict(values, module)
-        self.values = values | {"notes": remarks, "versions": _versions()}
-        write_json(self.values, self.folder / SUMMARY_FILE)
+        values |= {"notes": remarks, "versions": _versions()}
+        write_json(values, self.folder / SUMMARY_FILE)
         print("", table, "", *map(_wrapped, remarks), sep="\n")
+        return values
 
 
 class PairSummary(Summary):

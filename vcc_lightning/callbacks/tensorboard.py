@@ -2,14 +2,17 @@
 
 import html
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import matplotlib.image
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from vcc_lightning.callbacks.summary import Summary
+from vcc_lightning.errors import RunError
 
 
 class RunLogger(TensorBoardLogger):
@@ -18,12 +21,43 @@ class RunLogger(TensorBoardLogger):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder.parent.parent, folder.parent.name, folder.name, default_hp_metric=False, flush_secs=5)
 
+    @property
+    def experiment(self) -> Any:
+        with self._writing():
+            return super().experiment
+
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        # A run is one endless epoch.
-        super().log_metrics({name: value for name, value in metrics.items() if name != "epoch"}, step)
+        with self._writing():
+            # A run is one endless epoch.
+            super().log_metrics({name: value for name, value in metrics.items() if name != "epoch"}, step)
+
+    def log_picture(self, path: Path, step: int) -> None:
+        with self._writing():
+            self.experiment.add_image(path.stem, matplotlib.image.imread(path), step, dataformats="HWC")
+
+    def log_verdict(self, settings: dict[str, Any], metrics: dict[str, float], notes: list[str], step: int) -> None:
+        with self._writing():
+            self.log_hyperparams(settings, metrics, step=step)
+            self.experiment.add_text("verdict/notes", _as_markdown(notes), step)
 
     def save(self) -> None:
         """Leaves out hparams.yaml, since config.yaml is the record."""
+
+    def finalize(self, status: str) -> None:
+        # A run that has failed keeps its own error.
+        with suppress(OSError) if status == "failed" else self._writing():
+            super().finalize(status)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            # Lightning takes any error in writing a number for a value of the wrong type.
+            cause = error if isinstance(error, OSError) else error.__cause__
+            if not isinstance(cause, OSError):
+                raise
+            raise RunError(f"cannot write the TensorBoard log in {self.log_dir}: {cause.strerror or cause}") from error
 
 
 class Hyperparameters(Callback):
@@ -42,8 +76,7 @@ class Hyperparameters(Callback):
         metrics = {f"verdict/{name}": value for name, value in summary.items() if isinstance(value, float)}
         for logger in trainer.loggers:
             if isinstance(logger, RunLogger):
-                logger.log_hyperparams(shown, metrics, step=trainer.global_step)
-                logger.experiment.add_text("verdict/notes", _as_markdown(summary["notes"]), trainer.global_step)
+                logger.log_verdict(shown, metrics, summary["notes"], trainer.global_step)
             else:
                 logger.log_hyperparams(shown)
                 logger.log_metrics(metrics, trainer.global_step)

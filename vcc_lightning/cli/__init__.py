@@ -46,8 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, RunError) as error:
         print(f"vcc: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("vcc: error: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interruption:
+        print(f"vcc: error: {str(interruption) or 'interrupted'}", file=sys.stderr)
         return 1
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would fail again when it flushes at exit.

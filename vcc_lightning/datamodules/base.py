@@ -4,19 +4,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import count
 
+import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from vcc_lightning.devices import exact_device
 from vcc_lightning.errors import require_positive
 from vcc_lightning.marginals import Marginal
+from vcc_lightning.ranks import Ranks
 from vcc_lightning.scoring import SCORING_BATCH
 from vcc_lightning.seeding import seeded_generator
 
 
 class HypothesisDataModule(LightningDataModule, ABC):
-    """Batches are float64 hypotheses [N, D] in the data's own units."""
+    """Batches are float64 hypotheses [N, D] in the data's own units. Every rank draws all, and keeps its share."""
 
+    ranks = Ranks()
     seed: int
     marginal: Marginal  # ν, as training sees it
     coordinates: list[str]
@@ -41,17 +45,21 @@ class HypothesisDataModule(LightningDataModule, ABC):
         return self.marginal.sample(size, seeded_generator(self.seed, purpose))
 
     def batch(self, step: int) -> Tensor:
-        return self.marginal.sample(self.batch_size, seeded_generator(self.seed, "step", step))
+        whole = self.marginal.sample(self.batch_size, seeded_generator(self.seed, "step", step))
+        return whole[self.ranks.share(len(whole))]
+
+    def transfer_batch_to_device(self, batch: Tensor, device: torch.device, dataloader_idx: int) -> Tensor:
+        return super().transfer_batch_to_device(batch, exact_device(device), dataloader_idx)
 
     def train_dataloader(self) -> "_Stream":
         return _Stream(self)
 
     def val_dataloader(self) -> DataLoader:
-        return in_batches(self.scoring_points)
+        return self.in_batches(self.scoring_points)
 
-
-def in_batches(points: Tensor) -> DataLoader:
-    return DataLoader(points.split(SCORING_BATCH), batch_size=None)
+    def in_batches(self, points: Tensor) -> DataLoader:
+        """Lightning's own sampler would repeat rows to make the ranks' shares equal."""
+        return DataLoader(points[self.ranks.share(len(points))].split(SCORING_BATCH), batch_size=None)
 
 
 class _Stream:

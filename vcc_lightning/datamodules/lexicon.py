@@ -34,6 +34,8 @@ class LexiconDataModule(LightningDataModule):
         transpose: Whether the table has hypotheses in rows.
     """
 
+    fingerprint: str | None = None  # of the user's own lexicon, once it is read
+
     def __init__(
         self,
         path: str | None = None,
@@ -67,7 +69,7 @@ class LexiconDataModule(LightningDataModule):
         if self.table is None and self.path is None:
             if self.long or self.labels or self.transpose:
                 raise InputError("data.long, data.labels and data.transpose describe a file: add --data.path FILE")
-            self._given, self.fingerprint = self.size or _DEFAULT_SIZE, None
+            self._given = self.size or _DEFAULT_SIZE
             self.data_labels = self.hypothesis_labels = [str(position) for position in range(self._given)]
             return
         if self.size is not None:

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vcc_lightning.datamodules.base import HypothesisDataModule, in_batches
+from vcc_lightning.datamodules.base import HypothesisDataModule
 from vcc_lightning.errors import InputError
 from vcc_lightning.marginals import Marginal
 
@@ -37,7 +37,7 @@ class MixtureDataModule(HypothesisDataModule):
         return super().sample(size, purpose).double()
 
     def test_dataloader(self) -> DataLoader:
-        return in_batches(self.sample(_SCORING_POINTS, "test"))
+        return self.in_batches(self.sample(_SCORING_POINTS, "test"))
 
     def predict_dataloader(self) -> DataLoader:
         return self.test_dataloader()

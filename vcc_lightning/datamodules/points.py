@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vcc_lightning.datamodules.base import HypothesisDataModule, in_batches
+from vcc_lightning.datamodules.base import HypothesisDataModule
 from vcc_lightning.errors import InputError
 from vcc_lightning.files import fingerprint
 from vcc_lightning.marginals import PointCloud
@@ -85,7 +85,7 @@ class PointsDataModule(HypothesisDataModule):
         return self.val_dataloader()
 
     def predict_dataloader(self) -> DataLoader:
-        return in_batches(torch.from_numpy(self.points.values))
+        return self.in_batches(torch.from_numpy(self.points.values))
 
     def state_dict(self) -> dict[str, Any]:
         """Lets a later command tell whether it was given the rows that the run was."""

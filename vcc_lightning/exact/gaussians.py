@@ -51,7 +51,8 @@ class Gaussians:
         if not self.correlated:
             offset = (mean.square() / self.spread + self.spread.log()).sum(-1, keepdim=True) + constant
             return torch.cat([offset, -2 * mean / self.spread, 1 / self.spread], -1) / 2 @ _powers(points).T
-        factor = torch.linalg.cholesky(self.spread)
+        # On a GPU the check would wait for the result. There a failure shows as a loss that is not finite.
+        factor = torch.linalg.cholesky_ex(self.spread, check_errors=self.spread.is_cpu).L
         offset = 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True) + constant
         # One matrix takes (1, h) to the whitened distance from each mean.
         shift = torch.cat([-mean.unsqueeze(-1), torch.diag_embed(torch.ones_like(mean))], -1)

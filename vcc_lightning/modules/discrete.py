@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from vcc_lightning.agents import CategoricalLearner, Learner, MLPTeacher, Teacher
 from vcc_lightning.agents.base import Agent
@@ -16,6 +15,8 @@ from vcc_lightning.agents.stack import is_perceptron
 from vcc_lightning.datamodules.lexicon import LexiconDataModule
 from vcc_lightning.errors import InputError, require_positive
 from vcc_lightning.lexicons import Roster
+from vcc_lightning.modules.base import AgentsModule
+from vcc_lightning.modules.members import Standing, map_members
 from vcc_lightning.modules.settings import require_trainable
 from vcc_lightning.recipes import RecipeName
 from vcc_lightning.recipes.base import PeakRates
@@ -26,7 +27,7 @@ from vcc_lightning.solver.api import game_of
 from vcc_lightning.solver.problem import Problem
 
 
-class DiscreteModule(LightningModule):
+class DiscreteModule(AgentsModule):
     """A teacher and a learner that minimise distortion + ε · rate + δ · marginal_kl on a lexicon.
 
     Args:
@@ -47,6 +48,8 @@ class DiscreteModule(LightningModule):
         learner_learning_rate: Replaces the recipe's peak rate for the learner.
         member: Train only this member of the ensemble, by its number in members.csv.
     """
+
+    shares_weights = False
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class DiscreteModule(LightningModule):
         self.automatic_optimization = False
 
     def build(self, data: LexiconDataModule, dtype: torch.dtype) -> None:
-        """Make the ensemble, once the data have said what the lexicons are."""
+        """Make this rank's share of the ensemble, once the data have said what the lexicons are."""
         roster = Roster(data.repeats, data.scales, both_pairings=self.minimisation == "joint")
         if self._member is not None and not 0 <= self._member < len(roster):
             raise InputError(f"model.member must be from 0 to {len(roster) - 1}; got {self._member}")
@@ -95,11 +98,12 @@ class DiscreteModule(LightningModule):
         single = Problem.of("lexicon", data.labelled(self.lexicons[0]), self.priors, self.settings)
         game_of(single)
         self.priors_in_order = {name: prior[0] for name, prior in single.vectors.items()}
-        game, _ = game_of(Problem.of("lexicon", self.lexicons, self.priors_in_order, self.settings))
+        self._share = self.ranks.share(len(numbers))
+        game, _ = game_of(Problem.of("lexicon", self.lexicons[self._share], self.priors_in_order, self.settings))
         teaching = game.teaching
         self.ensemble = Ensemble(
             make,
-            [member.weight_seed(data.seed) for member in self.members.values()],
+            [roster[number].weight_seed(data.seed) for number in numbers[self._share]],
             teaching.layout.unpack(game.log_lexicon[:1], -torch.inf)[0].isfinite(),
             teaching.log_data_prior[0].clone(),
             teaching.log_hypothesis_prior[0].clone(),
@@ -108,7 +112,7 @@ class DiscreteModule(LightningModule):
         self.recipe = DiscreteRecipe(self.ensemble, game, may_solve=self.may_solve)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        """Make a checkpoint's ensemble, to be scored and not trained. The lexicon is not needed."""
+        """Make a checkpoint's whole ensemble, to be scored and not trained. The lexicon is not needed."""
         saved = checkpoint["state_dict"].items()
         state = {name.removeprefix("ensemble."): value for name, value in saved if name.startswith("ensemble.")}
         weight = next(value for name, value in state.items() if name.startswith("teacher."))
@@ -116,18 +120,31 @@ class DiscreteModule(LightningModule):
         self.ensemble = Ensemble(partial(self._agent, dtype=weight.dtype), range(len(weight)), *shared, **self.settings)
         self.ensemble.load_state_dict(state)
 
+    @property
+    def networks(self) -> tuple[nn.Module, nn.Module]:
+        return self.ensemble.teacher, self.ensemble.learner
+
+    @property
+    def has_stopping_rule(self) -> bool:
+        return self.ensemble.epsilon >= 1 if self.minimisation == "joint" else len(self.schedule.solved) == len(ROLES)
+
+    def standing(self) -> Standing:
+        """All ranks must ask, and the first gets every member's."""
+        log_teacher, log_learner = (self._joined(table).to(self.device) for table in self.ensemble.tables())
+        return Standing((log_teacher, log_learner), self._joined(self.recipe.stopped_at))
+
     def on_fit_start(self) -> None:
-        solved = self.recipe.prepare()
+        solved = self.recipe.prepare(self.ranks)
         rounds = self._rounds or (None if len(solved) == len(ROLES) else usual_rounds(self.ensemble.support.shape))
         self.schedule = Schedule(self.minimisation, self.pretrain, solved, rounds, self.trainer.max_steps)
         self._stop_if_finished(self._resumed_from)
 
-    @property
-    def has_stopping_rule(self) -> bool:
-        """Whether a member can be found to have converged, and so finish before the last step."""
-        return self.ensemble.epsilon >= 1 if self.minimisation == "joint" else len(self.schedule.solved) == len(ROLES)
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        map_members(checkpoint, self._joined)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.ranks.size > 1:
+            map_members(checkpoint, lambda whole: whole[self._share].clone())
         # The Trainer learns its step only after on_fit_start.
         self._resumed_from = checkpoint["global_step"]
 
@@ -161,7 +178,7 @@ class DiscreteModule(LightningModule):
 
     def predict_step(self, batch: int, batch_idx: int) -> Tensor:
         """The first member's q(d|h), [N, K]."""
-        return self.ensemble.tables()[0][0].exp().T
+        return self.ensemble.first_tables()[0].exp().T
 
     def trial_loss(self) -> Tensor:
         return self.ensemble.terms(*self.ensemble.tables()).loss.mean()
@@ -173,8 +190,14 @@ class DiscreteModule(LightningModule):
         return agent
 
     def _stop_if_finished(self, steps_taken: int) -> None:
-        if self.schedule.is_over(steps_taken) or not self.recipe.active.any():
+        # Asking a GPU would hold up a gradient step. Finished members stay still, so a late answer changes no plan.
+        is_cheap = self.device.type == "cpu" or self.minimisation != "joint" or self.is_logged(steps_taken)
+        all_stopped = self.has_stopping_rule and is_cheap and not self.ranks.any(bool(self.recipe.active.any()))
+        if all_stopped or self.schedule.is_over(steps_taken):
             self.trainer.should_stop = True
+
+    def _joined(self, part: Tensor) -> Tensor:
+        return self.ranks.joined(part, len(self.members))
 
     def _ready(self, optimizer: torch.optim.Optimizer, phase: Phase, step: int) -> None:
         """Set the step's rates, and take the momentum from members that have just finished."""
@@ -182,13 +205,16 @@ class DiscreteModule(LightningModule):
         for group, role, peak in zip(optimizer.param_groups, ROLES, self._peaks, strict=True):
             group["lr"] = learning_rate(self.ensemble.stack(role), progress, peak=peak, tuned=self._is_tuned)
         if phase.aim == "joint":
-            finished = (self.recipe.stopped_at == step).nonzero()[:, 0]
-            for state in optimizer.state.values():
-                state["exp_avg"].index_fill_(0, finished, 0)
+            finished = (self.recipe.stopped_at == step).to(self.ensemble.network_device)
+            # Only the CPU can be asked for free whether there are any.
+            if not finished.is_cpu or finished.any():
+                for state in optimizer.state.values():
+                    state["exp_avg"].movedim(0, -1).masked_fill_(finished, 0)
 
     def _log_metrics(self, stage: str) -> None:
         metrics = self.ensemble.metrics(*self.ensemble.tables())
-        self.log_dict({f"{stage}/{name}": values.mean() for name, values in metrics.items()}, batch_size=1)
+        means = self.ranks.pooled(len(metrics["loss"]), *(values.mean() for values in metrics.values()))
+        self.log_dict({f"{stage}/{name}": mean for name, mean in zip(metrics, means, strict=True)}, batch_size=1)
 
 
 def _sparse_identity(size: int, dtype: torch.dtype) -> Tensor:

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
 from vcc_lightning.agents.pair import Pair
@@ -16,14 +15,15 @@ from vcc_lightning.exact.em import GaussianProblem
 from vcc_lightning.exact.gaussians import Covariance
 from vcc_lightning.exact.search import SEARCH_POINTS
 from vcc_lightning.metrics import ObjectiveMetric
+from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.settings import require_trainable
 from vcc_lightning.objective import objective
 from vcc_lightning.recipes import RECIPES, RecipeName
 from vcc_lightning.recipes.base import PeakRates
-from vcc_lightning.seeding import seeded_generator
+from vcc_lightning.seeding import derived_seed, seed_torch, seeded_generator
 
 
-class SemiContinuousModule(LightningModule):
+class SemiContinuousModule(AgentsModule):
     """A teacher and a learner that minimise distortion + ε · rate + δ · marginal_kl.
 
     Args:
@@ -42,6 +42,7 @@ class SemiContinuousModule(LightningModule):
         learner_learning_rate: Replaces the recipe's peak rate for the learner.
     """
 
+    shares_weights = True
     has_stopping_rule = False
 
     def __init__(
@@ -73,8 +74,6 @@ class SemiContinuousModule(LightningModule):
         self._log_prior = torch.tensor(prior, dtype=torch.float64).log()
         self._make_teacher, self._make_learner = teacher, learner
         self._recipe_class = RECIPES[recipe]
-        self._started = False
-        self.metric = ObjectiveMetric(vocabulary_size, epsilon=epsilon, delta=delta)
 
     def build(self, coordinates: list[str], dtype: torch.dtype) -> None:
         """Make the agents, once the data have said what a hypothesis is."""
@@ -93,6 +92,9 @@ class SemiContinuousModule(LightningModule):
             learner.variance_floor,
         )
         self.recipe = self._recipe_class(self.problem, dimension, self._peaks)
+        self.metric = ObjectiveMetric(
+            self.vocabulary_size, epsilon=self.epsilon, delta=self.delta, over_ranks=self.ranks.size > 1
+        )
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         """Make a checkpoint's agents, in its own precision. The data are not needed."""
@@ -103,15 +105,21 @@ class SemiContinuousModule(LightningModule):
     def datamodule(self) -> HypothesisDataModule:
         return cast(Any, self.trainer).datamodule
 
-    def on_fit_start(self) -> None:
-        if self._started:
-            return
-        sample = partial(self.datamodule.sample, purpose="start")
-        if self.standardise:
-            self.pair.units.standardise(sample(SEARCH_POINTS), isotropic=self.covariance == "spherical")
-        generator = seeded_generator(self.datamodule.seed, "starts")
-        self.recipe.start(self.pair, sample, generator, steps=self.trainer.max_steps)
-        self._started = True
+    @property
+    def networks(self) -> tuple[nn.Module, nn.Module]:
+        return self.pair.teacher, self.pair.learner
+
+    def warm_start(self, data: HypothesisDataModule, steps: int) -> None:
+        """On the first rank's CPU, so that the start is the same whatever the devices are."""
+
+        def started() -> dict[str, Any]:
+            sample = partial(data.sample, purpose="start")
+            if self.standardise:
+                self.pair.units.standardise(sample(SEARCH_POINTS), isotropic=self.covariance == "spherical")
+            self.recipe.start(self.pair, sample, seeded_generator(data.seed, "starts"), steps=steps)
+            return self.state_dict()
+
+        self.load_state_dict(self.ranks.by_first(started))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups = (self.pair.teacher.parameters(), self.pair.learner.parameters(), [self.pair.data_logits])
@@ -124,12 +132,27 @@ class SemiContinuousModule(LightningModule):
         rates = self.recipe.rates(step, self.trainer.max_steps)
         for group, rate in zip(self.trainer.optimizers[0].param_groups, rates, strict=True):
             group["lr"] = rate
+        # An agent with dropout then draws in a resumed run what it would in an unbroken one.
+        seed_torch(
+            derived_seed(self.datamodule.seed, "agents", step, self.ranks.rank), self.trainer.strategy.root_device
+        )
         # self.log is dear, so it is called only on the steps that are written.
-        if (step + 1) % cast(Any, self.trainer).log_every_n_steps == 0:
+        if self.is_logged(step + 1):
             self._update_metric(batch)
             self._log_metric("train", prog_bar=True)
             self.log_dict({"train/teacher_learning_rate": rates.teacher, "train/learner_learning_rate": rates.learner})
-        return self.recipe.loss(self.pair, batch, step)
+        loss = self.recipe.loss(self.pair, batch, step, self.ranks)
+        if self.ranks.size == 1:
+            return loss
+        # DDP wants a gradient for every weight. Its search for unused ones would wait for the GPU.
+        return loss + 0 * sum(weight.sum() for weight in self.parameters())
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        # Adam would count a resting agent's zero gradients as steps.
+        for group in optimizer.param_groups:
+            if not group["lr"]:
+                for weight in group["params"]:
+                    weight.grad = None
 
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
         self._update_metric(batch)
@@ -147,18 +170,19 @@ class SemiContinuousModule(LightningModule):
         return batch, self.pair.teach(batch).probs
 
     def trial_loss(self) -> Tensor:
-        """The loss that the weights give now, on the next batch."""
-        with torch.random.fork_rng(devices=[]):
-            tables = self.pair(self.datamodule.batch(self.global_step))
+        """On the next batch. In training mode a user's agent might draw numbers, or update its statistics."""
+        modes = {module: module.training for module in self.pair.modules()}
+        tables = self.pair.eval()(self.datamodule.batch(self.global_step))
+        for module, was_training in modes.items():
+            module.training = was_training
         return objective(*tables, epsilon=self.epsilon, delta=self.delta).loss
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._started = True
 
     @torch.no_grad()
     def _update_metric(self, batch: Tensor) -> None:
         self.metric.update(self.pair(batch), self.datamodule.marginal.log_density(batch.cpu()))
 
     def _log_metric(self, stage: str, *, prog_bar: bool = False) -> None:
-        self.log_dict({f"{stage}/{name}": value for name, value in self.metric.compute().items()}, prog_bar=prog_bar)
+        # Lightning reads the progress bar's values again at every step, so they must not stay on a GPU.
+        values = {f"{stage}/{name}": value.cpu() for name, value in self.metric.compute().items()}
+        self.log_dict(values, prog_bar=prog_bar)
         self.metric.reset()

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vcc_lightning.agents.pair import Pair
+from vcc_lightning.agents.pair import Pair, Tables
 from vcc_lightning.exact.em import GaussianProblem
-from vcc_lightning.objective import objective
+from vcc_lightning.objective import Expectations, combine, expectations
+from vcc_lightning.ranks import Ranks
 
 # Up to that many hypotheses from ν, in random order.
 Sampler = Callable[[int], Tensor]
@@ -42,10 +43,18 @@ class Recipe(nn.Module, ABC):
     def start(self, pair: Pair, sample: Sampler, generator: torch.Generator, *, steps: int) -> None:
         """Prepare `pair` for a run of `steps` steps."""
 
-    def loss(self, pair: Pair, hypotheses: Tensor, step: int) -> Tensor:
-        """What step number `step`, counted from 0, minimises."""
-        return objective(*pair(hypotheses), epsilon=self.problem.epsilon, delta=self.problem.delta).loss
+    def loss(self, pair: Pair, hypotheses: Tensor, step: int, ranks: Ranks) -> Tensor:
+        """What step number `step`, counted from 0, minimises. `hypotheses` are this rank's share of its batch."""
+        tables = pair(hypotheses)
+        return self._objective(self._expectations(tables, ranks), tables)
 
     @abstractmethod
     def rates(self, step: int, steps: int) -> Rates:
         """The rates follow from the step alone, so a resume needs no scheduler's state."""
+
+    def _expectations(self, tables: Tables, ranks: Ranks) -> Expectations:
+        """Those of the whole batch. The KL of each rank's own f_T would be another objective."""
+        return Expectations(*ranks.pooled(tables.log_teacher.shape[1], *expectations(*tables)))
+
+    def _objective(self, parts: Expectations, tables: Tables) -> Tensor:
+        return combine(parts, tables.log_data_prior, epsilon=self.problem.epsilon, delta=self.problem.delta).loss

@@ -12,6 +12,7 @@ from vcc_lightning.agents.ensemble import ROLES, Ensemble, Role
 from vcc_lightning.exact.alternation import Game, largest_rise
 from vcc_lightning.exact.layout import finite_part
 from vcc_lightning.objective import entropy
+from vcc_lightning.ranks import Ranks
 from vcc_lightning.recipes.least_squares import OutputLayer
 from vcc_lightning.recipes.phases import Phase
 
@@ -70,10 +71,14 @@ class DiscreteRecipe(nn.Module):
     def active(self) -> Tensor:
         return self.stopped_at == 0
 
-    def prepare(self) -> tuple[Role, ...]:
+    def prepare(self, ranks: Ranks) -> tuple[Role, ...]:
         """Once the weights are in place: the agents whose phases are solved. A resume keeps the run's own choice."""
-        layers = {role: OutputLayer.of(self.ensemble.stack(role)) for role in self._solvable}
-        self._layers, self._resting = {role: layer for role, layer in layers.items() if layer}, {}
+        self._layers, self._resting = {}, {}
+        for role in self._solvable:
+            layer = OutputLayer.of(self.ensemble.stack(role))
+            # All members follow one schedule, whichever rank has them.
+            if not ranks.any(layer is None) and layer:
+                self._layers[role] = layer
         if not self._is_resumed:
             self._solvable = tuple(self._layers)
         return self._solvable
@@ -87,7 +92,7 @@ class DiscreteRecipe(nn.Module):
     @torch.no_grad()
     def solve(self, phase: Phase, *, faces_lexicon: bool) -> Tensor:
         """Write an agent's best response to the other network's table. Returns each member's loss."""
-        with torch.autocast(self.log_start.device.type, enabled=False):
+        with self.ensemble.full_precision():
             if phase.aim == "pretraining":
                 self._write("teacher", self.log_start)
             elif phase.aim == "learner":
@@ -110,7 +115,7 @@ class DiscreteRecipe(nn.Module):
             terms = ensemble.terms(*map(ensemble.table, ROLES))
             if ensemble.epsilon >= 1:
                 # The rule is about the tables that are reported.
-                is_mixed = torch.is_autocast_enabled(self.log_start.device.type)
+                is_mixed = torch.is_autocast_enabled(ensemble.network_device.type)
                 judged = ensemble.terms(*ensemble.tables()) if is_mixed else terms
                 self._stop(judged.cc(entropy(ensemble.log_hypothesis_prior)) < SOLVED_CC, step)
             return terms.loss
@@ -146,12 +151,15 @@ class DiscreteRecipe(nn.Module):
     @torch.no_grad()
     def _rested(self, role: Role) -> Tensor:
         if role not in self._resting:
-            with torch.autocast(self.log_start.device.type, enabled=False):
+            with self.ensemble.full_precision():
                 self._resting[role] = self.ensemble.table(role)
         return self._resting[role]
 
     def _entries(self, table: Tensor) -> Tensor:
-        """For the exact step, to which an entry on the floor is a zero."""
+        """For the exact step, to which an entry on the floor is a zero.
+
+        That step stays on the CPU: it branches on its own results, and a GPU's sparse sums differ from run to run.
+        """
         return self._teaching.layout.pack(table.masked_fill(table < self._resolution.floor + 1, -torch.inf).cpu())
 
     def _whole(self, entries: Tensor) -> Tensor:

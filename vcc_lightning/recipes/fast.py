@@ -5,6 +5,7 @@
 3. The other steps minimise the objective itself, with both agents free.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from vcc_lightning.agents.pair import Pair, Tables
 from vcc_lightning.exact.em import GaussianProblem
 from vcc_lightning.exact.search import SEARCH_POINTS, search_gaussians
-from vcc_lightning.objective import combine, expectations
+from vcc_lightning.ranks import Ranks
 from vcc_lightning.recipes.base import PeakRates, Rates, Recipe, Sampler
 from vcc_lightning.recipes.guide import Guide
 from vcc_lightning.recipes.schedules import one_cycle
@@ -51,15 +52,18 @@ class FastRecipe(Recipe):
             self.peaks.learner or learner_rate(pair.learner, pair.data, fit.learner, generator),
         )
 
-    def loss(self, pair: Pair, hypotheses: Tensor, step: int) -> Tensor:
+    def loss(self, pair: Pair, hypotheses: Tensor, step: int, ranks: Ranks) -> Tensor:
+        pooled = partial(ranks.pooled, len(hypotheses))
         if step < self.imitation_steps:
             log_teacher = pair.teach(hypotheses).logits.T
-            return -(self.guide(pair.units(hypotheses)).to(log_teacher) * log_teacher).sum(0).mean()
-        tables, epsilon, delta = pair(hypotheses), self.problem.epsilon, self.problem.delta
-        parts = expectations(*tables)
-        if delta:
-            parts = parts._replace(data_marginal=self.guide.steadied(parts.data_marginal, pair.units(hypotheses)))
-        return combine(parts, tables.log_data_prior, epsilon=epsilon, delta=delta).loss + _rescue(tables)
+            return pooled(-(self.guide(pair.units(hypotheses)).to(log_teacher) * log_teacher).sum(0).mean())[0]
+        tables = pair(hypotheses)
+        parts = self._expectations(tables, ranks)
+        if not self.problem.delta:
+            return self._objective(parts, tables) + pooled(_rescue(tables))[0]
+        rescue, guides_marginal = pooled(_rescue(tables), self.guide(pair.units(hypotheses)).mean(1))
+        parts = parts._replace(data_marginal=self.guide.steadied(parts.data_marginal, guides_marginal))
+        return self._objective(parts, tables) + rescue
 
     def rates(self, step: int, steps: int) -> Rates:
         teacher, learner = self.peaks

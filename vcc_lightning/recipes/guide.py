@@ -49,13 +49,13 @@ class Guide(nn.Module):
         """q(d|h), [K, N]."""
         return log_teacher(self._cost(points), self.potentials, self.log_data_prior, self.epsilon).exp()
 
-    def steadied(self, data_marginal: Tensor, points: Tensor) -> Tensor:
-        """The trained teacher's f_T on the batch `points`, less the sampling error that the guide shows on it.
+    def steadied(self, data_marginal: Tensor, guides_marginal: Tensor) -> Tensor:
+        """The trained teacher's f_T on a batch, less the sampling error that the guide's shows on the same batch.
 
         That error adds δ (K - 1) / (2 · batch size) to the loss, which a teacher can shed only by saying
         less. The guide's own f_T is known, so it serves as a control variate.
         """
-        error = (self(points).mean(1) - self.data_marginal).to(data_marginal)
+        error = (guides_marginal - self.data_marginal).to(data_marginal)
         # A rare datum's share must stay positive.
         return torch.maximum(data_marginal - error, data_marginal / 10)
 

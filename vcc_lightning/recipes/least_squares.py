@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.agents.stack import Stack
+from vcc_lightning.devices import in_float64
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class OutputLayer:
             return None
         features = stack.features()
         assert features is not None
-        design = torch.cat([features, torch.ones_like(features[:, :1])], 1).double()
+        design = in_float64(torch.cat([features, torch.ones_like(features[:, :1])], 1))
         left, strengths, right = torch.linalg.svd(design, full_matrices=False)
         # A weaker direction would need weights so large that their rounding took half of the digits.
         if bool((strengths[:, -1] < strengths[:, 0] * torch.finfo(features.dtype).eps ** 0.5).any()):
@@ -39,11 +40,11 @@ class OutputLayer:
     def write(self, wanted: Tensor, where: Tensor) -> Tensor:
         """Move the logits to `wanted` where the mask says, by the smallest change in the weights. Returns them all."""
         weight, bias = self.stack.layers[-1]
-        gap = torch.where(where, wanted - self.stack.output(self.features), 0)
+        gap = torch.where(where, wanted - in_float64(self.stack.output(self.features)), 0)
         if self.inverse is None:
-            weight += gap
+            weight += gap.to(weight)
         else:
-            change = gap @ self.inverse
+            change = (gap @ self.inverse).to(weight)
             weight += change[..., :-1]
             bias += change[..., -1]
         return self.stack.output(self.features)

@@ -18,6 +18,7 @@ from vcc_lightning.runs.discrete import DiscreteEvaluation, DiscreteFit
 from vcc_lightning.runs.evaluating import EvaluateCommand
 from vcc_lightning.runs.fitting import FitCommand
 from vcc_lightning.runs.invocation import Argument, resolve
+from vcc_lightning.runs.launch import follow_parent
 from vcc_lightning.runs.parser import BriefParser
 from vcc_lightning.runs.run import ContinuousRun, DiscreteRun, Run
 from vcc_lightning.runs.tasks import TASKS
@@ -40,6 +41,7 @@ def fit(
     trainer: Mapping[str, Any] | None = None,
     seed: int | None = None,
     name: str | None = None,
+    checkpoint_every: int | None = None,
     ckpt_path: Config | None = None,
 ) -> Run:
     """`vcc fit` as a function: the same settings, and the same folder.
@@ -53,11 +55,13 @@ def fit(
         trainer: The `--trainer.*` settings. Its `callbacks` may be objects, which config.yaml leaves out.
         seed: The run's seed.
         name: The run goes to `logs/<name>/version_N`.
+        checkpoint_every: The steps between writes of last.ckpt.
         ckpt_path: A checkpoint or a run's folder to resume.
 
     Raises:
         ValueError: For bad input, before anything is written.
-        RuntimeError: If the loss turns NaN, or a file cannot be written.
+        RuntimeError: If the loss turns NaN, a file cannot be written, or SIGTERM stops the run.
+        KeyboardInterrupt: On Ctrl-C, once the step is saved.
     """
     if config is None:
         config = [] if table is None else "points"
@@ -79,6 +83,7 @@ def fit(
         "trainer": trainer,
         "seed_everything": seed,
         "name": name,
+        "checkpoint_every": checkpoint_every,
         "ckpt_path": ckpt_path,
     }
     settings = {key: _plain(value, key) for key, value in given.items() if value is not None and value != {}}
@@ -91,7 +96,8 @@ def fit(
             "a table needs the points task or the lexicon task: call fit('points' or 'discrete', table=...)"
         )
     objects = [callback for callback in callbacks if isinstance(callback, Callback)]
-    return _FITS[invocation.task](invocation, table, objects).result()
+    command = _FITS[invocation.task](invocation, table, objects)
+    return load(command.folder) if command.is_delegated and command.folder else command.result()
 
 
 def load(path: Config) -> Run:
@@ -102,12 +108,14 @@ def load(path: Config) -> Run:
     module = parser.instantiate(parser.parse_object({"model": stored.settings["model"]})).model
     module.restore(stored.checkpoint)
     if stored.settings["task"] == "lexicon":
-        return DiscreteRun(module.ensemble, stored.checkpoint["labels"], stored.folder, _summary_of(stored))
+        tables = module.ensemble.first_tables()
+        return DiscreteRun(tables, stored.checkpoint["labels"], stored.folder, _summary_of(stored))
     return ContinuousRun(module.pair, module.coordinates, stored.folder, _summary_of(stored))
 
 
 def run_command(command: str, flags: Sequence[str]) -> None:
     """`vcc fit`, `validate`, `test` or `predict`."""
+    follow_parent()
     invocation = resolve(command, flags)
     (_FITS if command == "fit" else _EVALUATIONS)[invocation.task](invocation)
 

@@ -1,21 +1,27 @@
 """The LightningCLI that every command on a run goes through."""
 
 import secrets
-from typing import Any, cast
+from contextlib import AbstractContextManager
+from typing import Any
 
 from jsonargparse import get_loader
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from vcc_lightning.errors import InputError
-from vcc_lightning.runs.configs import presets
+from vcc_lightning.callbacks.checkpointing import CHECKPOINT_EVERY
+from vcc_lightning.errors import InputError, require_positive
+from vcc_lightning.ranks import Ranks
+from vcc_lightning.runs.configs import by_flag, presets
 from vcc_lightning.runs.folder import run_settings
 from vcc_lightning.runs.invocation import Invocation
+from vcc_lightning.runs.launch import joined
 from vcc_lightning.runs.parser import BriefParser
+from vcc_lightning.runs.quiet import quiet_lightning
 from vcc_lightning.runs.tasks import TASKS
-from vcc_lightning.runs.trainer import quiet_lightning
 
 _SEEDS = 2**32
+# These may differ from node to node.
+_LOCAL_SETTINGS = ("data.path", "trainer.default_root_dir", "trainer.devices", "trainer.logger")
 
 
 class RunCommand(LightningCLI):
@@ -48,15 +54,13 @@ class RunCommand(LightningCLI):
         task = self.invocation.task
         parser.add_argument("--task", default=task, help=f"Where hypotheses come from: {', '.join(TASKS)}.")
         parser.add_argument("--name", default=task, help="The run goes to logs/NAME/version_N.")
+        parser.add_argument(
+            "--checkpoint_every", type=int, default=CHECKPOINT_EVERY, help="Steps between writes of last.ckpt."
+        )
         parser.add_lightning_class_args(TASKS[task].module, "model")
         parser.add_lightning_class_args(TASKS[task].datamodule, "data")
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in TASKS[task].trainer.items()})
-
-    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
-        parser = cast(BriefParser, super()._prepare_subcommand_parser(klass, subcommand, **kwargs))
-        parser.shorten_trainer_help()
-        return parser
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.invocation.arguments)
@@ -65,12 +69,24 @@ class RunCommand(LightningCLI):
             config.seed_everything = secrets.randbelow(_SEEDS)
         if config.seed_everything is False or not 0 <= config.seed_everything < _SEEDS:
             raise InputError(f"seed_everything must be true or from 0 to {_SEEDS - 1}; got {config.seed_everything}")
+        require_positive("checkpoint_every", config.checkpoint_every)
+        self.checkpoint_every = config.checkpoint_every
 
     def before_instantiate_classes(self) -> None:
         dump = self._parser(self.subcommand).dump(self.config[self.invocation.command], skip_unset=False)
         self.settings = run_settings(get_loader("yaml")(dump))
         if self.invocation.stored:
             self.invocation.stored.require_same(self.settings, ("model", "trainer.precision"))
+
+    def share_among(self, trainer: Trainer) -> None:
+        """Tell the model and the data which rank this is. It comes before either is built."""
+        self.ranks = self.model.ranks = self.datamodule.ranks = Ranks(trainer.global_rank, trainer.world_size)
+
+    def with_other_ranks(self) -> AbstractContextManager[None]:
+        stored = self.invocation.stored
+        shared = {key: value for key, value in by_flag(self.settings).items() if not key.startswith(_LOCAL_SETTINGS)}
+        shared |= {"the table's checksum": self.datamodule.fingerprint, "the checkpoint's step": stored and stored.step}
+        return joined(self.trainer, shared)
 
     @property
     def rows_changed(self) -> bool:

@@ -34,8 +34,11 @@ class ContinuousFit(FitCommand):
     def build(self, trainer: Trainer) -> dict[str, Any]:
         self.model.build(self.datamodule.coordinates, weight_dtype(trainer))
         if self.model.learn_data_prior and self.model.delta > 0:
-            print("With a learned data prior, μ follows the teacher, so model.delta does not change the optimum.")
+            self.ranks.say("With a learned data prior, μ follows the teacher: model.delta does not change the optimum.")
         return {"coordinates": self.datamodule.coordinates}
+
+    def start(self) -> None:
+        self.model.warm_start(self.datamodule, self.trainer.max_steps)
 
     def save_table(self, path: Path) -> None:
         frame = self.datamodule.table.frame
@@ -62,7 +65,7 @@ class ContinuousEvaluation(EvaluateCommand):
                 f"{', '.join(trained_on)}"
             )
         if self.rows_changed:
-            print("These are not the rows of the run, so all of them are used.")
+            self.ranks.say("These are not the rows of the run, so all of them are used.")
             self.datamodule.hold_out(0)
         elif self.datamodule.scored_on == "held-out rows":
             # Another split would pass training rows off as held out.
@@ -84,7 +87,8 @@ class ContinuousEvaluation(EvaluateCommand):
         ]
         if isinstance(self.datamodule, PointsDataModule):
             parts.insert(0, pd.Series(self.datamodule.points.rows, name="row"))
-        return pd.concat(parts, axis=1)
+        # Of fewer rows than ranks each has taken all, and the join drops the repeats.
+        return pd.concat(parts, axis=1, join="inner")
 
 
 def _load_hypotheses(command: RunCommand) -> None:
@@ -94,6 +98,7 @@ def _load_hypotheses(command: RunCommand) -> None:
         points = command.datamodule.points
         # The config names the columns taken, so that a column added later changes nothing.
         command.settings["data"]["columns"] = points.columns
-        print(f"Read {len(points.values):,} rows of {', '.join(points.columns)} from {points.source}.")
+        command.ranks.say(f"Read {len(points.values):,} rows of {', '.join(points.columns)} from {points.source}.")
         if points.dropped:
-            print(f"Dropped {points.dropped:,} {'row' if points.dropped == 1 else 'rows'} with missing values.")
+            rows = "row" if points.dropped == 1 else "rows"
+            command.ranks.say(f"Dropped {points.dropped:,} {rows} with missing values.")

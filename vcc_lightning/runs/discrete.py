@@ -44,7 +44,9 @@ class DiscreteFit(FitCommand):
         model, data = self.model, self.datamodule
         model.build(data, weight_dtype(trainer))
         members = f" for each of {len(model.members):,} members" if len(model.members) > 1 else ""
-        print(f"{len(data.data_labels):,} data and {len(data.hypothesis_labels):,} hypotheses{members}.", flush=True)
+        self.ranks.say(f"{len(data.data_labels):,} data and {len(data.hypothesis_labels):,} hypotheses{members}.")
+        if len(model.members) < self.ranks.size:
+            self.ranks.say("There are more devices than members, so each trains them all, and no time is saved.")
         self._comparison = Comparison.of(
             model.members,
             model.lexicons,
@@ -61,7 +63,9 @@ class DiscreteFit(FitCommand):
         return EnsembleSummary(folder, self._comparison), [Curves(self._comparison)]
 
     def result(self) -> DiscreteRun:
-        return DiscreteRun(self.model.ensemble, self._labels, self.folder, self.summary_values)
+        return DiscreteRun(
+            self.ranks.by_first(self.model.ensemble.first_tables), self._labels, self.folder, self.summary_values
+        )
 
 
 class DiscreteEvaluation(EvaluateCommand):

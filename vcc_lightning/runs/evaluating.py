@@ -12,6 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.runs.checkpoints import StoredRun
 from vcc_lightning.runs.command import RunCommand
+from vcc_lightning.runs.launch import starts_processes
 from vcc_lightning.runs.trainer import build_trainer
 from vcc_lightning.tables.reading import file_and_sheet
 from vcc_lightning.tables.writing import write_csv
@@ -46,18 +47,22 @@ class EvaluateCommand(RunCommand, ABC):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer = build_trainer(self.trainer_settings | _EVERY_POINT | {"logger": False, "enable_progress_bar": False})
+        if starts_processes(trainer) and not self.invocation.is_command_line:
+            raise InputError(f"on several devices, {self.invocation.command} must be started from a command line")
+        self.share_among(trainer)
         self.restore(trainer)
         return trainer
 
     def validate(self, **kwargs: Any) -> None:
         """Also `test`, which differs only in the data module's points."""
         score = getattr(self.trainer, self.invocation.command)
-        (metrics,) = score(self.model, datamodule=self.datamodule, verbose=False)
-        if not all(map(math.isfinite, metrics.values())):
-            raise RunError(f"the agents give no finite loss on {self.scored_on}")
-        print(f"In nats, on {self.scored_on}:")
+        with self.with_other_ranks():
+            (metrics,) = score(self.model, datamodule=self.datamodule, verbose=False)
+            if not all(map(math.isfinite, metrics.values())):
+                raise RunError(f"the agents give no finite loss on {self.scored_on}")
+        self.ranks.say(f"In nats, on {self.scored_on}:")
         for name, value in metrics.items():
-            print(f"  {name.partition('/')[2]:<20}{value:z12.6f}")
+            self.ranks.say(f"  {name.partition('/')[2]:<20}{value:z12.6f}")
 
     test = validate
 
@@ -66,6 +71,11 @@ class EvaluateCommand(RunCommand, ABC):
         source = self.settings["data"].get("path")
         if source and out.resolve() == file_and_sheet(Path(source))[0].resolve():
             raise InputError(f"the predictions would replace their own input, {out}: choose another --out")
-        predictions = self.predictions(self.trainer.predict(self.model, datamodule=self.datamodule))
+        with self.with_other_ranks():
+            shares: list[Any] = self.ranks.gathered(self.trainer.predict(self.model, datamodule=self.datamodule))
+            self.ranks.by_first(lambda: self._write([batch for share in shares for batch in share], out))
+
+    def _write(self, batches: list[Any], out: Path) -> None:
+        predictions = self.predictions(batches)
         write_csv(predictions, out)
         print(f"Wrote the teacher's choice for {len(predictions):,} hypotheses to {out}")

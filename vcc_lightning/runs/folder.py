@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from lightning.pytorch import Trainer
 
+from vcc_lightning.callbacks.checkpointing import CHECKPOINT_EVERY
 from vcc_lightning.errors import InputError
 from vcc_lightning.files import FORMAT_VERSION, replacing
 
@@ -52,6 +53,8 @@ def run_settings(parsed: dict[str, Any]) -> dict[str, Any]:
     if "default_root_dir" in trainer:
         trainer["default_root_dir"] = str(Path(trainer["default_root_dir"]).expanduser().resolve())
     kept = {name: parsed[name] for name in ("task", "name", "seed_everything", "model", "data")}
+    if parsed["checkpoint_every"] != CHECKPOINT_EVERY:
+        kept["checkpoint_every"] = parsed["checkpoint_every"]
     return {"format_version": FORMAT_VERSION, **kept, "trainer": trainer}
 
 

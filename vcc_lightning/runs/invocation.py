@@ -4,6 +4,7 @@ The task decides which flags exist, so configs and checkpoints are opened before
 """
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,7 @@ class Invocation:
     task: str
     arguments: list[str]
     stored: StoredRun | None
+    is_command_line: bool  # this process's own, which Lightning repeats to start other ranks
 
 
 def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
@@ -60,7 +62,7 @@ def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
     for config in configs:
         _read_infinite_delta(config)
     words = [item if isinstance(item, str) else f"--config={as_yaml(item)}" for item in opened if item != {}]
-    return Invocation(command, tasks[0], [command, *words], stored)
+    return Invocation(command, tasks[0], [command, *words], stored, sys.argv[1:] == [command, *arguments])
 
 
 def _opened(arguments: Sequence[Argument], flags: Sequence[str]) -> Iterator[Argument]:

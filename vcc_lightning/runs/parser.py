@@ -13,6 +13,7 @@ _TRAINER_FLAGS_IN_HELP = {
     "default_root_dir": "Where runs go, in place of logs/.",
     "precision": "32-true, 64-true or bf16-mixed.",
     "accelerator": "cpu or gpu.",
+    "devices": "How many to share the run: GPUs, or processes on a CPU. 1 if unset.",
     "val_check_interval": "Steps between validations: 250 if unset.",
 }
 _TYPE_WORDS = {
@@ -34,13 +35,17 @@ class BriefParser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise InputError(_one_line(message)) from ex
 
-    def shorten_trainer_help(self) -> None:
-        """The Trainer's forty flags would bury the model's. Those left out still work."""
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
+        """The Trainer's forty flags would bury the model's.
+
+        They are hidden no earlier than this, since jsonargparse also leaves a hidden flag out of the saved config.
+        """
         for action in self._actions:
             if action.dest == "ckpt_path":
                 action.help = "A checkpoint or a run's folder. Its settings come with it."
             elif action.dest.startswith("trainer."):
                 action.help = _TRAINER_FLAGS_IN_HELP.get(action.dest.removeprefix("trainer."), argparse.SUPPRESS)
+        return super().format_help(*args, **kwargs)
 
 
 def _one_line(message: str) -> str:

@@ -1,6 +1,7 @@
 """Trained agents, as a notebook sees them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
 
-from vcc_lightning.agents.ensemble import Ensemble
 from vcc_lightning.agents.pair import Pair
 from vcc_lightning.errors import InputError, listed
 
@@ -75,10 +75,14 @@ class DiscreteRun(Run):
     """The first member's agents on a lexicon. Both take indices or labels."""
 
     def __init__(
-        self, ensemble: Ensemble, labels: dict[str, list[str]], folder: Path | None, summary: dict[str, Any] | None
+        self,
+        tables: Sequence[Tensor],
+        labels: dict[str, list[str]],
+        folder: Path | None,
+        summary: dict[str, Any] | None,
     ) -> None:
         super().__init__(folder, summary)
-        log_teacher, log_learner = (table[0].to("cpu", copy=True) for table in ensemble.tables())
+        log_teacher, log_learner = tables
         self._tables, self._labels = {"hypotheses": log_teacher.T, "data": log_learner}, labels
 
     def teach(self, hypotheses: Any) -> Categorical:

@@ -1,17 +1,20 @@
 """The Trainer of a run: the settings that it refuses, and those that it fills in."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from copy import deepcopy
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from vcc_lightning.callbacks.checkpointing import ReplacingCheckpointIO
+from vcc_lightning.devices import has_float64
 from vcc_lightning.errors import InputError
+from vcc_lightning.runs.launch import starts_processes
+from vcc_lightning.runs.strategy import SharedRunStrategy
 
 _NO_EPOCHS = "a run has no epochs, and each batch is one step. Set its length with trainer.max_steps"
 _EPOCH_SETTINGS = {
@@ -24,13 +27,6 @@ _EPOCH_SETTINGS = {
 }
 _PRECISIONS = {"32-true": torch.float32, "64-true": torch.float64, "bf16-mixed": torch.float32}
 _WHEN_UNSET = {"val_check_interval": 250, "num_sanity_val_steps": 0, "enable_model_summary": False}
-# None of these applies to batches that are drawn in memory from (seed, step), or can be acted on by a user.
-_IDLE_WARNINGS = (
-    ".*does not have many workers",
-    ".*resuming from a checkpoint that ended before the epoch ended",
-    r"(?s).*(instantiate_classes.* was deprecated|only one JsonargparseDeprecationWarning)",
-    r".*isinstance\(treespec, LeafSpec\)",
-)
 
 
 def build_trainer(settings: dict[str, Any]) -> Trainer:
@@ -41,40 +37,61 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
         if settings[name] is not None and not (isinstance(settings[name], int) and settings[name] >= 1):
             raise InputError(f"trainer.{name} must be a whole number of steps, 1 or more; got {settings[name]}")
     settings = settings | {name: value for name, value in _WHEN_UNSET.items() if settings[name] is None}
-    if settings["devices"] == "auto":
-        settings["devices"] = 1
-    # Apple's GPUs lack float64, which the units and the metrics need.
+    settings |= _processes(settings) | {"use_distributed_sampler": False}
+    # Apple's GPUs are used only on request, since all float64 work would go back and forth to the CPU.
     if settings["accelerator"] == "auto" and not torch.cuda.is_available():
         settings["accelerator"] = "cpu"
     try:
-        trainer = Trainer(**settings)
+        trainer = _with_own_strategy(settings)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"trainer: {error}") from error
-    if trainer.world_size > 1:
-        # Lightning would take each rank's own f_T, and so train on another objective without a word.
-        raise InputError("a run uses one device: set trainer.devices and trainer.num_nodes to 1")
     if trainer.precision not in _PRECISIONS:
         raise InputError(f"trainer.precision must be one of {', '.join(_PRECISIONS)}; got {trainer.precision}")
+    if trainer.precision == "64-true" and not has_float64(trainer.strategy.root_device):
+        raise InputError("this accelerator has no float64: set trainer.precision to 32-true")
+    if trainer.num_nodes > 1 and starts_processes(trainer) and "MASTER_PORT" not in os.environ:
+        raise InputError(
+            f"trainer.num_nodes is {trainer.num_nodes}, but nothing starts the other nodes: use torchrun or srun, "
+            "or add --trainer.num_nodes 1"
+        )
     trainer.strategy.checkpoint_io = ReplacingCheckpointIO()
+    _drop_lightnings_signals(trainer)
     return trainer
+
+
+def _processes(settings: dict[str, Any]) -> dict[str, Any]:
+    """What is unset is one device, or what torchrun has started."""
+    if not TorchElasticEnvironment.detect():
+        return {"devices": 1} if settings["devices"] == "auto" else {}
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    unset = {"devices": settings["devices"] == "auto", "num_nodes": settings["num_nodes"] == 1}
+    started = {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}
+    return {name: number for name, number in started.items() if unset[name]}
+
+
+def _with_own_strategy(settings: dict[str, Any]) -> Trainer:
+    # A strategy that is given as an object can serve only one Trainer.
+    trainer = Trainer(**settings | {"strategy": deepcopy(settings["strategy"])})
+    given = trainer.strategy
+    if type(given) is DDPStrategy and given.cluster_environment:
+        given.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)
+        own: Any = SharedRunStrategy.in_place_of(given) if trainer.world_size > 1 else "auto"
+        return Trainer(**settings | {"strategy": own})
+    if trainer.world_size > 1:
+        raise ValueError(f"on several devices the strategy must be ddp; got {type(given).__name__}")
+    if TorchElasticEnvironment.detect():
+        TorchElasticEnvironment().validate_settings(trainer.num_devices, trainer.num_nodes)
+    return trainer
+
+
+def _drop_lightnings_signals(trainer: Any) -> None:
+    """SafeStop takes their place, and Lightning has no switch for them.
+
+    Its handlers talk to the other ranks in the middle of a step, which deadlocks, and its poll waits for the GPU.
+    """
+    trainer._signal_connector.register_signal_handlers = lambda: None
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 
 def weight_dtype(trainer: Trainer) -> torch.dtype:
     return _PRECISIONS[trainer.precision]
-
-
-@contextmanager
-def quiet_lightning() -> Iterator[None]:
-    """Keep Lightning's banners and tips out of the run's output. Its other warnings still show."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
-    try:
-        with warnings.catch_warnings():
-            for logger in loggers:
-                logger.setLevel(logging.WARNING)
-            for message in _IDLE_WARNINGS:
-                warnings.filterwarnings("ignore", message)
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

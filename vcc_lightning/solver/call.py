@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from vcc_lightning.devices import exact_device, has_float64
 from vcc_lightning.errors import InputError, ResultWarning
 from vcc_lightning.solver.arguments import Matrix, first
 
@@ -34,7 +35,7 @@ class Call:
             shapes = ", ".join(f"{name} {tuple(shape)}" for name, shape in batches.items() if shape)
             raise InputError(f"the batch shapes do not broadcast: {shapes}") from None
         device = next((argument.device for argument in given if isinstance(argument, Tensor)), None)
-        whole_dtype = torch.float32 if device and device.type == "mps" else torch.float64
+        whole_dtype = torch.float32 if device and not has_float64(device) else torch.float64
         dtype = matrix.values.dtype if matrix.values.is_floating_point() else whole_dtype
         axes = (given[0].index, given[0].columns) if isinstance(given[0], pd.DataFrame) else None
         return Call(batch, matrix.data, matrix.hypotheses, dtype, device, axes, [])
@@ -42,8 +43,7 @@ class Call:
     def flat(self, values: Tensor, own_dimensions: int) -> Tensor:
         """In float64 with one batch dimension: [B, K, N], [B, count], or [B, 1] for a setting."""
         own = values.shape[values.ndim - own_dimensions :]
-        # Apple's GPUs have no float64.
-        device = "cpu" if self.device is None or self.device.type == "mps" else self.device
+        device = "cpu" if self.device is None else exact_device(self.device)
         return values.to(device).double().expand((*self.batch, *own)).reshape(math.prod(self.batch), *own or (1,))
 
     def table(self, values: Tensor) -> Any:

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from vcc_lightning import __version__
-from vcc_lightning.errors import RunError
+from vcc_lightning.errors import RunError, Stopped
 from vcc_lightning.files import shown_path
 from vcc_lightning.reports.page import REPORT_FILE, write_report
 from vcc_lightning.studies import figure6, gaussians, table1, theorems
@@ -48,8 +48,7 @@ def _run(jobs: list[Job], root: Path) -> None:
             for job in jobs:
                 progress.begin(job)
                 job.run(root, progress)
-    except (KeyboardInterrupt, SystemExit) as error:
-        # Lightning turns Ctrl-C into an exit.
+    except (KeyboardInterrupt, Stopped) as error:
         raise RunError("interrupted. The same command picks up where it stopped") from error
     except RunError as error:
         raise RunError(f"{job.name}: {error}. The same command picks up where it stopped") from error
