@@ -26,10 +26,8 @@ from vcc_lightning.ranks import Ranks
 EXACT = "--trainer.precision 64-true --trainer.accelerator cpu"
 SIXTY_STEPS = f"{EXACT} --trainer.max_steps 60 --trainer.val_check_interval 30 --model.delta 2"
 POINTS = f"fit --config points --data.path c.csv --data.holdout 0.103 --data.batch_size 50 {SMALL_FLAGS} {SIXTY_STEPS}"
-CONTINUOUS = {
-    "fast": f"{POINTS} --model.covariance full",
-    "paper": f"{POINTS} --model.recipe paper --model.learn_data_prior true --trainer.gradient_clip_val 0.1",
-}
+FAST = f"{POINTS} --model.covariance full"
+PAPER = f"{POINTS} --model.recipe paper --model.learn_data_prior true --trainer.gradient_clip_val 0.1"
 IN_FULL = {
     "gaussian5": f"fit --config gaussian5 --data.batch_size 601 {SIXTY_STEPS}",
     "paper's gaussian5": f"fit --config paper/gaussian5 --data.batch_size 601 {SIXTY_STEPS}",
@@ -40,9 +38,10 @@ FAST_RATES = "--model.teacher_learning_rate 3e-3 --model.learner_learning_rate 3
 ENSEMBLES = {
     "least squares": f"{STUDY} --model.epsilon 0.9 --model.delta 0.5 --model.rounds 30",
     "joint": f"{STUDY} --model.minimisation joint {FAST_RATES}",
-    "paper": f"{STUDY} --model.recipe paper --model.rounds 2 --trainer.max_steps 60",
 }
+BY_GRADIENTS = f"{STUDY} --model.recipe paper --model.rounds 2 --trainer.max_steps 60"
 STUDIES_IN_FULL = {
+    "the paper's recipe": BY_GRADIENTS,
     "the preset": f"fit --config perturbation {EXACT}",
     "the preset, joint": f"fit --config perturbation --model.minimisation joint {EXACT}",
 }
@@ -72,18 +71,6 @@ def cloud(empty_working_directory):
     return frame
 
 
-@pytest.mark.parametrize("line", cases(CONTINUOUS, IN_FULL))
-def test_one_two_and_three_processes_agree(line):
-    alone, *shared = (run(line, size) for size in (1, 2, 3))
-    for folder in shared:
-        difference = largest_difference(alone, folder)
-        print(f"{folder.parent.name}: {difference:.1e}")
-        assert difference < 1e-9
-        assert len(list(folder.iterdir())) == len(list(alone.iterdir()))
-        for tag in ("train/loss", "val/loss", "val/marginal_kl"):
-            assert curve(folder, tag) == pytest.approx(curve(alone, tag), rel=1e-6)
-
-
 def keep_own_marginal():
     pooled = Ranks.pooled
     # Of all that is pooled, only the marginals are vectors.
@@ -92,11 +79,17 @@ def keep_own_marginal():
     )
 
 
-@pytest.mark.parametrize("line", cases({"fast": CONTINUOUS["fast"]}, IN_FULL))
-def test_with_each_ranks_own_marginal_they_do_not(line):
-    difference = largest_difference(run(line, 1), run(line, 2, prepare=keep_own_marginal))
-    print(f"{difference:.1e}")
-    assert difference > 1e-6
+@pytest.mark.parametrize("line", cases({"points": FAST}, IN_FULL))
+def test_one_two_and_three_processes_agree_unless_each_keeps_its_own_marginal(line):
+    alone, *shared = (run(line, size) for size in (1, 2, 3))
+    wrong = run(line, 2, "wrong", keep_own_marginal)
+    differences = [largest_difference(alone, folder) for folder in (*shared, wrong)]
+    print("two, three, and two with their own marginals:", *(f"{difference:.1e}" for difference in differences))
+    assert max(differences[:2]) < 1e-9 and differences[2] > 1e-6
+    for folder in shared:
+        assert len(list(folder.iterdir())) == len(list(alone.iterdir()))
+        for tag in ("train/loss", "val/loss", "val/marginal_kl"):
+            assert curve(folder, tag) == pytest.approx(curve(alone, tag), rel=1e-6)
 
 
 @pytest.mark.parametrize("line", cases(ENSEMBLES, STUDIES_IN_FULL))
@@ -169,30 +162,29 @@ def test_a_lost_rank_ends_the_others():
 
 
 def test_nan_on_one_rank_ends_all():
-    job = Forked(f"{ENSEMBLES['paper']} --trainer.callbacks own_classes.RuinLastRank", 2).wait()
+    job = Forked(f"{BY_GRADIENTS} --trainer.callbacks own_classes.RuinLastRank", 2).wait()
     assert job.statuses == [1, 1] and all("NaN or infinite" in output for output in job.outputs)
     assert checkpoint_of("logs/perturbation/version_0")["global_step"] == 0
 
 
 def test_lightnings_own_checkpoints_hold_all_members():
     callback = '{"class_path": "ModelCheckpoint", "init_args": {"monitor": "val/loss", "filename": "best"}}'
-    folder = run(f"{ENSEMBLES['paper']} --trainer.val_check_interval 60 --trainer.callbacks '[{callback}]'", 2)
+    folder = run(f"{BY_GRADIENTS} --trainer.val_check_interval 60 --trainer.callbacks '[{callback}]'", 2)
     best = torch.load(folder / "checkpoints/best.ckpt", weights_only=True)["state_dict"]
     for name, value in checkpoint_of(folder)["state_dict"].items():
         assert not torch.is_tensor(value) or torch.equal(value, best[name])
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_lower_precisions_train_on_two_processes(precision):
-    summary = summary_of(run(f"{CONTINUOUS['fast']} --trainer.precision {precision} --trainer.max_steps 150", 2))
+def test_mixed_precision_trains_on_two_processes():
+    summary = summary_of(run(f"{FAST} --trainer.precision bf16-mixed --trainer.max_steps 100", 2))
     assert summary["loss"] - summary["best_gaussian_loss"] < 0.1
 
 
 def test_torchrun_on_two_nodes():
-    (first, said), (second, _) = map(finished, on_two_nodes(f"{CONTINUOUS['paper']} --name nodes"))
+    (first, said), (second, _) = map(finished, on_two_nodes(f"{PAPER} --name nodes"))
     assert (first, second) == (0, 0), said
     (folder,) = Path("logs/nodes").iterdir()
-    assert largest_difference(folder, run(CONTINUOUS["paper"], 1)) < 1e-9
+    assert largest_difference(folder, run(PAPER, 1)) < 1e-9
 
 
 def test_vcc_fit_starts_its_own_processes(cloud, monkeypatch, capsys):

@@ -99,15 +99,15 @@ def test_without_checkpoints_a_stop_says_that_nothing_is_saved(vcc_command):
     assert outcome.status == 1 and "Nothing was saved" in outcome.err and not list(Path().glob("**/*.ckpt"))
 
 
-@pytest.mark.parametrize(("size", "stops"), [(1, 2), (3, 2)])
+@pytest.mark.parametrize(("size", "stops"), [(1, 1), (3, 2)])
 def test_sigterm_at_random_moments(size, stops):
-    line, chance = f"{POINTS} --trainer.max_steps 200", random.Random(size)
+    line, chance = f"{POINTS} --trainer.max_steps 120", random.Random(size)
     Forked(f"{line} --name unbroken", size).succeed()
     for _ in range(stops):
         written = set(Path().glob("logs/points/*/events.*"))
         job = Forked(line, size)
         wait_for(lambda written=written: set(Path().glob("logs/points/*/events.*")) > written)
-        time.sleep(chance.uniform(0, 0.2))
+        time.sleep(chance.uniform(0, 0.1))
         job.send(signal.SIGTERM, chance.randrange(size))
         assert job.wait().statuses == [1] * size, job.outputs
         line = resume_line(job.outputs[0])

@@ -206,15 +206,21 @@ class DiscreteModule(AgentsModule):
             group["lr"] = learning_rate(self.ensemble.stack(role), progress, peak=peak, tuned=self._is_tuned)
         if phase.aim == "joint":
             finished = (self.recipe.stopped_at == step).to(self.ensemble.network_device)
-            # Only the CPU can be asked for free whether there are any.
-            if not finished.is_cpu or finished.any():
-                for state in optimizer.state.values():
-                    state["exp_avg"].movedim(0, -1).masked_fill_(finished, 0)
+            for state in optimizer.state.values():
+                _zero_rows(state["exp_avg"], finished)
 
     def _log_metrics(self, stage: str) -> None:
         metrics = self.ensemble.metrics(*self.ensemble.tables())
         means = self.ranks.pooled(len(metrics["loss"]), *(values.mean() for values in metrics.values()))
         self.log_dict({f"{stage}/{name}": mean for name, mean in zip(metrics, means, strict=True)}, batch_size=1)
+
+
+def _zero_rows(tensor: Tensor, chosen: Tensor) -> None:
+    """Indices spare the CPU a pass over all the rows, but a GPU would have to be waited for to count them."""
+    if tensor.is_cpu:
+        tensor.index_fill_(0, chosen.nonzero()[:, 0], 0)
+    else:
+        tensor.movedim(0, -1).masked_fill_(chosen, 0)
 
 
 def _sparse_identity(size: int, dtype: torch.dtype) -> Tensor:
