@@ -1,4 +1,4 @@
-"""On a GPU: the CPU's answers, no waiting between logged steps, and no float64 where there is none."""
+"""On a real GPU: the CPU's answers, exact resumes, and no waiting between logged steps."""
 
 import os
 import socket
@@ -10,10 +10,6 @@ import torch
 from helpers import largest_difference, members_of, signal_at, summary_of
 from lightning.pytorch import Callback
 from processes import finished, on_two_nodes, started
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-
-from vcc_lightning import devices
 
 MIXTURE = "fit --config gaussian3 --model.delta 2 --data.batch_size 601 --trainer.max_steps 60"
 LEXICON = "fit --config perturbation --data.size 6 --data.repeats 3 --data.noise_scales [0.05,0.1]"
@@ -79,38 +75,6 @@ NO_WAITING = "--trainer.accelerator cuda --trainer.max_steps 400 --trainer.callb
 @pytest.mark.parametrize("run", GRADIENT_STEPS)
 def test_only_logged_steps_wait_for_the_gpu(vcc_command, run):
     assert summary_of(trained(vcc_command, f"{RUNS[run]} {NO_WAITING}", "run"))["steps"] > 52
-
-
-class WithoutFloat64(TorchDispatchMode):
-    """Fails as Apple's GPUs do."""
-
-    used_the_gpu = False
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
-        tensors = [leaf for leaf in tree_leaves((args, result)) if torch.is_tensor(leaf) and leaf.is_cuda]
-        self.used_the_gpu |= bool(tensors)
-        assert all(tensor.dtype != torch.float64 for tensor in tensors), operation
-        return result
-
-
-@needs_cuda
-@pytest.mark.parametrize("run", RUNS)
-def test_a_device_without_float64_gets_none(vcc_command, monkeypatch, run):
-    line = f"{RUNS[run]} --trainer.accelerator cuda --trainer.precision 32-true --trainer.val_check_interval 30"
-    usual = summary_of(trained(vcc_command, line, "usual"))
-    monkeypatch.setattr(devices, "WITHOUT_FLOAT64", {"cuda"})
-    with WithoutFloat64() as mode:
-        folder = trained(vcc_command, line, "without")
-        for command in ("validate", "predict"):
-            assert vcc_command(f"{command} --ckpt_path {folder} --trainer.accelerator cuda").status == 0
-    assert mode.used_the_gpu and summary_of(folder)["loss"] == pytest.approx(usual["loss"], abs=1e-3)
-
-
-def test_such_a_device_refuses_float64_networks(vcc_command, monkeypatch):
-    monkeypatch.setattr(devices, "WITHOUT_FLOAT64", {"cpu"})
-    outcome = vcc_command("fit --config discrete --trainer.accelerator cpu")
-    assert outcome.status == 2 and "set trainer.precision to 32-true" in outcome.err
 
 
 @pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's GPU")

@@ -45,7 +45,7 @@ class Pair(nn.Module):
 
     @property
     def data(self) -> Tensor:
-        return torch.arange(len(self.data_logits), device=self._weight.device)
+        return torch.arange(len(self.data_logits), device=self.data_logits.device)
 
     @torch.no_grad()
     def require_agents_fit(self) -> None:
@@ -69,8 +69,7 @@ class Pair(nn.Module):
             )
 
     def forward(self, hypotheses: Tensor) -> Tables:
-        log_teacher = self.teach(hypotheses).logits.T
-        return Tables(log_teacher, self.log_learner(hypotheses), self.log_data_prior.to(log_teacher.device))
+        return Tables(self.teach(hypotheses).logits.T, self.log_learner(hypotheses), self.log_data_prior)
 
     def teach(self, hypotheses: Tensor) -> Categorical:
         return self.teacher(self._standard(hypotheses))
@@ -98,10 +97,5 @@ class Pair(nn.Module):
         centred = samples - samples.mean(-1, keepdim=True)
         return Gaussians(samples.mean(-1), centred @ centred.mT / _MOMENT_SAMPLES)
 
-    @property
-    def _weight(self) -> Tensor:
-        """It shows the networks' device and precision."""
-        return next(self.teacher.parameters())
-
     def _standard(self, hypotheses: Tensor) -> Tensor:
-        return self.units(hypotheses).to(self._weight)
+        return self.units(hypotheses).to(self.data_logits)

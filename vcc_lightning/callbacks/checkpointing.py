@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from vcc_lightning.errors import RunError
@@ -91,6 +92,7 @@ class ReplacingCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         # torch.save would turn a full disk into an error that does not name it.
         content = io.BytesIO()
-        torch.save(checkpoint, content)
+        # From the CPU, so that it opens on a machine without this GPU.
+        torch.save(move_data_to_device(checkpoint, torch.device("cpu")), content)
         with replacing(Path(path)) as file:
             file.write(content.getbuffer())

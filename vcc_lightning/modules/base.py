@@ -5,9 +5,9 @@ from typing import Any, Self, cast
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 
-from vcc_lightning.devices import exact_device
+from vcc_lightning.devices import exact_device, has_float64
 from vcc_lightning.ranks import Ranks
 
 
@@ -15,10 +15,9 @@ class AgentsModule(LightningModule, ABC):
     ranks = Ranks()  # set before the agents are built
     shares_weights: bool  # whether all ranks train the same ones
 
-    @property
     @abstractmethod
-    def networks(self) -> tuple[nn.Module, nn.Module]:
-        """The teacher and the learner."""
+    def move_weights(self, device: torch.device) -> None:
+        """Move all that is trained, and nothing else."""
 
     @property
     @abstractmethod
@@ -33,8 +32,8 @@ class AgentsModule(LightningModule, ABC):
         return steps_taken % cast(Any, self.trainer).log_every_n_steps == 0
 
     def to(self, device: torch.device) -> Self:  # type: ignore[override]
-        """A device without float64 gets the networks alone. All else stays on `self.device`, the CPU."""
+        """A device without float64 gets the weights alone. All else stays on `self.device`, the CPU."""
         super().to(exact_device(device))
-        for network in self.networks:
-            network.to(device)
+        if not has_float64(device):
+            self.move_weights(device)
         return self

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vcc_lightning.agents import CategoricalLearner, Learner, MLPTeacher, Teacher
 from vcc_lightning.agents.base import Agent
@@ -120,9 +120,9 @@ class DiscreteModule(AgentsModule):
         self.ensemble = Ensemble(partial(self._agent, dtype=weight.dtype), range(len(weight)), *shared, **self.settings)
         self.ensemble.load_state_dict(state)
 
-    @property
-    def networks(self) -> tuple[nn.Module, nn.Module]:
-        return self.ensemble.teacher, self.ensemble.learner
+    def move_weights(self, device: torch.device) -> None:
+        for role in ROLES:
+            self.ensemble.stack(role).to(device)
 
     @property
     def has_stopping_rule(self) -> bool:

@@ -105,9 +105,10 @@ class SemiContinuousModule(AgentsModule):
     def datamodule(self) -> HypothesisDataModule:
         return cast(Any, self.trainer).datamodule
 
-    @property
-    def networks(self) -> tuple[nn.Module, nn.Module]:
-        return self.pair.teacher, self.pair.learner
+    def move_weights(self, device: torch.device) -> None:
+        self.pair.teacher.to(device)
+        self.pair.learner.to(device)
+        self.pair.data_logits = nn.Parameter(self.pair.data_logits.detach().to(device), self.learn_data_prior)
 
     def warm_start(self, data: HypothesisDataModule, steps: int) -> None:
         """On the first rank's CPU, so that the start is the same whatever the devices are."""

@@ -34,9 +34,7 @@ def _mean_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.F
     DDP moves them after its first step, so from three ranks up a resume would round differently.
     """
     parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
-
-    def mean(arrived: torch.futures.Future) -> torch.Tensor:
-        arrived.wait()  # raises if a rank was lost
-        return reduce(torch.Tensor.add_, parts).div_(len(parts))
-
-    return dist.all_gather(parts, bucket.buffer(), async_op=True).get_future().then(mean)
+    dist.all_gather(parts, bucket.buffer())
+    mean: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    mean.set_result(reduce(torch.Tensor.add_, parts).div_(len(parts)))
+    return mean
