@@ -190,6 +190,9 @@ def test_torchrun_on_two_nodes():
 def test_vcc_fit_starts_its_own_processes(cloud, monkeypatch, capsys):
     for name, value in ON_LOOPBACK_CPU.items():
         monkeypatch.setenv(name, value)
+    # As in a notebook.
+    for module in ("lightning.pytorch.trainer.connectors.accelerator_connector", "vcc_lightning.runs.strategy"):
+        monkeypatch.setattr(f"{module}._IS_INTERACTIVE", True)
     model = SMALL | {"delta": 2, "teacher": {"class_path": "own_classes.NearestCentre"}}
     trainer = {"max_steps": 60, "precision": "64-true", "accelerator": "cpu"}
     shared = vcc.fit(table=cloud, model=model, trainer=trainer | {"devices": 2, "strategy": "ddp"})

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch.strategies import DDPStrategy
 
 from vcc_lightning.ranks import Ranks
@@ -13,8 +14,14 @@ from vcc_lightning.ranks import Ranks
 class SharedRunStrategy(DDPStrategy):
     @classmethod
     def in_place_of(cls, given: DDPStrategy) -> "SharedRunStrategy":
-        # The buffers are constants, and ranks may have unequal numbers of batches to validate.
-        return cls(process_group_backend=given.process_group_backend, timeout=given._timeout, broadcast_buffers=False)
+        return cls(
+            process_group_backend=given.process_group_backend,
+            timeout=given._timeout,
+            # Lightning allows no other in a notebook, where `vcc.fit` hands the run to a command and nothing forks.
+            start_method="fork" if _IS_INTERACTIVE else "popen",
+            # The buffers are constants, and ranks may have unequal numbers of batches to validate.
+            broadcast_buffers=False,
+        )
 
     def configure_ddp(self) -> None:
         # The wrapper would overwrite each rank's members with the first rank's, and then average them.

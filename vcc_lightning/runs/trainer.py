@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from vcc_lightning.callbacks.checkpointing import ReplacingCheckpointIO
@@ -26,6 +26,7 @@ _EPOCH_SETTINGS = {
     "check_val_every_n_epoch": 1,
 }
 _PRECISIONS = {"32-true": torch.float32, "64-true": torch.float64, "bf16-mixed": torch.float32}
+_DDP_NAMES = [name for name in StrategyRegistry if name.startswith("ddp")]
 _WHEN_UNSET = {"val_check_interval": 250, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
 
@@ -71,7 +72,8 @@ def _processes(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _with_own_strategy(settings: dict[str, Any]) -> Trainer:
     # A strategy that is given as an object can serve only one Trainer.
-    trainer = Trainer(**settings | {"strategy": deepcopy(settings["strategy"])})
+    asked: Any = "auto" if settings["strategy"] in _DDP_NAMES else deepcopy(settings["strategy"])
+    trainer = Trainer(**settings | {"strategy": asked})
     given = trainer.strategy
     if type(given) is DDPStrategy and given.cluster_environment:
         given.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)
