@@ -1,5 +1,8 @@
 """Several processes give the answer of one."""
 
+import atexit
+import sys
+from multiprocessing.util import Finalize
 from pathlib import Path
 
 import pandas as pd
@@ -120,6 +123,20 @@ def test_least_squares_is_used_by_all_ranks_or_by_none():
 def test_fewer_members_than_ranks():
     line = f"fit --config discrete --data.size 4 {NARROW} {EXACT}"
     assert largest_difference(run(line, 1), run(line, 2)) == 0
+
+
+def list_threads_at_exit():
+    def report():
+        atexit._run_exitfuncs()
+        print("threads:", *(name.read_text() for name in Path("/proc/self/task").glob("*/comm")))
+
+    Finalize(None, report, exitpriority=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of threads")
+def test_no_thread_of_gloos_is_left_to_abort_the_exit():
+    job = Forked(f"{PAPER} {signal_at(2)}", 2, list_threads_at_exit).wait()
+    assert all("gloo" not in output.split("threads:")[1] for output in job.outputs)
 
 
 @pytest.mark.parametrize("rows", [2, 7])

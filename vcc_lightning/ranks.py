@@ -3,6 +3,7 @@
 All methods but `share` and `say` wait for the other ranks, so every rank must call them in the same order.
 """
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -87,6 +88,15 @@ class Ranks:
         if outcome[1]:
             raise outcome[1]
         return outcome[0]
+
+
+def disband() -> None:
+    """Before Python exits. A thread of gloo's that outlives it aborts the process, and they end only with their group."""
+    _host_group.cache_clear()
+    # A finished Trainer holds the group too, in a cycle.
+    gc.collect()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @cache

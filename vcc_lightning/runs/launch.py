@@ -16,7 +16,7 @@ from lightning.pytorch import Trainer
 
 from vcc_lightning.callbacks.stopping import handling
 from vcc_lightning.errors import InputError, RunError
-from vcc_lightning.ranks import Ranks
+from vcc_lightning.ranks import Ranks, disband
 
 PARENT_VARIABLE = "VCC_PARENT_PROCESS"
 _WATCH_SECONDS = 0.5
@@ -63,7 +63,7 @@ def _meet(trainer: Trainer, seed: int) -> None:
         # The children repeat this command line, and must not draw seeds of their own.
         sys.argv.append(f"--seed_everything={seed}")
     if not dist.is_initialized():
-        atexit.register(_leave)
+        atexit.register(disband)
     # Python's own handler would not run until the wait was over.
     with handling([signal.SIGINT], signal.SIG_DFL):
         cast(Any, trainer.strategy.launcher).launch(trainer.strategy.setup_environment, trainer=trainer)
@@ -90,11 +90,6 @@ def _noticing_lost_ranks() -> Iterator[None]:
             cause = str(error).strip().splitlines()[0].rpartition("] ")[2].partition(". ")[0]
             raise RunError(f"lost contact with another process of the run: {cause}") from error
         raise
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def _exit_without(parent: int) -> None:
