@@ -91,7 +91,7 @@ class Ranks:
 
 
 def disband() -> None:
-    """Before Python exits. A thread of gloo's that outlives it aborts the process, and they end only with their group."""
+    """Before Python exits. Gloo's threads end only with their group, and one that is left can abort the exit."""
     _host_group.cache_clear()
     # A finished Trainer holds the group too, in a cycle.
     gc.collect()
