@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import skip_figures
 from hypothesis import settings
 
 from vcc_lightning.cli import main
@@ -42,6 +43,11 @@ def real_data():
 @pytest.fixture(autouse=True)
 def empty_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    skip_figures(monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from vcc_lightning import GaussianMixture
+from vcc_lightning.callbacks import ensemble_summary, figures
 from vcc_lightning.exact.em import GaussianProblem
 from vcc_lightning.runs.configs import read_config
 
@@ -100,6 +101,12 @@ def largest_difference(folder, other):
 
 def _is_weight(name):
     return name.startswith(("pair.", "ensemble.teacher.", "ensemble.learner."))
+
+
+def skip_figures(replace=setattr):
+    """Drawing takes most of a short run's time."""
+    for module in (figures, ensemble_summary):
+        replace(module, "record_figure", lambda *_: None)
 
 
 def signal_at(step, name="SIGTERM", rank=0):

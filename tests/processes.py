@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from helpers import skip_figures
+
 from vcc_lightning.cli import main
 
 PATIENCE = 240  # seconds, after which a process counts as hung
@@ -32,7 +34,7 @@ def wait_for(condition):
 
 
 class Forked:
-    """`size` ranks, with the variables that torchrun would give them. Each calls `prepare` first."""
+    """`size` ranks, with the variables that torchrun would give. Each calls `prepare` first, and draws no figure."""
 
     def __init__(self, line, size=1, prepare=None):
         self._logs = [Path(tempfile.mkstemp(dir=".", suffix=".log")[1]) for _ in range(size)]
@@ -70,6 +72,7 @@ def _run_rank(line, variables, log, prepare):
     with log.open("w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    skip_figures()
     if prepare:
         prepare()
     sys.exit(main(shlex.split(line)))

@@ -35,6 +35,7 @@ def fit(recipe, model=None, **trainer):
     return vcc.fit(preset, model=NARROW | own_model | (model or {}), data=GRID, trainer=trainer)
 
 
+@pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_member_ends_as_it_does_alone(recipe):
     together = fit(recipe)
@@ -60,6 +61,7 @@ class StopAt(Callback):
         trainer.should_stop |= trainer.global_step == self.step
 
 
+@pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_resumed_run_ends_where_an_unbroken_one_does(recipe):
     unbroken = fit(recipe)

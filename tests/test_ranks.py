@@ -29,7 +29,7 @@ from vcc_lightning.ranks import Ranks
 EXACT = "--trainer.precision 64-true --trainer.accelerator cpu"
 SIXTY_STEPS = f"{EXACT} --trainer.max_steps 60 --trainer.val_check_interval 30 --model.delta 2"
 POINTS = f"fit --config points --data.path c.csv --data.holdout 0.103 --data.batch_size 50 {SMALL_FLAGS} {SIXTY_STEPS}"
-FAST = f"{POINTS} --model.covariance full"
+FAST = f"{POINTS} --model.covariance full --model.vocabulary_size 2"
 PAPER = f"{POINTS} --model.recipe paper --model.learn_data_prior true --trainer.gradient_clip_val 0.1"
 IN_FULL = {
     "gaussian5": f"fit --config gaussian5 --data.batch_size 601 {SIXTY_STEPS}",

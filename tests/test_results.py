@@ -31,10 +31,12 @@ def fit(vcc_command):
     ("flags", "most"),
     [
         pytest.param("gaussian1", 0.01, marks=slow),
-        ("gaussian3 --model.covariance full", 0.01),
+        pytest.param("gaussian3 --model.covariance full", 0.01, marks=slow),
         pytest.param("gaussian5 --model.vocabulary_size 5 --model.covariance full", 0.01, marks=slow),
         ("gaussian3 --model.covariance full --model.teacher.depth 1", 0.45),
-        ("gaussian5 --model.vocabulary_size 5 --model.covariance full --model.teacher.depth 1", 0.15),
+        pytest.param(
+            "gaussian5 --model.vocabulary_size 5 --model.covariance full --model.teacher.depth 1", 0.15, marks=slow
+        ),
         ("gaussian5", 0.085),
         *(pytest.param(f"gaussian5 --seed_everything {seed}", 0.085, marks=slow) for seed in range(1, 5)),
     ],
@@ -76,6 +78,7 @@ def test_penguins(fit, real_data):
     assert "Read 342 rows" in outcome.out and "Dropped 2 rows with missing values" in outcome.out
 
 
+@slow
 def test_vowels(fit, real_data):
     table = f"--data.path {real_data}/hillenbrand/h95.csv --data.columns [f1,f2]"
     summary = fit(f"points {table} --model.vocabulary_size 12 {LEARNED_FULL}").summary

@@ -83,7 +83,7 @@ def test_the_fast_recipe_serves_extreme_weights(epsilon, delta):
     assert summary["loss"] < summary["best_gaussian_loss"] + 0.02
 
 
-@pytest.mark.parametrize(("depth", "width"), [(2, 16), (8, 64), (12, 32)])
+@pytest.mark.parametrize(("depth", "width"), [(2, 16), pytest.param(8, 64, marks=pytest.mark.slow), (12, 32)])
 def test_the_fast_recipe_serves_shallow_and_deep_networks(depth, width):
     size = {"depth": depth, "width": width}
     summary = vcc.fit("gaussian5", model={"teacher": size, "learner": size}, trainer={"max_steps": 1000}).summary

@@ -11,6 +11,7 @@ from processes import Forked
 
 from vcc_lightning import devices
 
+pytestmark = pytest.mark.usefixtures("no_figures")
 SHORT = "--trainer.max_steps 24 --trainer.log_every_n_steps 6 --trainer.val_check_interval 12"
 POINTS = f"fit --config points --data.path c.csv {SMALL_FLAGS} --model.delta 2 {SHORT}"
 LEXICON = f"fit --config discrete --data.path zeros.csv --data.repeats 2 --model.teacher.width 16 {SHORT}"

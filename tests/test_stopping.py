@@ -21,6 +21,7 @@ import vcc_lightning as vcc
 from vcc_lightning.errors import RunError
 from vcc_lightning.files import replacing
 
+pytestmark = pytest.mark.usefixtures("no_figures")
 POINTS = f"fit --config points --data.path c.csv {SMALL_FLAGS} --model.delta 2 --data.batch_size 50"
 LEXICON = "fit --config perturbation --data.size 3 --data.repeats 2 --model.teacher.width 8 --model.learner.width 8"
 PHASES = {
