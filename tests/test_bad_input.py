@@ -1,9 +1,11 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from helpers import STORED
 
 POINTS = "fit --config points --data.path t.csv"
 LEXICON = "fit --config discrete --data.path words.csv"
@@ -107,7 +109,6 @@ def mixture(covariance="[[1, 0], [0, 1]]", means="[[0, 0]]", weights="null"):
         ("validate", "add --ckpt_path"),
         ("test --ckpt_path missing.ckpt", "there is no checkpoint missing.ckpt"),
         ("predict --ckpt_path t.csv", "damaged, or not a vcc_lightning checkpoint"),
-        ("fit --ckpt_path cut.ckpt", "cut.ckpt: it is damaged"),
         ("fit --ckpt_path foreign.ckpt", "is not a vcc_lightning checkpoint"),
     ],
 )
@@ -115,7 +116,6 @@ def test_one_line_names_the_cause_and_nothing_is_written(vcc_command, line, caus
     for name, content in FILES.items():
         Path(name).write_text(content)
     torch.save({"state_dict": {}}, "foreign.ckpt")
-    Path("cut.ckpt").write_bytes((Path(__file__).parent / "stored/format_1/checkpoints/last.ckpt").read_bytes()[:9000])
     before = set(Path().iterdir())
 
     outcome = vcc_command(line)
@@ -123,6 +123,33 @@ def test_one_line_names_the_cause_and_nothing_is_written(vcc_command, line, caus
     assert outcome.status == 2
     assert cause in outcome.err and outcome.err.count("\n") == 1
     assert set(Path().iterdir()) == before
+
+
+def without(entry):
+    def damage(path):
+        torch.save({name: value for name, value in torch.load(path).items() if name != entry}, path)
+
+    return damage
+
+
+def change_a_weight(path):
+    weight = torch.load(path)["state_dict"]["pair.teacher.network.0.weight"].numpy()
+    path.write_bytes(path.read_bytes().replace(weight.tobytes(), (2 * weight).tobytes()))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:9000]), "it is damaged"),
+        (change_a_weight, "it is damaged"),
+        (without("state_dict"), "it has no state_dict"),
+        (without("optimizer_states"), "can be scored but not resumed"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(vcc_command, damage, cause):
+    damage(Path(shutil.copytree(STORED / "format_1", "run"), "checkpoints/last.ckpt"))
+    outcome = vcc_command("fit --ckpt_path run")
+    assert outcome.status == 2 and cause in outcome.err
 
 
 def test_the_status_reaches_the_shell():

@@ -1,5 +1,6 @@
 """Reading a checkpoint, and holding a command to the settings that it was trained with."""
 
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from vcc_lightning.errors import InputError
 from vcc_lightning.files import FORMAT_VERSION, require_known_format
 from vcc_lightning.runs.configs import anchored, by_flag
 from vcc_lightning.runs.folder import CONFIG_FILE, LAST_CHECKPOINT
+
+_ENTRIES = ("state_dict", "global_step")
 
 
 def checkpoint_label(settings: dict[str, Any], names: dict[str, Any]) -> dict[str, Any]:
@@ -30,12 +33,14 @@ class StoredRun:
         if not path.is_file():
             raise InputError(f"there is no checkpoint {path}")
         try:
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+            checkpoint = _load_intact(path)
         except Exception as error:  # A damaged file fails in any of a dozen ways.
             raise InputError(f"cannot read {path}: it is damaged, or not a vcc_lightning checkpoint") from error
         if not isinstance(checkpoint, dict) or not {"format_version", "settings"} <= checkpoint.keys():
             raise InputError(f"{path} is not a vcc_lightning checkpoint")
         require_known_format(checkpoint["format_version"], path)
+        if missing := [entry for entry in _ENTRIES if entry not in checkpoint]:
+            raise InputError(f"{path} is not a whole vcc_lightning checkpoint: it has no {missing[0]}")
         return cls(path, checkpoint)
 
     @property
@@ -62,6 +67,15 @@ class StoredRun:
                 raise InputError(
                     f"{key} is {_shown(given.get(key))}, but {self.path} was trained with {_shown(stored.get(key))}"
                 )
+
+
+def _load_intact(path: Path) -> Any:
+    """torch.load does not look at the archive's checksums, and would take changed bytes for weights."""
+    with path.open("rb") as file:
+        if damaged := zipfile.ZipFile(file).testzip():
+            raise zipfile.BadZipFile(f"wrong checksum in {damaged}")
+        file.seek(0)
+        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _shown(value: Any) -> str:

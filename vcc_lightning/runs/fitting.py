@@ -128,6 +128,8 @@ class FitCommand(RunCommand, ABC):
         fit_by_command(self.folder, stored.path if stored else None)
 
     def _require_resumable(self, stored: StoredRun) -> None:
+        if "optimizer_states" not in stored.checkpoint:
+            raise InputError(f"{stored.path} has no optimiser state, so it can be scored but not resumed")
         data_keys = tuple(f"data.{key}" for key in self.settings["data"] if key != "path")
         stored.require_same(self.settings, ("seed_everything", *data_keys))
         if self.rows_changed:
