@@ -46,6 +46,7 @@ def test_the_preset_reaches_sinkhorns_plan(vcc_command, size):
 
 @pytest.mark.parametrize(("epsilon", "delta"), [(1, 0), (0.7, 0.5), (1.5, 2), (0, 0)])
 @pytest.mark.parametrize("zeros", [0.5, 0.8])
+@pytest.mark.usefixtures("no_figures")
 def test_a_lexicon_with_zeros_and_uneven_priors(epsilon, delta, zeros):
     lexicon, priors = random_game(1, 30, 12, zeros)
     settings = {"epsilon": epsilon, "delta": delta, **priors}
@@ -64,6 +65,7 @@ def test_a_lexicon_that_the_solver_stores_sparsely():
 
 
 @pytest.mark.parametrize("pretrain", [True, False])
+@pytest.mark.usefixtures("no_figures")
 def test_the_networks_follow_the_rounds_and_do_not_jump_to_the_limit(pretrain):
     lexicon, priors = random_game(2, 6, 4, 0.3)
     settings = {"epsilon": 0.8, "delta": 0.5, **priors}
@@ -74,6 +76,7 @@ def test_the_networks_follow_the_rounds_and_do_not_jump_to_the_limit(pretrain):
     assert run.summary["l1_to_exact"] > 0.1 and "NOT converged after 2 rounds" in said(run)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_plans_are_the_forward_passes_of_the_saved_networks():
     lexicon, priors = random_game(3, 7, 5)
     run = vcc.fit("discrete", table=lexicon, model={"rounds": 1, **priors}, trainer=UNLOGGED)
@@ -89,16 +92,19 @@ def test_the_plans_are_the_forward_passes_of_the_saved_networks():
 
 
 @pytest.mark.parametrize("model", [widths(20, 20), {"teacher": {"depth": 1}, "learner": {"depth": 6}}])
+@pytest.mark.usefixtures("no_figures")
 def test_least_squares_serves_any_depth_down_to_the_lexicons_own_width(model):
     summary = vcc.fit("discrete", model=model, trainer=UNLOGGED).summary
     assert summary["solved_by_least_squares"] == ["teacher", "learner"] and summary["l1_to_exact"] < 1e-10
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_single_precision_stops_at_its_own_rounding():
     summary = vcc.fit("discrete", trainer={"precision": "32-true"}).summary
     assert summary["converged"] and 1e-10 < summary["l1_to_exact"] < 1e-5
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_gradient_steps_take_over_for_a_narrow_network():
     # A lexicon of two columns has a learner with one free logit for each datum, which 8 units can hold.
     lexicon, _ = random_game(4, 12, 2)
@@ -112,10 +118,12 @@ def test_gradient_steps_take_over_for_a_narrow_network():
     ("model", "advice"),
     [({"rounds": 3, **widths(2, 2)}, "too small"), ({"rounds": 1, "recipe": "paper"}, "raise model.rounds")],
 )
+@pytest.mark.usefixtures("no_figures")
 def test_a_run_that_ends_far_away_says_why(model, advice):
     assert advice in said(vcc.fit("discrete", data={"size": 6}, model=model, trainer={"max_steps": 450}))
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_users_own_agents_in_an_ensemble():
     model = {"teacher": {"class_path": NearestCentre}, "learner": {"class_path": TableLearner}, "rounds": 3}
     model |= {"teacher_learning_rate": 0.05, "learner_learning_rate": 0.1}
@@ -125,6 +133,7 @@ def test_a_users_own_agents_in_an_ensemble():
     torch.testing.assert_close(vcc.load(run.folder).infer([0, 1, 2]).probs, run.infer([0, 1, 2]).probs)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_papers_recipe_takes_gradient_steps_with_a_cosine_for_each_phase():
     rates = []
 
@@ -177,6 +186,7 @@ def test_joint_minimisation_finds_a_plan_with_both_marginals():
         ({"pretrain": False}, False, "zeros"),
     ],
 )
+@pytest.mark.usefixtures("no_figures")
 def test_an_unfinished_joint_run_says_so(model, converged, words):
     run = vcc.fit("discrete", model={"minimisation": "joint", **model}, trainer={"max_steps": 5})
     assert run.summary["converged"] is converged and words in said(run)
@@ -243,6 +253,7 @@ def test_a_users_file_with_labelled_priors_from_fit_to_predict(vcc_command, monk
             run.teach(asked)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_table_from_python_is_saved_and_repeats():
     lexicon = pd.DataFrame([[1, 2], [3, 1], [1, 1]], [10, 20, 30], ["hypothesis", "weight"])
     model = {"data_prior": pd.Series({"weight": 1, "hypothesis": 3})}
@@ -260,6 +271,7 @@ def test_a_configs_labels_stay_text_and_a_later_prior_replaces_an_earlier_one(vc
         assert l1(plans_of(folder)[0], exact.teacher_plan) < 1e-10
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_limit_that_rounding_decided_is_not_passed_off_as_the_exact_one():
     lexicon = random_game(0, 30, 12, 0.6)[0] > 0
     run = vcc.fit("discrete", table=lexicon, model={"epsilon": 0.5}, trainer=UNLOGGED)

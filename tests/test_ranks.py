@@ -21,7 +21,7 @@ from helpers import (
     summary_of,
 )
 from lightning.pytorch import Callback
-from processes import ON_LOOPBACK_CPU, Forked, finished, on_two_nodes, started
+from processes import ON_LOOPBACK_CPU, Forked, finished, free_port, on_two_nodes, started
 
 import vcc_lightning as vcc
 from vcc_lightning.ranks import Ranks
@@ -198,7 +198,7 @@ def test_mixed_precision_trains_on_two_processes():
 
 
 def test_torchrun_on_two_nodes():
-    (first, said), (second, _) = map(finished, on_two_nodes(f"{PAPER} --name nodes"))
+    (first, said), (second, _) = map(finished, free_port, on_two_nodes(f"{PAPER} --name nodes"))
     assert (first, second) == (0, 0), said
     (folder,) = Path("logs/nodes").iterdir()
     assert largest_difference(folder, run(PAPER, 1)) < 1e-9
@@ -232,3 +232,22 @@ def test_a_drawn_seed_reaches_the_processes_that_lightning_starts():
     assert status == 0, output
     shared = Path("logs/points/version_0")
     assert largest_difference(shared, run(f"{POINTS} --seed_everything {summary_of(shared)['seed']}", 1)) < 1e-9
+
+
+@pytest.mark.slow
+def test_a_script_under_torchrun_gets_each_of_its_runs_on_every_rank():
+    script = """if True:
+        import os, torch, vcc_lightning as vcc
+        for seed in (0, 1):
+            run = vcc.fit("perturbation", data={"size": 3, "repeats": 2}, seed=seed)
+            torch.save((run.summary, run.teach([0, 1]).probs), f"{seed}-{os.environ['RANK']}.pt")
+    """
+    Path("script.py").write_text(script)
+    torchrun = f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    status, output = finished(started(f"{torchrun} script.py"))
+    assert status == 0, output
+    for seed in (0, 1):
+        stored = vcc.load(f"logs/perturbation/version_{seed}")
+        for summary, probs in (torch.load(f"{seed}-{rank}.pt") for rank in (0, 1)):
+            assert summary == stored.summary
+            torch.testing.assert_close(probs, stored.teach([0, 1]).probs, rtol=0, atol=1e-12)

@@ -42,6 +42,7 @@ def test_the_papers_presets_hold_its_settings(components):
     assert (paper["trainer"], paper["model"]["standardise"]) == ({"max_steps": 20_000}, False)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_papers_rates_follow_torchs_cosine():
     run = vcc.fit("paper/gaussian1", model=SMALL, trainer={"max_steps": 20, "log_every_n_steps": 1})
     optimizer = torch.optim.Adam([torch.zeros(1, requires_grad=True)], lr=5e-4)
@@ -76,6 +77,7 @@ def test_tied_covariance_in_one_dimension_under_mixed_precision(clusters):
 
 
 @pytest.mark.parametrize(("epsilon", "delta"), [(0, 0), (0, 2), (1, 300)])
+@pytest.mark.usefixtures("no_figures")
 def test_the_fast_recipe_serves_extreme_weights(epsilon, delta):
     model = {"epsilon": epsilon, "delta": delta, "teacher": {"width": 64}, "learner": {"width": 16}}
     summary = vcc.fit("gaussian3", model=model, trainer={"max_steps": 1000}).summary
@@ -84,6 +86,7 @@ def test_the_fast_recipe_serves_extreme_weights(epsilon, delta):
 
 
 @pytest.mark.parametrize(("depth", "width"), [(2, 16), pytest.param(8, 64, marks=pytest.mark.slow), (12, 32)])
+@pytest.mark.usefixtures("no_figures")
 def test_the_fast_recipe_serves_shallow_and_deep_networks(depth, width):
     size = {"depth": depth, "width": width}
     summary = vcc.fit("gaussian5", model={"teacher": size, "learner": size}, trainer={"max_steps": 1000}).summary
@@ -113,6 +116,7 @@ def test_a_wild_value_costs_one_datum_which_is_reported_unused():
     assert f"leaves datum {run.teach(table[-1]).probs.argmax()} unused" in said(run)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_large_offset_costs_no_digits(clusters):
     settings = {"model": SMALL, "data": {"holdout": 0}, "trainer": SHORT}
     near, far = (vcc.fit(table=clusters.assign(x=clusters["x"] + offset), **settings) for offset in (0, 1e7))
