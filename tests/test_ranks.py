@@ -198,7 +198,7 @@ def test_mixed_precision_trains_on_two_processes():
 
 
 def test_torchrun_on_two_nodes():
-    (first, said), (second, _) = map(finished, free_port, on_two_nodes(f"{PAPER} --name nodes"))
+    (first, said), (second, _) = map(finished, on_two_nodes(f"{PAPER} --name nodes"))
     assert (first, second) == (0, 0), said
     (folder,) = Path("logs/nodes").iterdir()
     assert largest_difference(folder, run(PAPER, 1)) < 1e-9
