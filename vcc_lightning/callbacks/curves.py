@@ -23,7 +23,7 @@ class Curves(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         step, interval = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_last = trainer.should_stop or step == trainer.max_steps
-        if not (is_last or step % interval == 0 or (step < interval and step % _EARLY_INTERVAL == 0)):
+        if not (is_last or module.is_logged(step) or (step < interval and step % _EARLY_INTERVAL == 0)):
             return
         standing = module.standing()
         values = module.ranks.by_first(lambda: self._values(module.ensemble, standing))

@@ -9,7 +9,7 @@ import torch
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.files import FORMAT_VERSION, require_known_format
-from vcc_lightning.runs.configs import anchored, by_flag
+from vcc_lightning.runs.configs import anchored, by_flag, differing
 from vcc_lightning.runs.folder import CONFIG_FILE, LAST_CHECKPOINT
 
 _ENTRIES = ("state_dict", "global_step")
@@ -62,8 +62,8 @@ class StoredRun:
     def require_same(self, settings: dict[str, Any], keys: tuple[str, ...]) -> None:
         """Refuse `settings` that differ from the checkpoint's at or under any of the dotted `keys`."""
         stored, given = by_flag(self.settings), by_flag(settings)
-        for key in {**stored, **given}:
-            if any(f"{key}.".startswith(f"{held}.") for held in keys) and stored.get(key) != given.get(key):
+        for key in differing(stored, given):
+            if any(f"{key}.".startswith(f"{held}.") for held in keys):
                 raise InputError(
                     f"{key} is {_shown(given.get(key))}, but {self.path} was trained with {_shown(stored.get(key))}"
                 )

@@ -86,7 +86,7 @@ class RunCommand(LightningCLI):
         stored = self.invocation.stored
         shared = {key: value for key, value in by_flag(self.settings).items() if not key.startswith(_LOCAL_SETTINGS)}
         shared |= {"the table's checksum": self.datamodule.fingerprint, "the checkpoint's step": stored and stored.step}
-        return joined(self.trainer, shared)
+        return joined(self.trainer, self.ranks, shared)
 
     @property
     def rows_changed(self) -> bool:

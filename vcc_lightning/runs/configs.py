@@ -69,6 +69,11 @@ def by_flag(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def differing(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """The flags on which two sets of settings disagree. One that is absent counts as unset."""
+    return [flag for flag in {**one, **other} if one.get(flag) != other.get(flag)]
+
+
 def column_names(flag: str, text: str) -> list[str] | None:
     """A list of columns as text, where YAML would read NO as false and 007 as 7."""
     if text == "null":

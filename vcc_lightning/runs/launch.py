@@ -17,6 +17,7 @@ from lightning.pytorch import Trainer
 from vcc_lightning.callbacks.stopping import handling
 from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.ranks import Ranks, disband
+from vcc_lightning.runs.configs import differing
 
 PARENT_VARIABLE = "VCC_PARENT_PROCESS"
 _WATCH_SECONDS = 0.5
@@ -37,9 +38,8 @@ def follow_parent() -> bool:
 
 
 @contextmanager
-def joined(trainer: Trainer, settings: dict[str, Any]) -> Iterator[None]:
+def joined(trainer: Trainer, ranks: Ranks, settings: dict[str, Any]) -> Iterator[None]:
     """Meet the other ranks, which must have the same `settings`, keyed by flag."""
-    ranks = Ranks(trainer.global_rank, trainer.world_size)
     if ranks.size == 1:
         yield
         return
@@ -73,11 +73,9 @@ def _meet(trainer: Trainer, seed: int) -> None:
 def _require_same(everyone: list[dict[str, Any]]) -> None:
     first, *others = everyone
     for rank, own in enumerate(others, 1):
-        for key in {**first, **own}:
-            if own.get(key) != first.get(key):
-                raise InputError(
-                    f"the processes differ in {key}: rank 0 has {first.get(key)}, rank {rank} {own.get(key)}"
-                )
+        if keys := differing(first, own):
+            key = keys[0]
+            raise InputError(f"the processes differ in {key}: rank 0 has {first.get(key)}, rank {rank} {own.get(key)}")
 
 
 @contextmanager
