@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -5,9 +7,9 @@ from helpers import COVARIANCES, generator, normal
 from own_classes import LaplaceLearner, NearestCentre
 from torch import nn
 
-from vcc_lightning import GaussianLearner, MLPTeacher
+from vcc_lightning import GaussianLearner, MixtureLearner, MLPTeacher
 from vcc_lightning.agents.pair import Pair
-from vcc_lightning.exact.gaussians import best_gaussians
+from vcc_lightning.exact.mixtures import refitted
 from vcc_lightning.recipes.warm_start import fit_learner
 
 
@@ -16,9 +18,11 @@ def pair_of(teacher, learner, size, dimension):
     return Pair(teacher.double(), learner.double(), uniform, learn_data_prior=False, dimension=dimension)
 
 
-def some_gaussians(size, dimension, covariance):
+def some_meanings(size, dimension, covariance, components=1):
     points = normal(200, dimension) @ normal(dimension, dimension, seed=1)
-    return best_gaussians(points, (normal(size, dimension, seed=2) @ points.T).softmax(0), covariance, 1e-6)
+    return refitted(
+        points, (normal(size * components, dimension, seed=2) @ points.T).softmax(0), size, covariance, 1e-6
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +32,7 @@ def seeded_weights():
 
 @pytest.mark.parametrize("teacher", [MLPTeacher, NearestCentre])
 @pytest.mark.parametrize(
-    ("learner", "covariance"), [*((GaussianLearner, name) for name in COVARIANCES), (LaplaceLearner, "diagonal")]
+    ("learner", "covariance"), [*product([GaussianLearner, MixtureLearner], COVARIANCES), (LaplaceLearner, "diagonal")]
 )
 def test_every_pair_gives_normalised_distributions_in_the_datas_units(teacher, learner, covariance):
     pair = pair_of(teacher(2, 3), learner(3, 2, covariance), 3, 2)
@@ -59,9 +63,10 @@ def test_a_teacher_of_depth_one_is_linear():
 
 @pytest.mark.parametrize("covariance", COVARIANCES)
 @pytest.mark.parametrize(("size", "dimension", "depth"), [(1, 1, 3), (6, 3, 1), (40, 4, 3), (6, 2, 9)])
-def test_gaussians_are_written_into_the_learner_exactly(covariance, size, dimension, depth):
-    gaussians = some_gaussians(size, dimension, covariance)
-    learner = GaussianLearner(size, dimension, covariance, depth=depth).double()
+@pytest.mark.parametrize(("family", "components"), [(GaussianLearner, 1), (MixtureLearner, 3)])
+def test_gaussians_are_written_into_the_learner_exactly(family, components, covariance, size, dimension, depth):
+    gaussians = some_meanings(size, dimension, covariance, components)
+    learner = family(size, dimension, covariance, depth=depth).double()
     assert learner.assign(gaussians)
     points = normal(10, dimension)
     np.testing.assert_allclose(
@@ -70,10 +75,10 @@ def test_gaussians_are_written_into_the_learner_exactly(covariance, size, dimens
 
 
 def test_a_learner_that_cannot_be_written_to_is_fitted_by_steps():
-    gaussians = some_gaussians(4, 2, "diagonal")
+    meanings = some_meanings(4, 2, "diagonal")
     pair = pair_of(MLPTeacher(2, 4), LaplaceLearner(4, 2, "diagonal"), 4, 2)
-    fit_learner(pair.learner, pair.data, gaussians, generator())
-    belief = pair.learner(pair.data).base_dist
+    fit_learner(pair.learner, pair.data, meanings, generator())
+    belief, gaussians = pair.learner(pair.data).base_dist, meanings.components
     # The likeliest Laplace for a Gaussian has its median, and its mean absolute deviation as the scale.
     np.testing.assert_allclose(belief.loc.detach(), gaussians.mean, atol=0.05)
     np.testing.assert_allclose(belief.scale.detach(), (2 / np.pi * gaussians.spread).sqrt(), rtol=0.05)

@@ -12,6 +12,7 @@ BELOW_LIGHTNING = [
     "lexicons.py",
     "comparison.py",
     "perturbation.py",
+    "pairings.py",
     "exact/*",
     "solver/*",
     "agents/*",

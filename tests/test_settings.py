@@ -12,7 +12,8 @@ from own_classes import NearestCentre
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import vcc_lightning as vcc
-from vcc_lightning.runs.configs import presets, read_config
+from vcc_lightning.runs.configs import read_config
+from vcc_lightning.shipped import presets
 
 SHORT = {"max_steps": 400}
 

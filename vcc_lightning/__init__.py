@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vcc_lightning.agents import CategoricalLearner, GaussianLearner, Learner, MLPTeacher, Teacher
+    from vcc_lightning.agents import CategoricalLearner, GaussianLearner, Learner, MixtureLearner, MLPTeacher, Teacher
     from vcc_lightning.marginals import GaussianMixture, Marginal
     from vcc_lightning.runs.api import fit, load
     from vcc_lightning.solver.api import best_teacher, rsa, solve
@@ -21,6 +21,7 @@ __all__ = [
     "Learner",
     "MLPTeacher",
     "Marginal",
+    "MixtureLearner",
     "Teacher",
     "best_teacher",
     "fit",
@@ -34,6 +35,7 @@ _HOMES = {
     "GaussianLearner": "agents",
     "Learner": "agents",
     "MLPTeacher": "agents",
+    "MixtureLearner": "agents",
     "Teacher": "agents",
     "GaussianMixture": "marginals",
     "Marginal": "marginals",

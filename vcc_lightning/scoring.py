@@ -36,7 +36,7 @@ class Scorer:
             **{name: float(value) for name, value in metric.compute().items()},
             "data_use": metric.data_marginal.tolist(),
             "data_prior": metric.log_data_prior.exp().tolist(),
-            "data_on_floor": pair.learner_moments().on_floor(self.problem.variance_floor).nonzero()[:, 0].tolist(),
+            "data_on_floor": pair.meanings().on_floor(self.problem.variance_floor).nonzero()[:, 0].tolist(),
         }
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from vcc_lightning.agents.base import Learner, Teacher
 from vcc_lightning.agents.learner import CategoricalLearner, GaussianLearner
+from vcc_lightning.agents.mixture import MixtureLearner
 from vcc_lightning.agents.teacher import MLPTeacher
 
-__all__ = ["CategoricalLearner", "GaussianLearner", "Learner", "MLPTeacher", "Teacher"]
+__all__ = ["CategoricalLearner", "GaussianLearner", "Learner", "MLPTeacher", "MixtureLearner", "Teacher"]

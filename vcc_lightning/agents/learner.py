@@ -8,6 +8,7 @@ from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Learner
 from vcc_lightning.agents.networks import perceptron, tell_apart
 from vcc_lightning.errors import require_positive
 from vcc_lightning.exact.gaussians import Covariance, Gaussians, has_correlations
+from vcc_lightning.exact.mixtures import Mixtures
 
 
 class CategoricalLearner(Learner):
@@ -61,29 +62,22 @@ class GaussianLearner(Learner):
         spread_size = self.variance_count + self.below_diagonal.shape[1]
         self.tied_spread = nn.Parameter(torch.zeros(spread_size)) if covariance == "tied" else None
         outputs = dimension if covariance == "tied" else dimension + spread_size
-        self.network = perceptron(vocabulary_size, outputs, depth=depth, width=width, owner="learner")
+        self.network = perceptron(vocabulary_size, self._head_size(outputs), depth=depth, width=width, owner="learner")
 
     def forward(self, context: Tensor) -> Distribution:
-        mean, spread = self.network(self.identity[context]).tensor_split([self.dimension], -1)
-        if self.tied_spread is not None:
-            spread = self.tied_spread.expand(len(mean), -1)
-        log_variance, shear = spread.tensor_split([self.variance_count], -1)
-        deviation = (log_variance.exp() + self.variance_floor).sqrt().expand_as(mean)
-        if not has_correlations(self.covariance):
-            return Independent(Normal(mean, deviation, validate_args=False), 1, validate_args=False)
-        unit = torch.diag_embed(torch.ones_like(mean))
-        unit[:, self.below_diagonal[0], self.below_diagonal[1]] = shear
-        return MultivariateNormal(mean, scale_tril=unit * deviation.unsqueeze(-2), validate_args=False)
+        return self._gaussian(self.network(self.identity[context]))
 
     @torch.no_grad()
-    def assign(self, gaussians: Gaussians) -> bool:
-        """Fit the output layer to K Gaussians by least squares, and say whether it holds them exactly."""
+    def assign(self, meanings: Mixtures) -> bool:
+        """Fit the output layer to `meanings` by least squares, and say whether it holds them exactly."""
         *hidden, last = self.network
         assert isinstance(last, nn.Linear)
+        gaussians = meanings.components
         spread = self._spread_outputs(gaussians)
         if self.tied_spread is not None:
             self.tied_spread.copy_(spread[0])
-        wanted = gaussians.mean if self.tied_spread is not None else torch.cat([gaussians.mean, spread], -1)
+        outputs = gaussians.mean if self.tied_spread is not None else torch.cat([gaussians.mean, spread], -1)
+        wanted = self._head(outputs, meanings.log_weights)
 
         features = tell_apart(hidden, self.identity).cpu().double()
         features = torch.cat([features, torch.ones_like(features[:, :1])], -1)
@@ -92,6 +86,26 @@ class GaussianLearner(Learner):
         last.weight.copy_(weights[:-1].T)
         last.bias.copy_(weights[-1])
         return torch.allclose(features @ weights, wanted, atol=1e-6)
+
+    def _head_size(self, outputs: int) -> int:
+        """The network's outputs for a datum, if one Gaussian takes `outputs`."""
+        return outputs
+
+    def _head(self, outputs: Tensor, log_weights: Tensor) -> Tensor:
+        """Those outputs for all the data, given each Gaussian's."""
+        return outputs
+
+    def _gaussian(self, outputs: Tensor) -> Distribution:
+        mean, spread = outputs.tensor_split([self.dimension], -1)
+        if self.tied_spread is not None:
+            spread = self.tied_spread.expand(*mean.shape[:-1], -1)
+        log_variance, shear = spread.tensor_split([self.variance_count], -1)
+        deviation = (log_variance.exp() + self.variance_floor).sqrt().expand_as(mean)
+        if not has_correlations(self.covariance):
+            return Independent(Normal(mean, deviation, validate_args=False), 1, validate_args=False)
+        unit = torch.diag_embed(torch.ones_like(mean))
+        unit[..., self.below_diagonal[0], self.below_diagonal[1]] = shear
+        return MultivariateNormal(mean, scale_tril=unit * deviation.unsqueeze(-2), validate_args=False)
 
     def _spread_outputs(self, gaussians: Gaussians) -> Tensor:
         if gaussians.correlated:

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, MultivariateNormal, Normal
 
 from vcc_lightning.agents.base import Learner, Teacher
+from vcc_lightning.agents.mixture import MixtureLearner
 from vcc_lightning.agents.units import Units
 from vcc_lightning.errors import InputError
 from vcc_lightning.exact.gaussians import Gaussians
+from vcc_lightning.exact.mixtures import Mixtures
 
 _MOMENT_SAMPLES = 10_000
 
@@ -84,18 +86,32 @@ class Pair(nn.Module):
         with torch.autocast(standard.device.type, enabled=False):
             return self.learner(self.data).log_prob(standard.unsqueeze(-2)).T - self.units.log_volume.to(standard)
 
+    @property
+    def components(self) -> int:
+        """The Gaussians in each of `meanings`."""
+        return self.learner.components if isinstance(self.learner, MixtureLearner) else 1
+
     @torch.no_grad()
-    def learner_moments(self) -> Gaussians:
-        """Each datum's mean and covariance in the agents' units, from samples unless it is Gaussian."""
+    def meanings(self) -> Mixtures:
+        """What each datum means, in the agents' units. A learner of another family is given by its moments."""
         belief = self.learner(self.data)
-        if isinstance(belief, MultivariateNormal):
-            factor = belief.scale_tril.cpu().double()
-            return Gaussians(belief.mean.cpu().double(), factor @ factor.mT)
-        if isinstance(belief, Independent) and isinstance(belief.base_dist, Normal):
-            return Gaussians(belief.mean.cpu().double(), belief.variance.cpu().double())
-        samples = belief.sample((_MOMENT_SAMPLES,)).cpu().double().movedim(0, -1)
-        centred = samples - samples.mean(-1, keepdim=True)
-        return Gaussians(samples.mean(-1), centred @ centred.mT / _MOMENT_SAMPLES)
+        if not isinstance(self.learner, MixtureLearner):
+            return Mixtures.of(_moments(belief))
+        parts = _moments(belief.component_distribution)
+        components = Gaussians(parts.mean.flatten(0, 1), parts.spread.flatten(0, 1))
+        return Mixtures(components, belief.mixture_distribution.logits.cpu().double())
 
     def _standard(self, hypotheses: Tensor) -> Tensor:
         return self.units(hypotheses).to(self.data_logits)
+
+
+def _moments(belief: Distribution) -> Gaussians:
+    """Means and covariances, from samples unless `belief` is Gaussian."""
+    if isinstance(belief, MultivariateNormal):
+        factor = belief.scale_tril.cpu().double()
+        return Gaussians(belief.mean.cpu().double(), factor @ factor.mT)
+    if isinstance(belief, Independent) and isinstance(belief.base_dist, Normal):
+        return Gaussians(belief.mean.cpu().double(), belief.variance.cpu().double())
+    samples = belief.sample((_MOMENT_SAMPLES,)).cpu().double().movedim(0, -1)
+    centred = samples - samples.mean(-1, keepdim=True)
+    return Gaussians(samples.mean(-1), centred @ centred.mT / _MOMENT_SAMPLES)

@@ -6,6 +6,7 @@ from torch.distributions import (
     AffineTransform,
     Distribution,
     Independent,
+    MixtureSameFamily,
     MultivariateNormal,
     Normal,
     TransformedDistribution,
@@ -45,7 +46,9 @@ class Units(nn.Module):
         return self.scale.log().sum()
 
     def restore(self, belief: Distribution) -> Distribution:
-        """A distribution over hypotheses, in the data's units. A Gaussian stays one, with its moments."""
+        """A distribution over hypotheses, in the data's units. Gaussians and their mixtures keep their moments."""
+        if isinstance(belief, MixtureSameFamily):
+            return MixtureSameFamily(belief.mixture_distribution, self.restore(belief.component_distribution))
         if isinstance(belief, MultivariateNormal):
             factor = self.scale.unsqueeze(-1) * belief.scale_tril
             return MultivariateNormal(self.centre + self.scale * belief.mean, scale_tril=factor)

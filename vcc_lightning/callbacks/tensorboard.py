@@ -61,10 +61,10 @@ class RunLogger(TensorBoardLogger):
 
 
 class Hyperparameters(Callback):
-    """Logs `settings`, keyed by flag, with the final metrics. Comes after `summary` among the callbacks."""
+    """Logs `tags` and `settings`, keyed by flag, with the final metrics. Comes after `summary` among the callbacks."""
 
-    def __init__(self, settings: dict[str, Any], summary: Summary) -> None:
-        self._settings, self._summary = settings, summary
+    def __init__(self, settings: dict[str, Any], tags: Mapping[str, Any], summary: Summary) -> None:
+        self._settings, self._tags, self._summary = settings, tags, summary
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         summary, settings = self._summary.values, self._settings
@@ -72,6 +72,7 @@ class Hyperparameters(Callback):
         for flag, value in settings.items():
             if flag.startswith(("model.", "data.")) and "_prior." not in flag and _fits_a_cell(value):
                 shown[flag.removeprefix("model.")] = value
+        shown = {**self._tags, **shown, **self._tags}
         # TensorBoard sorts its groups by name, and these single points belong after the curves.
         metrics = {f"verdict/{name}": value for name, value in summary.items() if isinstance(value, float)}
         for logger in trainer.loggers:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from vcc_lightning import __version__
-from vcc_lightning.cli import lexicon_flags, reproduce_flags
+from vcc_lightning.cli import lexicon_flags, study_flags
 from vcc_lightning.errors import InputError, RunError
 
 _COMMANDS = {
@@ -16,6 +16,8 @@ _COMMANDS = {
     "predict": "write the teacher's choice for each hypothesis to a CSV file",
     "solve": "find the exact teacher and learner for a lexicon",
     "rsa": "find the speaker and listener of Rational Speech Acts for a lexicon",
+    "sweep": "train over a grid of settings and seeds, and write a report with figures",
+    "crossplay": "score each run's teacher against each run's learner",
     "reproduce": "repeat the paper's experiments, and write a report on its claims",
 }
 _HELP = "\n".join(
@@ -65,16 +67,26 @@ def _run(command: str, flags: list[str]) -> None:
 
         lexicon.run(command, parsed)
         return
-    if command == "reproduce":
-        parsed = reproduce_flags.parse(flags)
-        from vcc_lightning.studies.reproduce import reproduce
-
-        reproduce(parsed.study, parsed.recipe, parsed.out)
-        return
     # So that a class_path can name a module in the working directory, as it can under `python -m`.
     if "" not in sys.path:
         sys.path.append("")
-    # Lightning takes seconds to import, which `vcc --help` should not pay.
-    from vcc_lightning.runs.api import run_command
+    # Lightning takes seconds to import, which --help and a mistyped flag should not pay.
+    if command == "reproduce":
+        parsed = study_flags.parse_reproduce(flags)
+        from vcc_lightning.studies.reproduce import reproduce
 
-    run_command(command, flags)
+        reproduce(parsed.study, parsed.recipe, parsed.out)
+    elif command == "sweep":
+        parsed = study_flags.parse_sweep(flags)
+        from vcc_lightning.studies.sweep.command import sweep
+
+        sweep(parsed.config, parsed.out, parsed.workers)
+    elif command == "crossplay":
+        parsed = study_flags.parse_crossplay(flags)
+        from vcc_lightning.studies.crossplay.command import crossplay
+
+        crossplay(parsed.runs, parsed.out)
+    else:
+        from vcc_lightning.runs.api import run_command
+
+        run_command(command, flags)

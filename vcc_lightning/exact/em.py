@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vcc_lightning.exact.gaussians import Covariance, Gaussians, best_gaussians
+from vcc_lightning.exact.gaussians import Covariance, Gaussians
+from vcc_lightning.exact.mixtures import Mixtures, by_component, refitted
 from vcc_lightning.exact.sampled import best_response
 from vcc_lightning.objective import objective
 
@@ -26,25 +27,35 @@ class GaussianProblem:
     learn_data_prior: bool
     covariance: Covariance
     variance_floor: float
+    components: int = 1  # C, the Gaussians in each datum's mixture
+
+    @property
+    def gaussian_count(self) -> int:
+        return len(self.log_data_prior) * self.components
 
 
 @dataclass(frozen=True)
 class GaussianFits:
     """Where alternation led from each of S starts."""
 
-    mean: Tensor  # [S, K, D]
-    spread: Tensor  # [S, K, D] or [S, K, D, D]
+    mean: Tensor  # [S, K · C, D]
+    spread: Tensor  # [S, K · C, D] or [S, K · C, D, D]
+    log_weights: Tensor  # [S, K, C]
     log_data_prior: Tensor  # [S, K]
     potentials: Tensor  # the teacher's, [S, K]
     loss: Tensor  # [S]
     settled: Tensor  # whether the loss had stopped falling, [S]
 
     @property
-    def learner(self) -> Gaussians:
-        return Gaussians(self.mean, self.spread)
+    def learner(self) -> Mixtures:
+        return Mixtures(Gaussians(self.mean, self.spread), self.log_weights)
 
     def __getitem__(self, starts: Tensor | slice | int) -> "GaussianFits":
         return GaussianFits(*(field[starts] for field in vars(self).values()))
+
+    @staticmethod
+    def of(learner: Mixtures, *others: Tensor) -> "GaussianFits":
+        return GaussianFits(learner.components.mean, learner.components.spread, learner.log_weights, *others)
 
     @staticmethod
     def join(parts: "list[GaussianFits]") -> "GaussianFits":
@@ -52,10 +63,10 @@ class GaussianFits:
 
 
 def start_from(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> GaussianFits:
-    """Starts whose learners answer the teachers q(d|h) [S, K, N]."""
-    learner, log_prior = _learner_step(teacher, points, problem)
+    """Starts whose learners answer the teachers q(d|h), given by component as [S, K · C, N]."""
+    learner, log_prior = learner_step(teacher, points, problem)
     loss = points.new_full(teacher.shape[:1], torch.inf)
-    return GaussianFits(learner.mean, learner.spread, log_prior, torch.zeros_like(log_prior), loss, loss < 0)
+    return GaussianFits.of(learner, log_prior, torch.zeros_like(log_prior), loss, loss < 0)
 
 
 def alternate(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:
@@ -66,7 +77,7 @@ def alternate(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, r
     learner, log_prior, potentials = fits.learner, fits.log_data_prior, fits.potentials
     previous_loss = torch.full_like(fits.loss, torch.inf)
     for done in range(rounds + 1):
-        cost = learner.cost(points)
+        cost, shares = learner.explain(points)
         response = best_response(
             cost, log_prior, epsilon=epsilon, delta=delta, start=potentials, tolerance=_TEACHER_TOLERANCE
         )
@@ -78,12 +89,15 @@ def alternate(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, r
             previous_loss = loss
             if done == rounds or bool(settled.all()):
                 break
-        learner, log_prior = _learner_step(log_teacher.exp_(), points, problem)
-    return GaussianFits(learner.mean, learner.spread, log_prior, potentials, loss, settled)
+        learner, log_prior = learner_step(by_component(log_teacher.exp_(), shares), points, problem)
+    return GaussianFits.of(learner, log_prior, potentials, loss, settled)
 
 
-def _learner_step(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> tuple[Gaussians, Tensor]:
-    learner = best_gaussians(points, teacher, problem.covariance, problem.variance_floor)
+def learner_step(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> tuple[Mixtures, Tensor]:
+    """The learner and log μ that answer q(d|h), given by component."""
+    size = len(problem.log_data_prior)
+    learner = refitted(points, teacher, size, problem.covariance, problem.variance_floor)
     if problem.learn_data_prior:
-        return learner, teacher.mean(-1).clamp_min(1e-12).log().log_softmax(-1)
-    return learner, problem.log_data_prior.expand(teacher.shape[:-1])
+        use = teacher.mean(-1).unflatten(-1, (size, -1)).sum(-1)
+        return learner, use.clamp_min(1e-12).log().log_softmax(-1)
+    return learner, problem.log_data_prior.expand(*teacher.shape[:-2], size)

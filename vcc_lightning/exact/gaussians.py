@@ -92,9 +92,15 @@ def _full_moments(points: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tens
     """Each datum's total weight, and its means of h and of h hᵀ."""
     rows = _with_ones(points)
     sums = _BACKGROUND_WEIGHT * rows.T @ rows
-    size = _chunk_size(teacher.shape[:-1].numel() * rows.shape[1])
+    count, width = teacher.shape[:-1].numel(), rows.shape[1]
+    size = _chunk_size(min(count, width) * width)
     for chunk, weights in zip(rows.split(size), teacher.split(size, -1), strict=True):
-        sums = sums + (weights.unsqueeze(-2) * chunk.T.contiguous()) @ chunk
+        columns = chunk.T.contiguous()
+        # Of the two orders of multiplying, take the one with the smaller product in between.
+        if width < count:
+            sums = sums + (weights @ (columns.unsqueeze(1) * columns).flatten(0, 1).T).unflatten(-1, (width, width))
+        else:
+            sums = sums + (weights.unsqueeze(-2) * columns) @ chunk
     mass = sums[..., 0, 0]
     moments = sums / mass[..., None, None]
     return mass, moments[..., 0, 1:], moments[..., 1:, 1:]

@@ -28,30 +28,31 @@ def search_gaussians(points: Tensor, problem: GaussianProblem, generator: torch.
     loss of those from -∞.
     """
     few, more = points[:_SCREENING_POINTS], points[:_RANKING_POINTS]
-    size = len(problem.log_data_prior)
-    starts = _affordable_starts(size, points.shape[1], problem)
+    size = problem.gaussian_count
+    starts = affordable_starts(points.shape[1], problem)
 
     def tournament(draw_teacher: Callable[[], Tensor], count: int) -> GaussianFits:
         fits = GaussianFits.join([start_from(draw_teacher()[None], few, problem) for _ in range(count)])
         fits = _advance(fits, few, problem, rounds=30)
         return _advance(fits[: max(2, count // 6)], more, problem, rounds=50)
 
-    fits = tournament(partial(_random_cells, few, size, generator), starts if size > 1 else 1)
+    fits = tournament(partial(random_cells, few, size, generator), starts if size > 1 else 1)
     for _ in range(_RESHUFFLES if size > 1 else 0):
-        rivals = tournament(partial(_reassign_a_datum, fits[0], few, generator), starts // 2)
+        rivals = tournament(partial(_reassign_a_gaussian, fits[0], few, generator), starts // 2)
         fits = _ranked(GaussianFits.join([fits, rivals]), problem)
     fits = _advance(fits[: max(2, starts // 12)], more, problem, rounds=200)
     return alternate(fits[:1], points, problem, rounds=10 * starts)[0]
 
 
-def _affordable_starts(size: int, dimension: int, problem: GaussianProblem) -> int:
-    """Fewer starts for a large vocabulary or dimension, where each one is dear."""
-    work = size * (50 + (dimension**2 if has_correlations(problem.covariance) else dimension))
+def affordable_starts(dimension: int, problem: GaussianProblem) -> int:
+    """Fewer starts where each is dear: for a large vocabulary or dimension, and for mixtures, which settle slowly."""
+    each = 50 + (dimension**2 if has_correlations(problem.covariance) else dimension)
+    work = problem.gaussian_count * problem.components * each
     return min(_MOST_STARTS, max(_FEWEST_STARTS, _WORK_PER_POINT // work))
 
 
 def _advance(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:
-    group = max(1, _GROUP_ENTRIES // (len(problem.log_data_prior) * len(points)))
+    group = max(1, _GROUP_ENTRIES // (problem.gaussian_count * len(points)))
     parts = [
         alternate(fits[first : first + group], points, problem, rounds=rounds)
         for first in range(0, len(fits.loss), group)
@@ -60,11 +61,16 @@ def _advance(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, ro
 
 
 def _ranked(fits: GaussianFits, problem: GaussianProblem) -> GaussianFits:
-    fits = fits[fits.loss.argsort(stable=True)]
-    return fits[fits.learner.on_floor(problem.variance_floor).any(-1).argsort(stable=True)]
+    return fits[ranking(fits, problem)]
 
 
-def _random_cells(points: Tensor, size: int, generator: torch.Generator) -> Tensor:
+def ranking(fits: GaussianFits, problem: GaussianProblem) -> Tensor:
+    """The starts by their loss, with those on the floor last."""
+    order = fits.loss.argsort(stable=True)
+    return order[fits.learner.on_floor(problem.variance_floor).any(-1)[order].argsort(stable=True)]
+
+
+def random_cells(points: Tensor, size: int, generator: torch.Generator) -> Tensor:
     """A hard teacher [K, N] that names the nearest of K centres, drawn apart as in k-means++."""
     distances = []
     nearest = torch.ones_like(points[:, 0])
@@ -75,15 +81,16 @@ def _random_cells(points: Tensor, size: int, generator: torch.Generator) -> Tens
     return one_hot(torch.stack(distances).argmin(0), size).T.to(points.dtype)
 
 
-def _reassign_a_datum(fit: GaussianFits, points: Tensor, generator: torch.Generator) -> Tensor:
-    """A teacher [K, N] that frees one datum and hands it half of another's points.
+def _reassign_a_gaussian(fit: GaussianFits, points: Tensor, generator: torch.Generator) -> Tensor:
+    """A teacher [K · C, N] that frees one Gaussian and hands it half of another's points.
 
-    Alternation cannot carry a datum from one cluster to another, which is what its local minima need.
+    Alternation cannot carry a Gaussian from one cluster to another, which is what its local minima need.
     """
     freed, shared = torch.randperm(len(fit.mean), generator=generator)[:2].tolist()
-    cost = fit.learner.cost(points)
+    cost = fit.learner.components.cost(points)
     cost[freed] = torch.inf
-    teacher = log_teacher(cost, fit.potentials, fit.log_data_prior, epsilon=1.0).exp()
+    log_prior = (fit.log_data_prior.unsqueeze(-1) + fit.log_weights).flatten()
+    teacher = log_teacher(cost, fit.potentials.repeat_interleave(fit.log_weights.shape[-1]), log_prior, 1.0).exp()
     normal = torch.randn(points.shape[1], generator=generator, dtype=points.dtype)
     teacher[freed] = teacher[shared] * ((points - fit.mean[shared]) @ normal > 0)
     teacher[shared] -= teacher[freed]

@@ -90,6 +90,7 @@ class SemiContinuousModule(AgentsModule):
             self.learn_data_prior,
             self.covariance,
             learner.variance_floor,
+            self.pair.components,
         )
         self.recipe = self._recipe_class(self.problem, dimension, self._peaks)
         self.metric = ObjectiveMetric(

@@ -3,6 +3,8 @@
 1. Exact alternation finds Gaussians for the learner, and the learner is fitted to them.
 2. For a quarter of the steps the learner rests, and the teacher imitates the best response to it.
 3. The other steps minimise the objective itself, with both agents free.
+
+A teacher too small for that best response takes part in the search of step 1, and skips step 2.
 """
 
 from functools import partial
@@ -18,6 +20,7 @@ from vcc_lightning.ranks import Ranks
 from vcc_lightning.recipes.base import PeakRates, Rates, Recipe, Sampler
 from vcc_lightning.recipes.guide import Guide
 from vcc_lightning.recipes.schedules import one_cycle
+from vcc_lightning.recipes.small_teacher import is_small, search_with_teacher
 from vcc_lightning.recipes.warm_start import fit_learner, learner_rate, ready_teacher, teacher_rate
 
 _IMITATION_SHARE = 0.25
@@ -38,15 +41,18 @@ class FastRecipe(Recipe):
     def start(self, pair: Pair, sample: Sampler, generator: torch.Generator, *, steps: int) -> None:
         points = pair.units(sample(SEARCH_POINTS))
         fit = search_gaussians(points, self.problem, generator)
+        if is_small(pair.teacher):
+            fit = search_with_teacher(pair.teacher, fit, points, self.problem, generator)
+        else:
+            ready_teacher(pair.teacher, points)
+            self.imitation_steps = int(_IMITATION_SHARE * steps)
         fit_learner(pair.learner, pair.data, fit.learner, generator)
-        ready_teacher(pair.teacher, points)
         if self.problem.learn_data_prior:
             pair.data_logits.detach().copy_(fit.log_data_prior)
         if self.problem.delta:
             points = pair.units(sample(max(SEARCH_POINTS, _MARGINAL_ENTRIES // points.shape[1])))
         # A narrow learner misses the Gaussians that it was given, so the guide answers the learner that there is.
-        self.guide.answer(pair.learner_moments(), fit.log_data_prior, points)
-        self.imitation_steps = int(_IMITATION_SHARE * steps)
+        self.guide.answer(pair.meanings(), fit.log_data_prior, points)
         self.peaks = PeakRates(
             self.peaks.teacher or teacher_rate(pair.teacher),
             self.peaks.learner or learner_rate(pair.learner, pair.data, fit.learner, generator),

@@ -5,10 +5,11 @@ from torch import Tensor, nn
 
 from vcc_lightning.exact.em import GaussianProblem
 from vcc_lightning.exact.gaussians import Gaussians, has_correlations
+from vcc_lightning.exact.mixtures import Mixtures
 from vcc_lightning.exact.sampled import best_response, log_teacher
 
 # Imitating a harder teacher drives the logits so far apart that the objective's gradient vanishes.
-_SMALLEST_EPSILON = 0.05
+SMALLEST_EPSILON = 0.05
 _RESPONSE_ENTRIES = 1_000_000
 _CHUNK = 10_000
 
@@ -18,24 +19,29 @@ class Guide(nn.Module):
 
     mean: Tensor
     spread: Tensor
+    log_weights: Tensor
     log_data_prior: Tensor
     potentials: Tensor
     data_marginal: Tensor
 
     def __init__(self, problem: GaussianProblem, dimension: int) -> None:
         super().__init__()
-        self.epsilon, self.delta = max(problem.epsilon, _SMALLEST_EPSILON), problem.delta
-        size = len(problem.log_data_prior)
-        spread = (size, dimension, dimension) if has_correlations(problem.covariance) else (size, dimension)
+        self.epsilon, self.delta = max(problem.epsilon, SMALLEST_EPSILON), problem.delta
+        size, count = len(problem.log_data_prior), problem.gaussian_count
+        spread = (count, dimension, dimension) if has_correlations(problem.covariance) else (count, dimension)
         vectors = dict.fromkeys(("log_data_prior", "potentials", "data_marginal"), (size,))
-        for name, shape in {"mean": (size, dimension), "spread": spread, **vectors}.items():
+        for name, shape in {"mean": (count, dimension), "spread": spread, **vectors}.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+        # The checkpoints of Gaussian learners have no such entry.
+        weights = torch.zeros(size, problem.components, dtype=torch.float64)
+        self.register_buffer("log_weights", weights, persistent=problem.components > 1)
 
-    def answer(self, learner: Gaussians, log_data_prior: Tensor, points: Tensor) -> None:
+    def answer(self, learner: Mixtures, log_data_prior: Tensor, points: Tensor) -> None:
         """Become the best response to `learner`, and measure f_T on `points`, a large sample of ν."""
-        self.mean.copy_(learner.mean)
-        wide = self.spread.ndim == 3
-        self.spread.copy_(learner.covariance_matrix if wide else learner.covariance_matrix.diagonal(dim1=1, dim2=2))
+        matrices = learner.components.covariance_matrix
+        self.mean.copy_(learner.components.mean)
+        self.spread.copy_(matrices if self.spread.ndim == 3 else matrices.diagonal(dim1=1, dim2=2))
+        self.log_weights.copy_(learner.log_weights)
         self.log_data_prior.copy_(log_data_prior)
         cost = self._cost(points[: _RESPONSE_ENTRIES // len(log_data_prior)])
         self.potentials.copy_(
@@ -60,4 +66,4 @@ class Guide(nn.Module):
         return torch.maximum(data_marginal - error, data_marginal / 10)
 
     def _cost(self, points: Tensor) -> Tensor:
-        return Gaussians(self.mean, self.spread).cost(points.to(self.mean))
+        return Mixtures(Gaussians(self.mean, self.spread), self.log_weights).cost(points.to(self.mean))

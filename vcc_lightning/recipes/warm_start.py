@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
 from vcc_lightning.agents.networks import tell_apart
-from vcc_lightning.exact.gaussians import Gaussians
+from vcc_lightning.exact.mixtures import Mixtures
 from vcc_lightning.recipes.schedules import one_cycle
 
 _FITTING_STEPS = 1_500
@@ -16,16 +16,16 @@ _NATS_PER_STEP = 0.3
 _LARGEST_LEARNER_RATE = 3e-2
 
 
-def fit_learner(learner: Learner, data: Tensor, gaussians: Gaussians, generator: torch.Generator) -> None:
+def fit_learner(learner: Learner, data: Tensor, meanings: Mixtures, generator: torch.Generator) -> None:
     """Solve for the output layer. Where that falls short, take likelihood steps on the Gaussians' samples."""
-    if isinstance(learner, GaussianLearner) and learner.assign(gaussians):
+    if isinstance(learner, GaussianLearner) and learner.assign(meanings):
         return
-    peak = learner_rate(learner, data, gaussians, generator)
+    peak = learner_rate(learner, data, meanings, generator)
     optimizer = torch.optim.Adam(learner.parameters(), betas=(0.9, 0.99))
     for step in range(_FITTING_STEPS):
         optimizer.param_groups[0]["lr"] = peak * one_cycle(step / _FITTING_STEPS)
         optimizer.zero_grad()
-        (-learner(data).log_prob(_samples(learner, gaussians, generator)).mean()).backward()
+        (-learner(data).log_prob(_samples(learner, meanings, generator)).mean()).backward()
         optimizer.step()
     optimizer.zero_grad()
 
@@ -45,13 +45,13 @@ def teacher_rate(teacher: Teacher) -> float:
     return 0.7 / max(fan_ins) ** 0.75 * min(1.0, 3 / len(fan_ins)) ** 2
 
 
-def learner_rate(learner: Learner, data: Tensor, gaussians: Gaussians, generator: torch.Generator) -> float:
+def learner_rate(learner: Learner, data: Tensor, meanings: Mixtures, generator: torch.Generator) -> float:
     """The rate at which one step of Adam changes log p(h|d) by a set number of nats.
 
     That change depends on depth, width and how tight the Gaussians are, over orders of magnitude, so it is
     measured with a trial step.
     """
-    samples = _samples(learner, gaussians, generator)
+    samples = _samples(learner, meanings, generator)
     weights = {name: weight for name, weight in learner.named_parameters() if weight.requires_grad}
     before = learner(data).log_prob(samples)
     noise = torch.randn(before.shape, generator=generator).to(before)
@@ -66,11 +66,16 @@ def learner_rate(learner: Learner, data: Tensor, gaussians: Gaussians, generator
     return float((_NATS_PER_STEP / nats_per_rate).clamp_max(_LARGEST_LEARNER_RATE))
 
 
-def _samples(learner: nn.Module, gaussians: Gaussians, generator: torch.Generator) -> Tensor:
+def _samples(learner: nn.Module, meanings: Mixtures, generator: torch.Generator) -> Tensor:
     """[samples, K, D], in the learner's precision and on its device."""
+    gaussians = meanings.components
     noise = torch.randn(_SAMPLES_PER_DATUM, *gaussians.mean.shape, generator=generator, dtype=torch.float64)
     if gaussians.correlated:
         offsets = torch.einsum("kij,skj->ski", torch.linalg.cholesky(gaussians.spread), noise)
     else:
         offsets = gaussians.spread.sqrt() * noise
-    return (gaussians.mean + offsets).to(next(learner.parameters()))
+    samples = (gaussians.mean + offsets).unflatten(1, meanings.log_weights.shape)
+    if not meanings.is_single:
+        chosen = torch.multinomial(meanings.log_weights.exp(), _SAMPLES_PER_DATUM, True, generator=generator)
+        samples = samples.take_along_dim(chosen.T[..., None, None], 2)
+    return samples.squeeze(2).to(next(learner.parameters()))

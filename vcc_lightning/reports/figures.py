@@ -17,6 +17,7 @@ from vcc_lightning.reports.projection import Plane
 
 _GRID = 250
 _MOST_NUMBERED = 30
+_FAINTEST_COMPONENT = 0.005
 _GREY = "0.55"
 
 
@@ -71,27 +72,35 @@ def _draw_teacher(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colo
 def _draw_learner(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colours: np.ndarray) -> None:
     x, y = plane.project(hypotheses).T
     axes.scatter(x, y, color=_GREY, s=_dot_size(hypotheses), alpha=0.5, linewidths=0)
-    means, covariances = plane.project_gaussians(pair.learner_moments())
-    for mean, covariance, colour in zip(means, covariances, colours, strict=True):
-        variances, directions = np.linalg.eigh(covariance)
+    meanings = pair.meanings()
+    means, covariances = plane.project_gaussians(meanings.components)
+    weights = meanings.log_weights.exp().numpy()
+    data, drawn = np.arange(weights.size) // pair.components, weights.ravel() > _FAINTEST_COMPONENT
+    # A datum's heaviest component has the full line.
+    strengths = (weights / weights.max(1, keepdims=True)).ravel()
+    for index in np.flatnonzero(drawn):
+        variances, directions = np.linalg.eigh(covariances[index])
         width, height = 4 * np.sqrt(variances.clip(0))
         angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
-        axes.add_patch(Ellipse(mean, width, height, angle=angle, fc=(*colour, 0.12), ec=colour, linewidth=1.8))
-    if len(means) <= _MOST_NUMBERED:
-        _number_data(axes, means)
+        colour, strength = colours[data[index]], strengths[index]
+        style = {"fc": (*colour, 0.12 * strength), "ec": colour, "linewidth": 0.4 + 1.4 * strength}
+        axes.add_patch(Ellipse(means[index], width, height, angle=angle, **style))
+    if drawn.sum() <= _MOST_NUMBERED:
+        _number_data(axes, means[drawn], data[drawn])
     axes.set_title("Learner: what each datum means (2 s.d.)")
 
 
-def _number_data(axes: Axes, means: np.ndarray) -> None:
+def _number_data(axes: Axes, means: np.ndarray, data: np.ndarray) -> None:
     """Data whose numbers would cover each other share one label."""
     spots = means / np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1)
     groups: dict[int, list[str]] = {}
-    for datum, spot in enumerate(spots):
-        first = next((other for other in groups if np.abs(spots[other] - spot).max() < 0.03), datum)
-        groups.setdefault(first, []).append(str(datum))
+    for index, spot in enumerate(spots):
+        first = next((other for other in groups if np.abs(spots[other] - spot).max() < 0.03), index)
+        groups.setdefault(first, []).append(str(data[index]))
     halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
-    for first, data in groups.items():
-        axes.annotate(",".join(data), means[first], ha="center", va="center", weight="bold", path_effects=halo)
+    for first, numbers in groups.items():
+        label = ",".join(dict.fromkeys(numbers))
+        axes.annotate(label, means[first], ha="center", va="center", weight="bold", path_effects=halo)
 
 
 def _draw_line(teacher_axes: Axes, learner_axes: Axes, pair: Pair, hypotheses: Tensor, colours: np.ndarray) -> None:

@@ -46,6 +46,9 @@ class Claim:
     def verdict(self) -> str:
         return "agrees" if all(self.cases) else "partly" if any(self.cases) else "differs"
 
+    def __str__(self) -> str:
+        return f"{self.verdict:<9}{self.source}: {self.says}\n{'':<9}{self.measured}"
+
 
 @dataclass(frozen=True)
 class Table:

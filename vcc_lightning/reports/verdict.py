@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 # Gaps below this are within what two searches, or two samples, differ by.
-_NOTABLE_NATS = 0.02
+NOTABLE_NATS = 0.02
 _SILENT_NATS = 0.01
 _UNUSED_SHARE_OF_EVEN_USE = 0.01
 
@@ -42,26 +42,26 @@ def _gaps(summary: Mapping[str, Any], delta: float) -> Iterator[str]:
     chance = f" On {summary['scored_points']} held-out rows, chance alone can do that." if few_rows else ""
     sampled = summary["scored_on"] != "rows"
     bias = delta * (len(summary["data_use"]) - 1) / (2 * summary["scored_points"]) if sampled else 0
-    if teacher_gap > _NOTABLE_NATS and teacher_gap < 3 * bias:
+    if teacher_gap > NOTABLE_NATS and teacher_gap < 3 * bias:
         yield (
             f"The teacher is {teacher_gap:.3f} nats short of the best response to its learner, which is fitted to "
             f"the scored points. Their sampling error alone adds about {bias:.3f} at this δ."
         )
-    elif teacher_gap > _NOTABLE_NATS:
+    elif teacher_gap > NOTABLE_NATS:
         yield (
             f"The teacher is {teacher_gap:.3f} nats short of the best response to its learner: its network is "
             f"too small, or it needs more steps.{chance}"
         )
-    if learner_gap > _NOTABLE_NATS:
+    if learner_gap > NOTABLE_NATS:
         yield (
             f"The learner is {learner_gap:.3f} nats short of the best Gaussians found: it sits in a local minimum, "
             f"or its network or its teacher holds it back.{chance}"
         )
-    elif learner_gap < -_NOTABLE_NATS:
+    elif learner_gap < -NOTABLE_NATS:
         yield f"The learner is {-learner_gap:.3f} nats better than any that the reference's search found.{chance}"
-    if teacher_gap <= _NOTABLE_NATS and abs(learner_gap) <= _NOTABLE_NATS:
-        price = summary["cc"] is not None and summary["cc"] > _NOTABLE_NATS
-        yield f"Each agent is within {_NOTABLE_NATS} nats of its reference." + (
+    if teacher_gap <= NOTABLE_NATS and abs(learner_gap) <= NOTABLE_NATS:
+        price = summary["cc"] is not None and summary["cc"] > NOTABLE_NATS
+        yield f"Each agent is within {NOTABLE_NATS} nats of its reference." + (
             " The cc that remains is the price of these settings, not a failure of training." if price else ""
         )
 
@@ -71,7 +71,7 @@ def _cautions(summary: Mapping[str, Any]) -> Iterator[str]:
     information = summary.get("training_mutual_information", summary["mutual_information"])
     if len(use) > 1 and information < _SILENT_NATS:
         speaks = summary["best_gaussian_mutual_information"] >= _SILENT_NATS
-        failed = speaks and summary["loss"] - summary["best_gaussian_loss"] > _NOTABLE_NATS
+        failed = speaks and summary["loss"] - summary["best_gaussian_loss"] > NOTABLE_NATS
         yield "The teacher is silent: its choice of datum says nothing about the hypothesis. " + (
             "The best Gaussian pair does better by speaking, so training or the networks' size is the cause."
             if failed

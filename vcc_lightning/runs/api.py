@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch import Callback
 
-from vcc_lightning.callbacks.summary import SUMMARY_FILE, read_summary
 from vcc_lightning.errors import InputError, require_distinct
 from vcc_lightning.runs.checkpoints import StoredRun
 from vcc_lightning.runs.command import listed
@@ -16,7 +15,7 @@ from vcc_lightning.runs.configs import PRIORS, anchored
 from vcc_lightning.runs.continuous import ContinuousEvaluation, ContinuousFit
 from vcc_lightning.runs.discrete import DiscreteEvaluation, DiscreteFit
 from vcc_lightning.runs.evaluating import EvaluateCommand
-from vcc_lightning.runs.fitting import FitCommand
+from vcc_lightning.runs.fitting import Extras, FitCommand
 from vcc_lightning.runs.invocation import Argument, resolve
 from vcc_lightning.runs.launch import follow_parent
 from vcc_lightning.runs.parser import BriefParser
@@ -96,37 +95,52 @@ def fit(
             "a table needs the points task or the lexicon task: call fit('points' or 'discrete', table=...)"
         )
     objects = [callback for callback in callbacks if isinstance(callback, Callback)]
-    command = _FITS[invocation.task](invocation, table, objects)
+    command = _FITS[invocation.task](invocation, Extras(table, objects))
     return load(command.folder) if command.is_delegated and command.folder else command.result()
 
 
 def load(path: Config) -> Run:
     """Open a run's folder or a checkpoint, on the CPU and in its own precision. The run's data are not needed."""
     stored = StoredRun.open(Path(path))
-    parser = BriefParser()
-    parser.add_lightning_class_args(TASKS[stored.settings["task"]].module, "model")
-    module = parser.instantiate(parser.parse_object({"model": stored.settings["model"]})).model
-    module.restore(stored.checkpoint)
+    module = restored_module(stored)
     if stored.settings["task"] == "lexicon":
         tables = module.ensemble.first_tables()
-        return DiscreteRun(tables, stored.checkpoint["labels"], stored.folder, _summary_of(stored))
-    return ContinuousRun(module.pair, module.coordinates, stored.folder, _summary_of(stored))
+        return DiscreteRun(tables, stored.checkpoint["labels"], stored.folder, stored.summary)
+    return ContinuousRun(module.pair, module.coordinates, stored.folder, stored.summary)
+
+
+def restored_module(stored: StoredRun) -> Any:
+    module = _instantiated(TASKS[stored.settings["task"]].module, stored.settings["model"], "model")
+    module.restore(stored.checkpoint)
+    return module
+
+
+def loaded_data(stored: StoredRun) -> Any:
+    """The run's data module, with its input read again."""
+    data = _instantiated(TASKS[stored.settings["task"]].datamodule, stored.settings["data"], "data")
+    data.load(stored.settings["seed_everything"])
+    return data
+
+
+def fit_with(arguments: Sequence[Argument], extras: Extras) -> FitCommand:
+    invocation = resolve("fit", arguments)
+    return _FITS[invocation.task](invocation, extras)
 
 
 def run_command(command: str, flags: Sequence[str]) -> None:
     """`vcc fit`, `validate`, `test` or `predict`."""
     follow_parent()
-    invocation = resolve(command, flags)
-    (_FITS if command == "fit" else _EVALUATIONS)[invocation.task](invocation)
+    if command == "fit":
+        fit_with(flags, Extras())
+    else:
+        invocation = resolve(command, flags)
+        _EVALUATIONS[invocation.task](invocation)
 
 
-def _summary_of(stored: StoredRun) -> dict[str, Any] | None:
-    path = stored.folder and stored.folder / SUMMARY_FILE
-    if not path or not path.is_file():
-        return None
-    summary = read_summary(path)
-    # A summary from another step describes other weights.
-    return summary if summary["steps"] == stored.step else None
+def _instantiated(cls: Any, settings: dict[str, Any], key: str) -> Any:
+    parser = BriefParser()
+    parser.add_lightning_class_args(cls, key)
+    return parser.instantiate(parser.parse_object({key: settings}))[key]
 
 
 def _labelled_priors(model: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from vcc_lightning.callbacks.summary import SUMMARY_FILE, read_summary
 from vcc_lightning.errors import InputError
 from vcc_lightning.files import FORMAT_VERSION, require_known_format
 from vcc_lightning.runs.configs import anchored, by_flag, differing
 from vcc_lightning.runs.folder import CONFIG_FILE, LAST_CHECKPOINT
+from vcc_lightning.runs.tasks import TASKS
 
 _ENTRIES = ("state_dict", "global_step")
 
@@ -58,6 +60,23 @@ class StoredRun:
     @property
     def step(self) -> int:
         return self.checkpoint["global_step"]
+
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        path = self.folder and self.folder / SUMMARY_FILE
+        if not path or not path.is_file():
+            return None
+        summary = read_summary(path)
+        # A summary from another step describes other weights.
+        return summary if summary["steps"] == self.step else None
+
+    @property
+    def fingerprint(self) -> str | None:
+        """That of the table that it was trained on."""
+        # Lightning files a data module's state under its class's name.
+        return self.checkpoint.get(TASKS[self.checkpoint["settings"]["task"]].datamodule.__name__, {}).get(
+            "fingerprint"
+        )
 
     def require_same(self, settings: dict[str, Any], keys: tuple[str, ...]) -> None:
         """Refuse `settings` that differ from the checkpoint's at or under any of the dotted `keys`."""

@@ -11,15 +11,16 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from vcc_lightning.callbacks.checkpointing import CHECKPOINT_EVERY
 from vcc_lightning.errors import InputError, require_positive
 from vcc_lightning.ranks import Ranks
-from vcc_lightning.runs.configs import by_flag, presets
+from vcc_lightning.runs.configs import by_flag
 from vcc_lightning.runs.folder import run_settings
 from vcc_lightning.runs.invocation import Invocation
 from vcc_lightning.runs.launch import joined
 from vcc_lightning.runs.parser import BriefParser
 from vcc_lightning.runs.quiet import quiet_lightning
 from vcc_lightning.runs.tasks import TASKS
+from vcc_lightning.shipped import presets
 
-_SEEDS = 2**32
+SEEDS = 2**32
 # These may differ from node to node.
 _LOCAL_SETTINGS = ("data.path", "trainer.default_root_dir", "trainer.devices", "trainer.logger")
 
@@ -66,9 +67,9 @@ class RunCommand(LightningCLI):
         self.config = parser.parse_args(self.invocation.arguments)
         config = self.config[self.invocation.command]
         if config.seed_everything is True:
-            config.seed_everything = secrets.randbelow(_SEEDS)
-        if config.seed_everything is False or not 0 <= config.seed_everything < _SEEDS:
-            raise InputError(f"seed_everything must be true or from 0 to {_SEEDS - 1}; got {config.seed_everything}")
+            config.seed_everything = secrets.randbelow(SEEDS)
+        if config.seed_everything is False or not 0 <= config.seed_everything < SEEDS:
+            raise InputError(f"seed_everything must be true or from 0 to {SEEDS - 1}; got {config.seed_everything}")
         require_positive("checkpoint_every", config.checkpoint_every)
         self.checkpoint_every = config.checkpoint_every
 
@@ -92,11 +93,7 @@ class RunCommand(LightningCLI):
     def rows_changed(self) -> bool:
         """Whether the table's rows are other than those of the checkpoint's run."""
         stored = self.invocation.stored
-        if stored is None:
-            return False
-        # Lightning files a data module's state under its class's name.
-        saved = stored.checkpoint.get(type(self.datamodule).__name__, {})
-        return self.datamodule.fingerprint != saved.get("fingerprint")
+        return stored is not None and self.datamodule.fingerprint != stored.fingerprint
 
     @property
     def trainer_settings(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Reading what --config names: a preset, or a YAML file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,42 +10,51 @@ from jsonargparse import get_loader
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.files import FORMAT_VERSION, require_known_format
+from vcc_lightning.shipped import presets, sweeps
 from vcc_lightning.tables.numbers import read_numbers
 
 DEFAULT_PRESET = "gaussian5"
 PRIORS = ("data_prior", "hypothesis_prior")
 
 
-def presets() -> dict[str, Path]:
-    package = Path(__file__).parents[1]
-    # A wheel has the presets inside the package, and a checkout beside it.
-    root = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    found = {path.relative_to(root).with_suffix("").as_posix(): path for path in root.rglob("*.yaml")}
-    return {name: found[name] for name in sorted(found, key=lambda name: ("/" in name, name))}
-
-
-def read_config(name: str) -> dict[str, Any]:
-    """A config's settings. A file of that name comes before a preset."""
-    path = Path(name).expanduser()
+def read_config(name: str, folder: Path = Path()) -> dict[str, Any]:
+    """A config's settings. A file of that name in `folder` comes before a preset."""
+    path = folder / Path(name).expanduser()
     if not path.is_file():
         known = presets()
+        if name in sweeps():
+            raise InputError(f"{name!r} is a sweep: run vcc sweep --config {name}")
         if name not in known:
             raise InputError(f"{name!r} is neither a file nor a preset. The presets are {', '.join(known)}")
         path = known[name]
+    with reading_yaml(path):
+        return settings_in(path.read_text(encoding="utf-8-sig"), path)
+
+
+def settings_in(text: str, path: Path) -> dict[str, Any]:
+    """`text` is all or part of the file at `path`."""
+    # This loader reads 5e-4 as a number, which PyYAML's does not.
+    settings = get_loader("yaml")(text) or {}
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold settings, such as 'model: {{epsilon: 0.5}}'")
+    if "grid" in settings:
+        raise InputError(f"{path} is a sweep: run it with vcc sweep")
+    require_known_format(settings.pop("format_version", FORMAT_VERSION), path)
+    _keep_labels_as_text(settings, text)
+    return anchored(settings, path.parent)
+
+
+@contextmanager
+def reading_yaml(path: Path) -> Iterator[None]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        # This loader reads 5e-4 as a number, which PyYAML's does not.
-        settings = get_loader("yaml")(text) or {}
+        yield
+    except InputError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line} is not valid YAML: {error.problem}") from error
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-    if not isinstance(settings, dict):
-        raise InputError(f"{path} must hold settings, such as 'model: {{epsilon: 0.5}}'")
-    require_known_format(settings.pop("format_version", FORMAT_VERSION), path)
-    _keep_labels_as_text(settings, text)
-    return anchored(settings, path.parent)
 
 
 def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """`fit`: check everything, then make the folder and train."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +29,25 @@ from vcc_lightning.runs.run import Run
 from vcc_lightning.runs.trainer import build_trainer
 
 
-class FitCommand(RunCommand, ABC):
-    """`table` stands in for data.path, and `callbacks` are objects that a config cannot hold."""
+@dataclass(frozen=True)
+class Extras:
+    """What a caller in Python adds to an invocation."""
 
+    table: Any = None  # stands in for data.path
+    callbacks: Sequence[Callback] = ()  # objects, which a config cannot hold
+    folder: Path | None = None  # in place of the next version_N
+    tags: Mapping[str, Any] = field(default_factory=dict)  # more columns for TensorBoard's HParams page
+    only_check: bool = False
+
+
+class FitCommand(RunCommand, ABC):
     figure: tuple[str, str]  # what the run's main figure shows, and its file
     folder: Path | None = None  # None under fast_dev_run
     summary: Summary | None = None
     is_delegated = False  # to other processes, so that the agents here are not the trained ones
 
-    def __init__(self, invocation: Invocation, table: Any = None, callbacks: Sequence[Callback] = ()) -> None:
-        self._table, self._callbacks = table, list(callbacks)
+    def __init__(self, invocation: Invocation, extras: Extras) -> None:
+        self._extras, self._table = extras, extras.table
         super().__init__(invocation)
 
     @abstractmethod
@@ -82,6 +92,10 @@ class FitCommand(RunCommand, ABC):
 
     def fit(self, **kwargs: Any) -> None:
         if self.is_delegated:
+            require_delegable(self.settings, self._extras.callbacks)
+        if self._extras.only_check:
+            return
+        if self.is_delegated:
             self._delegate()
             return
         with self.with_other_ranks(), StopSignals() as signals:
@@ -123,7 +137,6 @@ class FitCommand(RunCommand, ABC):
                 self.ranks.say(f"The curves are in TensorBoard: tensorboard --logdir {shown_path(self.folder.parent)}")
 
     def _delegate(self) -> None:
-        require_delegable(self.settings, self._callbacks)
         self.folder, stored = self._prepare_folder(), self.invocation.stored
         fit_by_command(self.folder, stored.path if stored else None)
 
@@ -141,7 +154,7 @@ class FitCommand(RunCommand, ABC):
 
     def _prepare_folder(self) -> Path:
         stored = self.invocation.stored
-        folder = delegated_folder() or (stored and stored.folder) or new_folder(self.settings)
+        folder = self._extras.folder or delegated_folder() or (stored and stored.folder) or new_folder(self.settings)
         if self._table is not None:
             self.save_table(folder / TABLE_FILE)
         write_config(self._kept_settings(folder), folder)
@@ -156,12 +169,12 @@ class FitCommand(RunCommand, ABC):
         settings = self._kept_settings(folder)
         self.summary, others = self.reports(folder)
         label = CheckpointLabel(checkpoint_label(settings, self._names))
-        return [label, self.summary, *others, Hyperparameters(by_flag(settings), self.summary)]
+        return [label, self.summary, *others, Hyperparameters(by_flag(settings), self._extras.tags, self.summary)]
 
     def _trainer_with(self, first: list[Callback], loggers: list[RunLogger], last: Sequence[Callback] = ()) -> Trainer:
         """Ours are added in code, since a config's lists replace each other."""
         settings = self.trainer_settings
-        callbacks = [*first, *settings["callbacks"], *self._callbacks, *last]
+        callbacks = [*first, *settings["callbacks"], *self._extras.callbacks, *last]
         if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(StepProgress())
         logger = settings["logger"] is not False and [*loggers, *listed(settings["logger"])]

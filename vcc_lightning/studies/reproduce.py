@@ -8,7 +8,7 @@ from vcc_lightning.errors import RunError, Stopped
 from vcc_lightning.files import shown_path
 from vcc_lightning.reports.page import REPORT_FILE, write_report
 from vcc_lightning.studies import figure6, gaussians, table1, theorems
-from vcc_lightning.studies.folder import claim_folder
+from vcc_lightning.studies.folder import claimed_folder
 from vcc_lightning.studies.jobs import Job
 from vcc_lightning.studies.progress import StudyProgress, duration
 
@@ -21,7 +21,11 @@ _RECIPES = {
 
 
 def reproduce(study: str, recipe: str, out: Path) -> None:
-    claim_folder(out, {"study": study, "recipe": recipe})
+    with claimed_folder(out, {"study": study, "recipe": recipe}):
+        _reproduce(study, recipe, out)
+
+
+def _reproduce(study: str, recipe: str, out: Path) -> None:
     root, started = out / "runs", time.monotonic()
     jobs = [job for part in _PARTS[study] for job in part.jobs(recipe)]
     waiting = [job for job in jobs if not job.is_finished(root)]
@@ -38,7 +42,7 @@ def reproduce(study: str, recipe: str, out: Path) -> None:
     write_report(out, "Common Ground in Cooperative Communication, reproduced", text, sections)
     claims = [claim for section in sections for claim in section.claims]
     for claim in claims:
-        print(f"{claim.verdict:<9}{claim.source}: {claim.says}\n{'':<9}{claim.measured}")
+        print(claim)
     print(f"\nDone in {duration(time.monotonic() - started)}. The report is {shown_path(out / REPORT_FILE)}")
 
 

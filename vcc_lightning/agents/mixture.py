@@ -1,0 +1,46 @@
+"""A learner to whom a datum may mean several things."""
+
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, MixtureSameFamily
+
+from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR
+from vcc_lightning.agents.learner import GaussianLearner
+from vcc_lightning.errors import require_positive
+from vcc_lightning.exact.gaussians import Covariance
+
+
+class MixtureLearner(GaussianLearner):
+    """A network that maps a one-hot datum to a mixture of Gaussians.
+
+    Args:
+        components: The number of Gaussians for each datum. All have the run's form of covariance.
+        depth: The number of linear layers.
+        width: The number of units in each hidden layer.
+        variance_floor: Added to every variance, as a share of the hypotheses' own variance.
+    """
+
+    def __init__(
+        self,
+        vocabulary_size: int,
+        dimension: int,
+        covariance: Covariance,
+        components: int = 3,
+        depth: int = 3,
+        width: int = 256,
+        variance_floor: float = DEFAULT_VARIANCE_FLOOR,
+    ) -> None:
+        require_positive("the learner's components", components)
+        self.components = components
+        super().__init__(vocabulary_size, dimension, covariance, depth, width, variance_floor)
+
+    def forward(self, context: Tensor) -> MixtureSameFamily:
+        head = self.network(self.identity[context]).unflatten(-1, (self.components, -1))
+        weights = Categorical(logits=head[..., 0], validate_args=False)
+        return MixtureSameFamily(weights, self._gaussian(head[..., 1:]), validate_args=False)
+
+    def _head_size(self, outputs: int) -> int:
+        return self.components * (1 + outputs)
+
+    def _head(self, outputs: Tensor, log_weights: Tensor) -> Tensor:
+        return torch.cat([log_weights.reshape(-1, 1), outputs], -1).reshape(len(log_weights), -1)

@@ -1,0 +1,1 @@
+"""`vcc crossplay`: how well pairs that were trained apart understand each other."""

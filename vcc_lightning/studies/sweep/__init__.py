@@ -1,0 +1,1 @@
+"""`vcc sweep`: a grid of ordinary runs, and a report on them."""
