@@ -13,6 +13,7 @@ BELOW_LIGHTNING = [
     "comparison.py",
     "perturbation.py",
     "pairings.py",
+    "usage.py",
     "exact/*",
     "solver/*",
     "agents/*",

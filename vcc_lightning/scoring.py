@@ -13,6 +13,7 @@ from vcc_lightning.exact.sampled import best_response
 from vcc_lightning.exact.search import search_gaussians
 from vcc_lightning.marginals import Marginal
 from vcc_lightning.metrics import ObjectiveMetric
+from vcc_lightning.usage import distinct_data
 
 SCORING_BATCH = 5_000
 # The teacher's potentials are solved on at most this many entries. An error in them enters the loss squared.
@@ -30,11 +31,12 @@ class Scorer:
     @torch.no_grad()
     def trained(self, pair: Pair) -> dict[str, Any]:
         """The metrics of the pair itself, with its use of each datum."""
-        metric = self._accumulate(pair)
+        metric, stride = self._accumulate(pair), 1 + len(self.points) // (2 * SCORING_BATCH)
         return {
             "cc": None,
             **{name: float(value) for name, value in metric.compute().items()},
             "data_use": metric.data_marginal.tolist(),
+            "distinct_data": distinct_data(pair.teach(self.points[::stride]).probs.T),
             "data_prior": metric.log_data_prior.exp().tolist(),
             "data_on_floor": pair.meanings().on_floor(self.problem.variance_floor).nonzero()[:, 0].tolist(),
         }

@@ -12,7 +12,8 @@ grid:
     8: {model.teacher.width: 8, model.learner.width: 8}
     12: {model.teacher.width: 12, model.learner.width: 12}
     16: {model.teacher.width: 16, model.learner.width: 16}
-    24: {model.teacher.width: 24, model.learner.width: 24}
+    20: {model.teacher.width: 20, model.learner.width: 20}
+    32: {model.teacher.width: 32, model.learner.width: 32}
     64: {model.teacher.width: 64, model.learner.width: 64}
 seeds: [0, 1, 2]
 figures: [l1_to_exact, mutual_information, cc]

@@ -79,7 +79,8 @@ class PairSummary(Summary):
             rows = data.marginal.rows
             fitted = trained if rows is scorer.points else replace(scorer, points=rows).trained(pair)
             values |= {f"training_{name}": fitted[name] for name in ("loss", "mutual_information")}
-            values |= {"data_use": fitted["data_use"], "dropped_rows": data.points.dropped}
+            values |= {name: fitted[name] for name in ("data_use", "distinct_data")}
+            values["dropped_rows"] = data.points.dropped
         return values
 
     def verdict(self, values: dict[str, Any], module: Any) -> tuple[str, list[str]]:

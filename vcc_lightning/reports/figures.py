@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from vcc_lightning.agents.pair import Pair
+from vcc_lightning.reports.crowding import crowds
 from vcc_lightning.reports.projection import Plane
 
 _GRID = 250
@@ -91,16 +92,10 @@ def _draw_learner(axes: Axes, pair: Pair, hypotheses: Tensor, plane: Plane, colo
 
 
 def _number_data(axes: Axes, means: np.ndarray, data: np.ndarray) -> None:
-    """Data whose numbers would cover each other share one label."""
-    spots = means / np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1)
-    groups: dict[int, list[str]] = {}
-    for index, spot in enumerate(spots):
-        first = next((other for other in groups if np.abs(spots[other] - spot).max() < 0.03), index)
-        groups.setdefault(first, []).append(str(data[index]))
     halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
-    for first, numbers in groups.items():
-        label = ",".join(dict.fromkeys(numbers))
-        axes.annotate(label, means[first], ha="center", va="center", weight="bold", path_effects=halo)
+    for crowd in crowds(means / np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1), 0.03):
+        label = ",".join(map(str, np.unique(data[crowd])))
+        axes.annotate(label, means[crowd[0]], ha="center", va="center", weight="bold", path_effects=halo)
 
 
 def _draw_line(teacher_axes: Axes, learner_axes: Axes, pair: Pair, hypotheses: Tensor, colours: np.ndarray) -> None:

@@ -4,74 +4,23 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps, rc_context
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from vcc_lightning.reports.crowding import crowds
+from vcc_lightning.reports.plots import METRICS, Plot, as_numbers
+
 _MOST_PANELS, _MOST_COLUMNS = 36, 4
 _MARKERS = "osD^vP<X>*"
-_DODGE_POINTS = 0.012
+_DODGE = 0.012  # of the axis's length
 
 
-class Metric(NamedTuple):
-    label: str
-    references: Mapping[str, str] = {}  # the columns that are drawn beside it, and what they are
-    is_logarithmic: bool = False
-
-
-def _references(name: str) -> dict[str, str]:
-    return {f"best_gaussian_{name}": "best with an unrestricted teacher", f"exact_{name}": "exact alternation"}
-
-
-METRICS = {
-    "cc": Metric("cc, nats", _references("cc")),
-    "loss": Metric("loss, nats", _references("loss")),
-    "distortion": Metric("distortion, nats"),
-    "rate": Metric("rate, nats"),
-    "mutual_information": Metric("mutual information, nats", _references("mutual_information")),
-    "marginal_kl": Metric("marginal_kl, nats", is_logarithmic=True),
-    "data_in_use": Metric("data in use, exp H(f_T)"),
-    "l1_to_exact": Metric("ℓ1 to the exact plan", is_logarithmic=True),
-    "plan_gap": Metric("ℓ1 between the two plans", is_logarithmic=True),
-    "success": Metric("chance of success"),
-    "seconds": Metric("seconds"),
-}
-
-
-class Plot(NamedTuple):
-    y: str  # a metric
-    x: str | None = None  # an axis, by default the first; or a metric, and then the first axis runs along the curve
-
-    @property
-    def name(self) -> str:
-        return f"{self.y}_against_{self.x}" if self.x else self.y
-
-    def caption(self, cells: pd.DataFrame) -> str:
-        against = f", against {METRICS[self.x].label if self.x in METRICS else self.x}" if self.x else ""
-        dashed = "".join(f" Dashed: the {meaning}." for meaning in _drawn_references(self, cells).values())
-        return f"{METRICS[self.y].label}{against}.{dashed}"
-
-
-def as_numbers(labels: Sequence[str]) -> list[float] | None:
-    """An axis's labels, if they are all numbers."""
-    try:
-        numbers = [float(label) for label in labels]
-    except ValueError:
-        return None
-    return numbers if all(map(math.isfinite, numbers)) else None
-
-
-def shown_number(metric: str, value: float) -> str:
-    return "" if pd.isna(value) else format(value, "z.1e" if METRICS[metric].is_logarithmic else "z.4f")
-
-
-# Labels are the user's, and may hold dollar signs.
-@rc_context({"text.parse_math": False})
 def grid_figure(cells: pd.DataFrame, labels: Mapping[str, Sequence[str]], plot: Plot) -> Figure:
     """`cells` has the axes' labels, and each metric's mean and `_sd`. `labels` gives each axis's order."""
     if not labels:
@@ -93,9 +42,9 @@ def grid_figure(cells: pd.DataFrame, labels: Mapping[str, Sequence[str]], plot: 
             if places is None:
                 _draw_curve(axes, line, plot, style, names_points=position == 0)
             else:
-                _draw_line(axes, line, plot, style, places, position - (len(series) - 1) / 2)
+                _draw_line(axes, line, plot, style, places + _dodge(places, position, len(series)))
         title = ", ".join(_titled(axis, label) for axis, label in zip(panelled, panel, strict=True))
-        axes.set_title(textwrap.fill(title, 48), fontsize=11)
+        axes.set_title(textwrap.fill(title, 48), fontsize=11, parse_math=False)
         axes.set(xlabel=METRICS[plot.x].label if plot.x in METRICS else _short(along), ylabel=METRICS[plot.y].label)
         axes.grid(alpha=0.25)
     for name, set_scale in ((plot.y, grid[0].set_yscale), (plot.x, grid[0].set_xscale)):
@@ -104,9 +53,7 @@ def grid_figure(cells: pd.DataFrame, labels: Mapping[str, Sequence[str]], plot: 
     keys = [
         Line2D([], [], label=_titled(coloured, label), **style) for label, style in zip(series, styles, strict=True)
     ]
-    dashed = [
-        Line2D([], [], color="0.3", linestyle="--", label=text) for text in _drawn_references(plot, cells).values()
-    ]
+    dashed = [Line2D([], [], color="0.3", linestyle="--", label=text) for text in plot.references(cells).values()]
     _add_legend(figure, [*(keys if coloured else []), *dashed])
     if len(panels) > _MOST_PANELS:
         figure.suptitle(f"The first {_MOST_PANELS} of {len(panels):,} panels")
@@ -115,7 +62,7 @@ def grid_figure(cells: pd.DataFrame, labels: Mapping[str, Sequence[str]], plot: 
 
 def _panels(count: int, row_length: int) -> tuple[Figure, list[Axes]]:
     """A row holds the last axis's values if they fit."""
-    columns = row_length if 0 < row_length <= _MOST_COLUMNS else math.ceil(count / math.ceil(count / _MOST_COLUMNS))
+    columns = row_length if 0 < row_length <= _MOST_COLUMNS else count if count < 4 else math.ceil(count**0.5)
     rows = math.ceil(count / columns)
     size = (7.2, 4.8) if count == 1 else (4.6 * columns, 3.4 * rows + 0.6)
     figure = Figure(figsize=size, dpi=120, layout="constrained")
@@ -148,18 +95,25 @@ def _lay_out(axes: Axes, labels: Sequence[str]) -> np.ndarray:
         places = scales[np.argmax(gaps)] if max(gaps) > 0.04 else np.argsort(np.argsort(numbers)).astype(float)
     is_crowded = sum(map(len, labels)) > 40
     slant: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
-    axes.set_xticks(places, [textwrap.shorten(label, 40) if " " in label else label[-40:] for label in labels], **slant)
+    axes.set_xticks(
+        places,
+        [textwrap.shorten(label, 40) if " " in label else label[-40:] for label in labels],
+        parse_math=False,
+        **slant,
+    )
     return places
 
 
-def _draw_line(
-    axes: Axes, line: pd.DataFrame, plot: Plot, style: dict[str, Any], places: np.ndarray, offset: float
-) -> None:
+def _dodge(places: np.ndarray, position: int, count: int) -> float:
     """Series are set a little apart, so that their bars do not cover each other."""
-    order = places.argsort()
-    line, across = line.iloc[order], places[order] + _DODGE_POINTS * offset * (np.ptp(places) or 1)
+    step = min(_DODGE * np.ptp(places), np.diff(np.sort(places)).min() / (3 * count)) if len(places) > 1 else 1
+    return step * (position - (count - 1) / 2)
+
+
+def _draw_line(axes: Axes, line: pd.DataFrame, plot: Plot, style: dict[str, Any], places: np.ndarray) -> None:
+    line, across = line.iloc[places.argsort()], np.sort(places)
     axes.errorbar(across, line[plot.y], line[f"{plot.y}_sd"].fillna(0), capsize=2.5, linewidth=1.3, **style)
-    for reference in _drawn_references(plot, line):
+    for reference in plot.references(line):
         axes.plot(across, line[reference], "--_", color=style["color"], linewidth=1, markersize=12, alpha=0.8)
 
 
@@ -171,27 +125,22 @@ def _draw_curve(axes: Axes, line: pd.DataFrame, plot: Plot, style: dict[str, Any
     points = line[[plot.x, plot.y]].dropna()
     if not names_points or points.empty:
         return
-    # Points whose labels would cover each other share one.
-    spots, groups = points.to_numpy() / (np.ptp(points.to_numpy(), axis=0) + 1e-12), dict[int, list[str]]()
-    for index, spot in enumerate(spots):
-        first = next((other for other in groups if np.abs(spots[other] - spot).max() < 0.035), index)
-        groups.setdefault(first, []).append(points.index[index])
-    for first, names in groups.items():
-        text = _titled(str(line.index.name), ", ".join(names))
-        axes.annotate(text, tuple(points.iloc[first]), (6, 4), textcoords="offset points", fontsize=8)
+    spots = points.to_numpy() / (np.ptp(points.to_numpy(), axis=0) + 1e-12)
+    for crowd in crowds(spots, (0.15, 0.04)):
+        text = f"{_short(str(line.index.name))} = {', '.join(points.index[crowd])}"
+        axes.annotate(
+            text, tuple(points.iloc[crowd[0]]), (6, 4), textcoords="offset points", fontsize=8, parse_math=False
+        )
     axes.margins(x=0.15)
-
-
-def _drawn_references(plot: Plot, cells: pd.DataFrame) -> dict[str, str]:
-    references = {} if plot.x in METRICS else METRICS[plot.y].references
-    return {name: meaning for name, meaning in references.items() if name in cells}
 
 
 def _add_legend(figure: Figure, keys: list[Line2D]) -> None:
     if keys:
-        widest = max(len(str(key.get_label())) for key in keys)
-        columns = max(1, int(figure.get_figwidth() / (0.7 + 0.07 * widest)))
-        figure.legend(handles=keys, loc="outside lower center", ncols=min(columns, len(keys)), frameon=False)
+        widths = sorted((0.65 + 0.075 * len(str(key.get_label())) for key in keys), reverse=True)
+        columns = max(1, int((np.cumsum(widths) < figure.get_figwidth()).sum()))
+        legend = figure.legend(handles=keys, loc="outside lower center", ncols=columns, frameon=False)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
 
 
 def _short(axis: str) -> str:
@@ -201,10 +150,6 @@ def _short(axis: str) -> str:
 
 
 def _titled(axis: str, label: str) -> str:
-    return (
-        label
-        if axis == "config"
-        else f"{_short(axis)} = {label}"
-        if as_numbers([label])
-        else f"{_short(axis)}: {label}"
-    )
+    if axis == "config" or "=" in label:
+        return label
+    return f"{_short(axis)} = {label}" if as_numbers([label]) else f"{_short(axis)}: {label}"

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from vcc_lightning.usage import unused_data
+
 # Gaps below this are within what two searches, or two samples, differ by.
 NOTABLE_NATS = 0.02
 _SILENT_NATS = 0.01
-_UNUSED_SHARE_OF_EVEN_USE = 0.01
 
 
 def score_table(summary: Mapping[str, Any]) -> str:
@@ -77,7 +78,7 @@ def _cautions(summary: Mapping[str, Any]) -> Iterator[str]:
             if failed
             else "The best Gaussian pair does no better, so these settings give nothing to gain by speaking."
         )
-    unused = [datum for datum, share in enumerate(use) if share < _UNUSED_SHARE_OF_EVEN_USE / len(use)]
+    unused = unused_data(use)
     if unused:
         yield (
             f"The teacher leaves {_data(unused)} unused. Lower model.vocabulary_size, or raise model.delta "

@@ -41,8 +41,9 @@ def _larger_is_no_worse(rows: list[Row], axes: Sequence[str]) -> Claim:
     measured = ""
     if pairs:
         rise, small, large = max(pairs, key=lambda pair: pair[0])
-        worst = f"at most {rise:.4f} nats worse: {_named(large, axes)}, against {_apart(small, large, axes)}"
-        measured = f"In {len(pairs):,} pairs of runs, the larger is {worst if rise > 0 else 'never worse'}."
+        measured = f"In {len(pairs):,} pairs of runs, the larger is at most {max(rise, 0):.4f} nats worse"
+        where = f": {_named(large, axes)}, against {_apart(small, large, axes)}"
+        measured += f"{where if rise > NOISE_NATS else ''}."
     return Claim(
         "Size",
         "A deeper or wider network is no worse.",

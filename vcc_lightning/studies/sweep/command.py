@@ -11,8 +11,8 @@ from typing import Any
 from vcc_lightning.callbacks.stopping import StopSignals
 from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.files import shown_path
-from vcc_lightning.reports.grids import as_numbers
 from vcc_lightning.reports.page import REPORT_FILE
+from vcc_lightning.reports.plots import as_numbers
 from vcc_lightning.runs.configs import by_flag
 from vcc_lightning.studies.folder import claimed_folder, require_free
 from vcc_lightning.studies.progress import ProgressLine, duration

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
-from vcc_lightning.reports.grids import Plot
+from vcc_lightning.reports.plots import Plot
 
 # Well inside the 255 bytes that a folder's name may have.
 _LONGEST_NAME = 160

@@ -14,7 +14,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.files import require_known_format
-from vcc_lightning.reports.grids import METRICS, Plot
+from vcc_lightning.reports.plots import METRICS, Plot
 from vcc_lightning.runs.command import SEEDS
 from vcc_lightning.runs.configs import by_flag, read_config, reading_yaml, settings_in
 from vcc_lightning.shipped import presets, sweeps

@@ -6,45 +6,40 @@ from pathlib import Path
 import pandas as pd
 
 from vcc_lightning import __version__
-from vcc_lightning.reports.grids import METRICS, Plot, grid_figure, shown_number
+from vcc_lightning.reports.grids import grid_figure
 from vcc_lightning.reports.page import Picture, Section, Table, write_report
+from vcc_lightning.reports.plots import Plot, shown_number
 from vcc_lightning.studies.sweep.claims import NOISE_NATS, better_learners, claims
 from vcc_lightning.studies.sweep.grid import Sweep
 from vcc_lightning.studies.sweep.table import RUNS_FILE, cell_means
 from vcc_lightning.studies.sweep.trial import OUTPUT_FILE
 
 _MOST_PRINTED_CELLS = 60
+_POINTS_AND_BARS = "Points are means over the seeds, and bars reach one standard deviation each way."
 
 
 def report(plan: Sweep, runs: pd.DataFrame, out: Path) -> str:
     """Write the page, with its figures and tables. Returns what to print."""
     axes, finished = list(plan.axes), runs[runs["status"] == "finished"]
-    sections, printed = list(_troubles(runs, axes)), []
+    # These come first, since they bear on all that follows.
+    sections = [*_failed(runs, axes), *_unconverged(runs, axes)]
+    printed = [section.text for section in sections]
     if len(finished):
-        cells = cell_means(finished, axes)
-        plots = plan.plots or _usual_plots(cells)
+        cells, judged = cell_means(finished, axes), claims(finished, axes)
+        main = [name for name in ("cc" if "cc" in cells else "loss", "l1_to_exact") if name in cells]
+        plots = plan.plots or [Plot(name) for name in (*main, "mutual_information")]
         drawn = [plot for plot in plots if plot.y in cells and (plot.x is None or plot.x in cells)]
-        judged = claims(finished, axes)
-        shown = _shown(cells, axes, [plot.y for plot in drawn or _usual_plots(cells)])
-        missing = "".join(f" No run has the metrics of the figure {plot.name}." for plot in plots if plot not in drawn)
+        missing = [f"No run has the metrics for the figure {plot.name}." for plot in plots if plot not in drawn]
+        pictures = [Picture(plot.name, plot.caption(cells), grid_figure(cells, plan.labels, plot)) for plot in drawn]
+        shown = _shown(cells, axes, [*main, *(plot.y for plot in drawn)])
+        table = Table("cells", "Mean ± standard deviation over the seeds.", cells, shown)
         sections += [
-            Section(
-                "Figures",
-                f"Points are means over the seeds, and bars one standard deviation.{missing}",
-                [Picture(plot.name, plot.caption(cells), grid_figure(cells, plan.labels, plot)) for plot in drawn],
-                judged,
-            ),
-            Section(
-                "Cells",
-                f"Every run's settings and summary are in {RUNS_FILE}.",
-                [Table("cells", "Mean ± standard deviation over the seeds.", cells, shown)],
-            ),
+            Section("Figures", " ".join([_POINTS_AND_BARS, *missing]), pictures, judged),
+            Section("Cells", f"Every run's settings and summary are in {RUNS_FILE}.", [table]),
             *_better_learners(finished, axes),
         ]
-        if len(cells) <= _MOST_PRINTED_CELLS:
-            printed.append(_shown(cells, axes, [(drawn or _usual_plots(cells))[0].y]).to_string(index=False))
-        printed.append("\n".join([*map(str, judged), *missing.strip().splitlines()]))
-    printed += [section.text for section in sections if section.title == "Not converged"]
+        brief = _shown(cells, axes, main).to_string(index=False, max_rows=_MOST_PRINTED_CELLS)
+        printed = [brief, "\n".join(map(str, judged)), *missing, *printed]
     text = (
         f"{plan.description.strip()} {len(finished):,} of {len(runs):,} runs finished, with the seeds "
         f"{', '.join(map(str, plan.seeds))}, in vcc_lightning {__version__}. Each has its own folder under runs/."
@@ -53,30 +48,29 @@ def report(plan: Sweep, runs: pd.DataFrame, out: Path) -> str:
     return "".join(f"\n{part}\n" for part in printed if part).rstrip()
 
 
-def _usual_plots(cells: pd.DataFrame) -> list[Plot]:
-    names = ("cc" if "cc" in cells else "loss", "l1_to_exact", "mutual_information")
-    return [Plot(name) for name in names if name in cells]
-
-
 def _shown(cells: pd.DataFrame, axes: Sequence[str], metrics: Sequence[str]) -> pd.DataFrame:
+    """The first metric has its reference beside it."""
     shown = cells[[*axes, "runs"]].copy()
-    for metric in metrics:
+    for metric in dict.fromkeys(metrics):
         pairs = zip(cells[metric], cells[f"{metric}_sd"], strict=True)
         shown[metric] = [
             shown_number(metric, mean) + ("" if pd.isna(sd) else f" ± {shown_number(metric, sd)}") for mean, sd in pairs
         ]
-        for reference in METRICS[metric].references:
-            if reference in cells:
-                shown[reference] = [shown_number(metric, value) for value in cells[reference]]
+        for reference in Plot(metric).references(cells) if metric == metrics[0] else ():
+            shown[reference] = [shown_number(metric, value) for value in cells[reference]]
     return shown
 
 
-def _troubles(runs: pd.DataFrame, axes: Sequence[str]) -> Iterator[Section]:
-    """These come first on the page, since they bear on all that follows."""
+def _failed(runs: pd.DataFrame, axes: Sequence[str]) -> Iterator[Section]:
     failed = runs.loc[runs["status"] == "failed", [*axes, "seed", "error"]]
     if len(failed):
-        text = f"The figures leave these {len(failed):,} out. Each run's {OUTPUT_FILE} has all that it printed."
+        text = (
+            f"The means leave out the runs that failed. The {OUTPUT_FILE} in each one's folder has all that it printed."
+        )
         yield Section("Failed runs", text, [Table("failed", "Why each failed.", failed, failed)])
+
+
+def _unconverged(runs: pd.DataFrame, axes: Sequence[str]) -> Iterator[Section]:
     flags = [name for name in ("converged", "references_converged") if name in runs]
     unconverged = runs.loc[runs[flags].eq(False).any(axis=1), [*axes, "seed", *flags]]
     if len(unconverged):

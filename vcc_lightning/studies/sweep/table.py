@@ -1,16 +1,15 @@
 """runs.csv, with a row for each run, and the means over its seeds."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
-from scipy.stats import entropy
 
-from vcc_lightning.reports.grids import METRICS
+from vcc_lightning.reports.plots import METRICS
 from vcc_lightning.runs.configs import by_flag
 from vcc_lightning.studies.sweep.trial import Trial, effective
+from vcc_lightning.usage import data_in_use
 
 RUNS_FILE = "runs.csv"
 # An axis of the user's would collide with these.
@@ -24,11 +23,11 @@ def row_of(trial: Trial, error: str | None = None) -> dict[str, Any]:
     """An axis's own column holds its label, as the sweep's file writes it."""
     status = "finished" if trial.is_finished else "failed" if error else "waiting"
     settings = {flag: value for flag, value in effective(trial.settings).items() if flag != "seed_everything"}
-    row = {**trial.cell.labels, "seed": trial.seed, "status": status}
+    row: dict[str, Any] = {**trial.cell.labels, "seed": trial.seed, "status": status}
     if trial.is_finished:
         row |= by_flag(trial.result())
         if "data_use" in row:
-            row["data_in_use"] = math.exp(entropy(row["data_use"]))
+            row["data_in_use"] = data_in_use(row["data_use"])
     row |= {**settings, **trial.cell.labels, "folder": trial.folder.relative_to(trial.out).as_posix(), "error": error}
     return {
         name: json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value for name, value in row.items()
