@@ -84,6 +84,11 @@ def summary_of(folder):
     return json.loads((Path(folder) / "summary.json").read_text())
 
 
+def files_in(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
+
+
 def curve(folder, tag):
     """The values in TensorBoard, by step."""
     return {event.step: event.value for event in EventAccumulator(str(folder)).Reload().Scalars(tag)}

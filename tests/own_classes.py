@@ -1,6 +1,8 @@
 """What a user might plug in by class_path."""
 
 import signal
+import time
+from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
@@ -79,3 +81,29 @@ class RuinLastRank(Callback):
     def on_train_batch_end(self, trainer, module, *_):
         if trainer.global_rank == trainer.world_size - 1:
             next(module.parameters()).detach().fill_(torch.nan)
+
+
+class Mishap(Callback):
+    """Ends the run badly, for as long as the working directory has no file named mended."""
+
+    def __init__(self, kind: str = "none"):
+        self.kind = kind
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if self.kind == "none" or Path("mended").exists():
+            return
+        if self.kind == "killed":
+            signal.raise_signal(signal.SIGKILL)
+        raise KeyError("<b>")
+
+
+class Linger(Callback):
+    """Waits at a step of one seed, for as long as the working directory has a file named linger."""
+
+    def __init__(self, step: int, seed: int):
+        self.step, self.seed = step, seed
+
+    def on_train_batch_start(self, trainer, *_):
+        while (trainer.global_step, trainer.datamodule.seed) == (self.step, self.seed) and Path("linger").exists():
+            Path("lingering").touch()
+            time.sleep(0.02)

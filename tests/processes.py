@@ -16,8 +16,8 @@ from vcc_lightning.cli import main
 
 PATIENCE = 240  # seconds, after which a process counts as hung
 ON_LOOPBACK_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["vcc_lightning.runs.api", "torch._dynamo", "torch.utils.tensorboard"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["vcc_lightning.runs.api", "torch._dynamo", "torch.utils.tensorboard"])
 
 
 def free_port():
@@ -44,7 +44,7 @@ class Forked:
         for rank, log in enumerate(self._logs):
             variables = ON_LOOPBACK_CPU | (shared | {"RANK": rank, "LOCAL_RANK": rank} if size > 1 else {})
             arguments = (line.replace("{rank}", str(rank)), variables, log, prepare)
-            self.processes.append(_FORKS.Process(target=_run_rank, args=arguments, daemon=True))
+            self.processes.append(FORKS.Process(target=_run_rank, args=arguments, daemon=True))
             self.processes[-1].start()
 
     def send(self, number, rank=0):

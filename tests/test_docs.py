@@ -2,6 +2,7 @@
 
 import doctest
 import json
+import math
 import re
 import subprocess
 import sys
@@ -9,6 +10,10 @@ from pathlib import Path
 
 import pytest
 from forms import saved
+
+import vcc_lightning as vcc
+from vcc_lightning.studies.sweep.reading import read_sweep
+from vcc_lightning.studies.sweep.trial import check
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,6 +38,27 @@ def test_the_own_mixture(vcc_command):
     summary = vcc_command("fit --config own.yaml --trainer.max_steps 400").summary
     assert abs(summary["cc"]) < 0.01
     assert sorted(summary["data_prior"]) == pytest.approx([0.25, 0.75], abs=0.01)
+
+
+def test_the_own_classes(vcc_command, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("ring.py").write_text(example("docs/extending.md", "python"))
+    Path("ring.yaml").write_text(example("docs/extending.md", "yaml"))
+    outcome = vcc_command("fit --config ring.yaml --trainer.max_steps 600")
+    summary, entropy = outcome.summary, math.log(2 * math.pi) + math.log(2 * math.pi * math.e * 0.15**2) / 2
+    assert summary["loss"] - summary["cc"] == pytest.approx(entropy, abs=0.01)
+    assert 0 < summary["best_gaussian_cc"] < summary["cc"] < summary["best_gaussian_cc"] + 0.1
+    assert vcc.load(outcome.folder).infer([0]).base_dist.base_dist.df.unique().tolist() == [20]
+
+
+def test_the_own_sweep_is_valid():
+    Path("own.yaml").write_text(example("docs/sweeps.md", "yaml"))
+    cells = read_sweep("own.yaml").cells()
+    learner = check(cells[-1], seed=0).settings["model"]["learner"]
+    assert len(cells) == 6 and (learner["class_path"], learner["init_args"]["depth"]) == (
+        "vcc_lightning.MixtureLearner",
+        1,
+    )
 
 
 def test_the_notebook_example():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from helpers import files_in
 
 from vcc_lightning.reports.page import Claim, Section, Table, write_report
 from vcc_lightning.studies import figure6, gaussians, table1
@@ -24,10 +25,6 @@ def small_grid(monkeypatch):
     monkeypatch.setattr(
         gaussians, "jobs", lambda recipe: [replace(job, trainer={"max_steps": 100}) for job in whole(recipe)]
     )
-
-
-def files_in(folder):
-    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_the_report_stands_alone_and_its_numbers_are_the_runs(vcc_command):

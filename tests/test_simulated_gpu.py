@@ -18,6 +18,7 @@ LEXICON = f"fit --config discrete --data.path zeros.csv --data.repeats 2 --model
 JOINT = f"{LEXICON} --model.minimisation joint"
 RUNS = {
     "fast": f"{POINTS} --model.covariance full --model.learn_data_prior true",
+    "mixture": f"{POINTS} --model.vocabulary_size 2 --model.learner vcc_lightning.MixtureLearner",
     "joint": JOINT,
     "alternating": f"{LEXICON} --model.recipe paper --model.rounds 2",
     "least squares": f"{LEXICON} --model.delta 1",
@@ -35,7 +36,7 @@ def on_device(line, has_float64=True):
     return Forked(f"{line} {simulated_gpu.FLAGS}", 1, partial(simulated_gpu.install, has_float64=has_float64))
 
 
-@pytest.mark.parametrize("run", ["fast", "joint", "alternating"])
+@pytest.mark.parametrize("run", ["fast", "mixture", "joint", "alternating"])
 def test_gradient_steps_give_the_cpus_answer_and_wait_only_to_log(vcc_command, run):
     line = f"{RUNS[run]} --trainer.precision 64-true"
     on_device(f"{line} --name device {NO_WAITING}").succeed()

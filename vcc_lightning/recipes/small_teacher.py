@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vcc_lightning.agents import MLPTeacher, Teacher
+from vcc_lightning.agents.units import Units
 from vcc_lightning.exact.em import GaussianFits, GaussianProblem, learner_step, start_from
 from vcc_lightning.exact.mixtures import by_component
 from vcc_lightning.exact.sampled import log_teacher
@@ -41,34 +42,37 @@ def search_with_teacher(
     best = by_component(log_teacher(cost, unrestricted.potentials, unrestricted.log_data_prior, epsilon).exp(), shares)
     starts = torch.stack([random_cells(few, len(best), generator) if at % 3 else best for at in range(count)])
 
-    copies = _Copies([_random_weights(layer, count, generator) for layer in _layers(teacher)], teacher_rate(teacher))
+    # The run itself may not standardise, and the random weights and their rate assume it.
+    units = Units(points.shape[1])
+    units.standardise(points, isotropic=False)
+    copies = _Copies(
+        [_random_weights(layer, count, generator) for layer in _layers(teacher)], teacher_rate(teacher), units
+    )
     wanted = starts.unflatten(1, (-1, problem.components)).sum(2)
     for _ in range(_IMITATION_STEPS):
         copies.descend(-(wanted * copies(few)).sum(1).mean(1))
     fits = _alternate(copies, start_from(starts, few, problem), few, problem, [1.0] * _SCREENING_STEPS)
 
     finalists = ranking(fits, problem)[:_FINALISTS]
-    copies = _Copies([weights[finalists] for weights in copies.weights], copies.rate)
+    copies = _Copies([weights[finalists] for weights in copies.weights], copies.rate, units)
     slowing = [cosine(step / _RANKING_STEPS) / 2 for step in range(_RANKING_STEPS)]
     fits = _alternate(copies, fits[finalists], points[:_RANKING_POINTS], problem, slowing)
 
     winner = int(ranking(fits, problem)[0])
-    for layer, weights in zip(_layers(teacher), copies.weights, strict=True):
-        layer.weight.detach().copy_(weights[winner, :, :-1].detach())
-        layer.bias.detach().copy_(weights[winner, :, -1].detach())
+    copies.write(winner, teacher)
     return fits[winner]
 
 
 class _Copies:
     """S perceptrons. Each layer is [S, outputs, inputs + 1], with the bias last."""
 
-    def __init__(self, weights: list[Tensor], rate: float) -> None:
-        self.weights, self.rate = [layer.detach().requires_grad_() for layer in weights], rate
+    def __init__(self, weights: list[Tensor], rate: float, units: Units) -> None:
+        self.weights, self.rate, self._units = [layer.detach().requires_grad_() for layer in weights], rate, units
         self._optimizer = torch.optim.Adam(self.weights, betas=(0.9, 0.99), fused=True)
 
     def __call__(self, points: Tensor) -> Tensor:
         """log q(d|h), [S, K, N]."""
-        signal = points.T
+        signal = self._units(points).T
         for depth, layer in enumerate(self.weights):
             signal = layer[..., :-1] @ (signal.relu() if depth else signal) + layer[..., -1:]
         return signal.log_softmax(1)
@@ -78,6 +82,17 @@ class _Copies:
         self._optimizer.zero_grad()
         losses.sum().backward()
         self._optimizer.step()
+
+    @torch.no_grad()
+    def write(self, copy: int, teacher: Teacher) -> None:
+        """The teacher's first layer takes in the change of units."""
+        for depth, (layer, weights) in enumerate(zip(_layers(teacher), self.weights, strict=True)):
+            weight, bias = weights[copy, :, :-1], weights[copy, :, -1]
+            if depth == 0:
+                weight = weight / self._units.scale
+                bias = bias - weight @ self._units.centre
+            layer.weight.copy_(weight)
+            layer.bias.copy_(bias)
 
 
 def _alternate(

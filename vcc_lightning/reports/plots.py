@@ -19,12 +19,12 @@ def _references(name: str) -> dict[str, str]:
 
 
 METRICS = {
-    "cc": Metric("cc, nats", _references("cc")),
-    "loss": Metric("loss, nats", _references("loss")),
-    "distortion": Metric("distortion, nats"),
-    "rate": Metric("rate, nats"),
-    "mutual_information": Metric("mutual information, nats", _references("mutual_information")),
-    "marginal_kl": Metric("marginal_kl, nats", form="z.1e"),
+    "cc": Metric("cc (nats)", _references("cc")),
+    "loss": Metric("loss (nats)", _references("loss")),
+    "distortion": Metric("distortion (nats)"),
+    "rate": Metric("rate (nats)"),
+    "mutual_information": Metric("mutual information (nats)", _references("mutual_information")),
+    "marginal_kl": Metric("marginal_kl (nats)", form="z.1e"),
     "data_in_use": Metric("data in use, exp H(f_T)", form=".2f"),
     "distinct_data": Metric("data in use, synonyms counted once", form=".1f"),
     "l1_to_exact": Metric("ℓ1 to the exact plan", form=".1e", is_logarithmic=True),
@@ -48,7 +48,7 @@ class Plot(NamedTuple):
         return {name: meaning for name, meaning in known.items() if name in cells}
 
     def caption(self, cells: pd.DataFrame) -> str:
-        against = f", against {METRICS[self.x].label if self.x in METRICS else self.x}" if self.x else ""
+        against = f" against {METRICS[self.x].label if self.x in METRICS else self.x}" if self.x else ""
         dashed = "".join(f" Dashed: {meaning}." for meaning in self.references(cells).values())
         return f"{METRICS[self.y].label}{against}.{dashed}"
 

@@ -11,6 +11,8 @@ _IDLE_WARNINGS = (
     ".*does not have many workers",
     ".*resuming from a checkpoint that ended before the epoch ended",
     r"(?s).*(instantiate_classes.* was deprecated|only one JsonargparseDeprecationWarning)",
+    # Under version 5, which pyproject.toml rules out, a new class_path would lose the depth and width set before it.
+    r"(?s).*Changing class_path from .* kept init_args",
     ".*It is recommended to use `self.log.*sync_dist=True",
     # Older versions of torch lack its successor.
     "`broadcast_buffers` is deprecated",

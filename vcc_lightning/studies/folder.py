@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from vcc_lightning.errors import InputError
-from vcc_lightning.files import FORMAT_VERSION, require_known_format, require_writable, write_json
+from vcc_lightning.files import FORMAT_VERSION, require_known_format, require_writable, shown_path, write_json
 
 _STUDY_FILE = "study.json"
 _LOCK_FILE = ".lock"
@@ -25,7 +25,9 @@ def claimed_folder(out: Path, study: dict[str, Any]) -> Iterator[None]:
     try:
         lock.acquire(blocking=False)
     except Timeout as error:
-        raise InputError(f"another command is at work in {out}: wait for it, or choose another --out") from error
+        raise InputError(
+            f"another command is at work in {shown_path(out)}: wait for it, or choose another --out"
+        ) from error
     try:
         yield
     finally:

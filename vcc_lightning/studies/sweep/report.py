@@ -15,12 +15,16 @@ from vcc_lightning.studies.sweep.table import RUNS_FILE, cell_means
 from vcc_lightning.studies.sweep.trial import OUTPUT_FILE
 
 _MOST_PRINTED_CELLS = 60
+# An earlier report may have left them, and they would speak of runs that have since been mended.
+_OCCASIONAL_TABLES = ("failed", "unconverged", "better_learners", "claims")
 _POINTS_AND_BARS = "Points are means over the seeds, and bars reach one standard deviation each way."
 
 
 def report(plan: Sweep, runs: pd.DataFrame, out: Path) -> str:
     """Write the page, with its figures and tables. Returns what to print."""
     axes, finished = list(plan.axes), runs[runs["status"] == "finished"]
+    for name in _OCCASIONAL_TABLES:
+        (out / f"{name}.csv").unlink(missing_ok=True)
     # These come first, since they bear on all that follows.
     sections = [*_failed(runs, axes), *_unconverged(runs, axes)]
     printed = [section.text for section in sections]
