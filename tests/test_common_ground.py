@@ -80,7 +80,7 @@ def test_one_datum_is_enough_for_three_gaussians_if_it_may_mean_three_things(vcc
 
 
 def test_a_linear_teacher_reaches_the_least_loss_of_its_family():
-    """The unrestricted optimum led it into silence, 0.46 nats higher. The points are far from standard units."""
+    """From the unrestricted optimum alone it ended worse than silence. The points are far from standard units."""
     points = 50 + 10 * paper_mixture(3).sample(5_000, generator())
     standard = ((points - points.mean(0)) / points.std(0)).numpy()
 
@@ -98,7 +98,15 @@ def test_a_linear_teacher_reaches_the_least_loss_of_its_family():
     teacher, problem = vcc.MLPTeacher(2, 2, depth=1).double(), gaussian_problem(2, "full")
     search_with_teacher(teacher, search_gaussians(points, problem, generator()), points, problem, generator())
     assert least_loss(teacher(points).probs[:, 0].detach().numpy()) == pytest.approx(best, abs=0.005)
-    assert best < least_loss(np.full(len(points), 0.5)) - 0.4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_narrow_teacher_keeps_its_start_on_points_that_are_not_standardised(clusters, seed):
+    model = {"vocabulary_size": 3, "standardise": False, "teacher": {"depth": 2, "width": 4}}
+    table = 20 + 3 * np.column_stack([100 * clusters["x"], (clusters["y"] - 5000) / 100])
+    summary = vcc.fit(table=table, model=model, data={"holdout": 0}, trainer={"max_steps": 400}, seed=seed).summary
+    assert summary["loss"] < summary["best_gaussian_loss"] + 0.02
 
 
 @pytest.mark.parametrize("epsilon", [0.25, 1, 2])

@@ -69,7 +69,7 @@ def test_a_sweep_that_is_killed_ends_as_an_unbroken_one(vcc_command, clusters, m
         numbers = {name: value for name, value in summary.items() if isinstance(value, int | float)}
         assert row[list(numbers)].to_dict() == pytest.approx(numbers, rel=1e-12)
         assert json.loads(row["data_use"]) == summary["data_use"]
-        shown = {"epsilon": row["model.epsilon"], "start": "plain", "seed": row["seed"]}
+        shown = {"axis/epsilon": row["model.epsilon"], "axis/start": "plain", "axis/seed": row["seed"]}
         assert shown.items() <= hparams_of(out / row["folder"]).items()
     cells, losses = pd.read_csv(out / "cells.csv"), runs.groupby("model.epsilon")["loss"]
     assert cells[["loss", "loss_sd"]].values.T.tolist() == [

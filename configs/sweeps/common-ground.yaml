@@ -5,8 +5,8 @@ model:
   # One layer can already give each datum any Gaussians.
   learner: {depth: 1}
 trainer:
-  max_steps: 1000
-  val_check_interval: 500
+  max_steps: 800
+  val_check_interval: 800
 grid:
   teacher:
     linear: {model.teacher.depth: 1}

@@ -68,11 +68,10 @@ class Hyperparameters(Callback):
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         summary, settings = self._summary.values, self._settings
-        shown = {"name": settings["name"], "seed": summary["seed"], "steps": summary["steps"]}
+        shown = {**self._tags, "name": settings["name"], "seed": summary["seed"], "steps": summary["steps"]}
         for flag, value in settings.items():
             if flag.startswith(("model.", "data.")) and "_prior." not in flag and _fits_a_cell(value):
                 shown[flag.removeprefix("model.")] = value
-        shown = {**self._tags, **shown, **self._tags}
         # TensorBoard sorts its groups by name, and these single points belong after the curves.
         metrics = {f"verdict/{name}": value for name, value in summary.items() if isinstance(value, float)}
         for logger in trainer.loggers:

@@ -20,7 +20,7 @@ from vcc_lightning.ranks import Ranks
 from vcc_lightning.recipes.base import PeakRates, Rates, Recipe, Sampler
 from vcc_lightning.recipes.guide import Guide
 from vcc_lightning.recipes.schedules import one_cycle
-from vcc_lightning.recipes.small_teacher import is_small, search_with_teacher
+from vcc_lightning.recipes.small_teacher import is_small, reach, search_with_teacher
 from vcc_lightning.recipes.warm_start import fit_learner, learner_rate, ready_teacher, teacher_rate
 
 _IMITATION_SHARE = 0.25
@@ -54,7 +54,7 @@ class FastRecipe(Recipe):
         # A narrow learner misses the Gaussians that it was given, so the guide answers the learner that there is.
         self.guide.answer(pair.meanings(), fit.log_data_prior, points)
         self.peaks = PeakRates(
-            self.peaks.teacher or teacher_rate(pair.teacher),
+            self.peaks.teacher or teacher_rate(pair.teacher) / (reach(points) if is_small(pair.teacher) else 1),
             self.peaks.learner or learner_rate(pair.learner, pair.data, fit.learner, generator),
         )
 

@@ -4,6 +4,8 @@ The learner that suits an unrestricted teacher can lead such a one into a local 
 many copies of the teacher take gradient steps as one batch, each with an exact learner of its own.
 """
 
+from copy import deepcopy
+
 import torch
 from torch import Tensor, nn
 
@@ -16,11 +18,11 @@ from vcc_lightning.exact.search import affordable_starts, random_cells, ranking
 from vcc_lightning.objective import objective
 from vcc_lightning.recipes.guide import SMALLEST_EPSILON
 from vcc_lightning.recipes.schedules import cosine
-from vcc_lightning.recipes.warm_start import teacher_rate
+from vcc_lightning.recipes.warm_start import ready_teacher, teacher_rate
 
 _WIDEST = 8
 _SCREENING_POINTS, _RANKING_POINTS = 1_000, 5_000
-_IMITATION_STEPS, _SCREENING_STEPS, _RANKING_STEPS = 50, 200, 100
+_IMITATION_STEPS, _SCREENING_STEPS, _RANKING_STEPS = 100, 160, 100
 _FINALISTS = 3
 
 
@@ -29,25 +31,29 @@ def is_small(teacher: Teacher) -> bool:
     return type(teacher) is MLPTeacher and all(layer.out_features <= _WIDEST for layer in _layers(teacher)[:-1])
 
 
+def reach(points: Tensor) -> float:
+    """1 for standard points, and more for those that lie further out, where a small teacher's high rate undoes it."""
+    return max(1.0, float(points.square().mean(1).median().sqrt()))
+
+
 def search_with_teacher(
     teacher: Teacher, unrestricted: GaussianFits, points: Tensor, problem: GaussianProblem, generator: torch.Generator
 ) -> GaussianFits:
     """Give `teacher` the weights of the best copy, and return that copy's learner.
 
-    A third of the copies start from the best `unrestricted` pair, and the others from random cells.
+    Half of the copies start from the best `unrestricted` pair, and the others from random cells.
     """
     few, epsilon = points[:_SCREENING_POINTS], max(problem.epsilon, SMALLEST_EPSILON)
     count = affordable_starts(points.shape[1], problem) // 3 + 1
     cost, shares = unrestricted.learner.explain(few)
     best = by_component(log_teacher(cost, unrestricted.potentials, unrestricted.log_data_prior, epsilon).exp(), shares)
-    starts = torch.stack([random_cells(few, len(best), generator) if at % 3 else best for at in range(count)])
+    starts = torch.stack([random_cells(few, len(best), generator) if at % 2 else best for at in range(count)])
 
     # The run itself may not standardise, and the random weights and their rate assume it.
     units = Units(points.shape[1])
     units.standardise(points, isotropic=False)
-    copies = _Copies(
-        [_random_weights(layer, count, generator) for layer in _layers(teacher)], teacher_rate(teacher), units
-    )
+    drawn = [_random_weights(teacher, units(few), generator) for _ in range(count)]
+    copies = _Copies([torch.stack(layers) for layers in zip(*drawn, strict=True)], teacher_rate(teacher), units)
     wanted = starts.unflatten(1, (-1, problem.components)).sum(2)
     for _ in range(_IMITATION_STEPS):
         copies.descend(-(wanted * copies(few)).sum(1).mean(1))
@@ -109,10 +115,16 @@ def _alternate(
     return GaussianFits.of(learner, log_prior, fits.potentials, losses.detach(), fits.settled)
 
 
-def _layers(teacher: Teacher) -> list[nn.Linear]:
-    return [layer for layer in teacher.modules() if isinstance(layer, nn.Linear)]
+def _layers(network: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
 
 
-def _random_weights(layer: nn.Linear, count: int, generator: torch.Generator) -> Tensor:
-    shape = (count, layer.out_features, layer.in_features + 1)
-    return torch.randn(shape, generator=generator, dtype=torch.float64) * (2 / shape[-1]) ** 0.5
+@torch.no_grad()
+def _random_weights(teacher: Teacher, standard: Tensor, generator: torch.Generator) -> list[Tensor]:
+    """One copy's. Each hidden unit is centred on the points, since a narrow network has none to spare."""
+    copy = deepcopy(teacher).double()
+    for layer in _layers(copy):
+        for weight in layer.parameters():
+            weight.normal_(std=(2 / (layer.in_features + 1)) ** 0.5, generator=generator)
+    ready_teacher(copy, standard)
+    return [torch.cat([layer.weight, layer.bias.unsqueeze(1)], 1) for layer in _layers(copy)]

@@ -12,11 +12,10 @@ from vcc_lightning.callbacks.stopping import StopSignals
 from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.files import shown_path
 from vcc_lightning.reports.page import REPORT_FILE
-from vcc_lightning.reports.plots import as_numbers
 from vcc_lightning.runs.configs import by_flag
 from vcc_lightning.studies.folder import claimed_folder, require_free
 from vcc_lightning.studies.progress import ProgressLine, duration
-from vcc_lightning.studies.sweep.grid import Cell, Sweep
+from vcc_lightning.studies.sweep.grid import Cell
 from vcc_lightning.studies.sweep.reading import read_sweep
 from vcc_lightning.studies.sweep.report import report
 from vcc_lightning.studies.sweep.table import RUNS_FILE, row_of, runs_table
@@ -34,7 +33,7 @@ def sweep(config: str, out: Path | None, worker_count: int | None) -> None:
     cells = plan.cells()
     with Workers(_places(cells, worker_count)) as workers, StopSignals(workers.stop):
         trials = [
-            Trial(cell, seed, checked, plan.name, out, _tags(plan, cell))
+            Trial(cell, seed, checked, plan.name, out, plan.tags(cell, seed))
             for cell, checked in zip(cells, _check(cells, plan.seeds[0], workers), strict=True)
             for seed in plan.seeds
         ]
@@ -72,15 +71,6 @@ def _check(cells: Sequence[Cell], seed: int, workers: Workers) -> list[Checked]:
     if workers.is_stopping:
         raise RunError(_INTERRUPTED)
     return [checked[cell.name] for cell in cells]
-
-
-def _tags(plan: Sweep, cell: Cell) -> dict[str, Any]:
-    """The cell's place on every axis. TensorBoard needs each column to be all numbers or all text."""
-    tags: dict[str, Any] = {}
-    for axis, labels in plan.labels.items():
-        label = cell.labels[axis]
-        tags[axis.removeprefix("model.")] = float(label) if as_numbers(labels) else label
-    return tags
 
 
 def _run(trials: Sequence[Trial], out: Path, workers: Workers) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
-from vcc_lightning.reports.plots import Plot
+from vcc_lightning.reports.plots import Plot, as_numbers
 
 # Well inside the 255 bytes that a folder's name may have.
 _LONGEST_NAME = 160
@@ -65,3 +65,8 @@ class Sweep:
             labels = {axis: choice.label for axis, choice in zip(self.axes, chosen, strict=True)}
             cells.append(Cell(labels, [*configs, *settings]))
         return cells
+
+    def tags(self, cell: Cell, seed: int) -> dict[str, Any]:
+        """For TensorBoard, which shows the first columns by name, and needs each to be all numbers or all text."""
+        values = {axis: float(own) if as_numbers(self.labels[axis]) else own for axis, own in cell.labels.items()}
+        return {f"axis/{axis.removeprefix('model.')}": value for axis, value in (values | {"seed": seed}).items()}
