@@ -7,8 +7,12 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import generator, paper_mixture
+
+import vcc_lightning as vcc
 
 slow = pytest.mark.slow
+MIXTURE = "--model.learner vcc_lightning.MixtureLearner"
 LEARNED_FULL = "--model.covariance full --model.learn_data_prior true --data.holdout 0"
 
 
@@ -34,6 +38,7 @@ def fit(vcc_command):
         pytest.param("gaussian3 --model.covariance full", 0.01, marks=slow),
         pytest.param("gaussian5 --model.vocabulary_size 5 --model.covariance full", 0.01, marks=slow),
         ("gaussian3 --model.covariance full --model.teacher.depth 1", 0.45),
+        pytest.param(f"gaussian3 --model.vocabulary_size 1 --model.covariance full {MIXTURE}", 0.02, marks=slow),
         pytest.param(
             "gaussian5 --model.vocabulary_size 5 --model.covariance full --model.teacher.depth 1", 0.15, marks=slow
         ),
@@ -132,3 +137,53 @@ def test_the_whole_reproduction(vcc_command):
 def test_the_papers_recipe_meets_its_table_1(vcc_command):
     assert vcc_command("reproduce table1 --recipe paper --out paper").status == 0
     assert (pd.read_csv("paper/table1.csv")["mean"] <= [3e-4, 2e-4, 2e-4, 3e-4, 6e-4]).all()
+
+
+@pytest.fixture
+def shipped(vcc_command):
+    def run(name):
+        outcome = vcc_command(f"sweep --config {name} --out out")
+        print(outcome.out)
+        assert outcome.status == 0 and (pd.read_csv("out/claims.csv")["verdict"] == "agrees").all()
+        return pd.read_csv("out/runs.csv")
+
+    return run
+
+
+@slow
+@pytest.mark.timeout(3600)
+def test_the_common_ground_sweep(shipped):
+    runs = shipped("common-ground")
+    assert runs["cc"].min() < 0.01 and runs["cc"].max() > 0.6
+    cc = runs.pivot(index=["game", "learner", "seed"], columns="teacher", values="cc")[
+        ["linear", "2x4", "2x64", "3x64"]
+    ]
+    assert (cc - cc.cummin(axis=1)).max(axis=None) <= 0.02
+    # Each family of learners contains the one before it.
+    cc = runs.pivot(index=["game", "teacher", "seed"], columns="learner", values="cc")
+    assert cc[["diagonal", "full", "mixture of 3"]].diff(axis=1).max(axis=None) <= 0.02
+    assert (runs["cc"] > runs["best_teacher_cc"] - 0.005).all()
+
+
+@slow
+@pytest.mark.timeout(3600)
+def test_the_regularisation_sweep(shipped):
+    runs = shipped("regularisation").rename(columns={"model.epsilon": "epsilon", "model.delta": "delta"})
+    means = runs.groupby(["delta", "epsilon"])[["rate", "distortion"]].mean().groupby("delta").diff()
+    assert means["rate"].max() < 0.01 and means["distortion"].min() > -0.01
+    assert (runs.query("epsilon == 4")["distinct_data"] == 1).all()
+    points, gaps = paper_mixture(5).sample(100_000, generator()), []
+    for row in runs.query("0 < epsilon < 3").itertuples():
+        cost = -vcc.load(f"out/{row.folder}").infer(range(7)).log_prob(points[:, None]).T
+        use = vcc.best_teacher(cost, epsilon=row.epsilon, delta=row.delta).teacher_plan.sum(1)
+        gaps.append(abs(row.marginal_kl - float((use * (7 * use).log()).sum())))
+    print(f"marginal_kl is within {max(gaps):.1e} of the best teacher's for the same learner")
+    # Three standard errors of the difference between two samples' KL, where it is largest.
+    assert max(gaps) < 3 * (4 * runs["marginal_kl"].max() / 100_000) ** 0.5
+
+
+@slow
+@pytest.mark.timeout(3600)
+def test_the_discrete_capacity_sweep(shipped):
+    distances = shipped("discrete-capacity").groupby("width")["l1_to_exact"].mean()
+    assert distances.loc[:20].is_monotonic_decreasing and distances[1] > 0.5 and distances.loc[20:].max() < 1e-10

@@ -26,8 +26,9 @@ trainer:
   max_steps: 30
   callbacks: [{class_path: own_classes.Linger, init_args: {step: 15, seed: 4}}]
 grid:
-  model.epsilon: [0.5, 2]
+  model.delta: [0, 5e+1]
   start: {plain: {trainer.log_every_n_steps: 5}}
+  model.learn_data_prior: [false]
 seeds: [3, 4]
 figures: [loss]
 """
@@ -61,21 +62,22 @@ def test_a_sweep_that_is_killed_ends_as_an_unbroken_one(vcc_command, clusters, m
     outcome, out = vcc_command("sweep --config own.yaml"), Path("logs/sweeps/own")
     runs = runs_in(out)
     assert outcome.status == 0 and "4 of 4 runs done" in outcome.err
-    assert runs[["model.epsilon", "seed", "model.teacher.width"]].values.tolist() == [
-        [epsilon, seed, 16] for epsilon in (0.5, 2) for seed in (3, 4)
+    assert runs[["model.delta", "seed", "model.teacher.width"]].values.tolist() == [
+        [delta, seed, 16] for delta in (0, 50) for seed in (3, 4)
     ]
     for _, row in runs.iterrows():
         summary = summary_of(out / row["folder"])
         numbers = {name: value for name, value in summary.items() if isinstance(value, int | float)}
         assert row[list(numbers)].to_dict() == pytest.approx(numbers, rel=1e-12)
         assert json.loads(row["data_use"]) == summary["data_use"]
-        shown = {"axis/epsilon": row["model.epsilon"], "axis/start": "plain", "axis/seed": row["seed"]}
+        shown = {"axis/delta": row["model.delta"], "axis/start": "plain", "axis/seed": row["seed"]}
         assert shown.items() <= hparams_of(out / row["folder"]).items()
-    cells, losses = pd.read_csv(out / "cells.csv"), runs.groupby("model.epsilon")["loss"]
+    cells, losses = pd.read_csv(out / "cells.csv"), runs.groupby("model.delta")["loss"]
     assert cells[["loss", "loss_sd"]].values.T.tolist() == [
         pytest.approx(list(x)) for x in (losses.mean(), losses.std())
     ]
     assert f"{cells['loss'][0]:.4f} ± {cells['loss_sd'][0]:.4f}" in (out / "report.html").read_text()
+    assert "of 2 steps from one δ to the next" in outcome.out
     # A cell is an ordinary run, which its config repeats. Threads may round differently.
     last = out / runs["folder"][3]
     assert largest_difference(last, vcc_command(f"fit --config {last}/config.yaml").folder) < 1e-4

@@ -34,7 +34,7 @@ def test_values_are_read_as_a_configs_are():
     Path("far").mkdir()
     Path("far/mine.yaml").write_text("task: points\nmodel: {vocabulary_size: 9, epsilon: 3}")
     Path("far/s.yaml").write_text(
-        "model.epsilon: 2\n"
+        "model.epsilon: 2\ntrainer:\n"
         "grid:\n"
         "  model: {teacher_learning_rate: [5e-4, null]}\n"
         "  data.columns: [[NO, 007]]\n"
@@ -131,7 +131,7 @@ def made_up(**columns):
         ),
         ({"model__teacher__width": [4, 8, 4, 8], "seed": [0, 0, 1, 1], "loss": [1, 1, 2, 2]}, "Size", 1),
         ({"loss": [0.899, 0.89]}, "References", 1 / 2),
-        ({"model__delta": ["10", "0", "2"], "marginal_kl": [0.02, 0.1, 0.01]}, "δ", 1 / 2),
+        ({"model__delta": [10, 0, 2], "marginal_kl": [0.02, 0.1, 0.01]}, "δ", 1 / 2),
         ({"model__delta": [0, 2], "marginal_kl": [0, 1e-5]}, "δ", 1),
     ],
 )

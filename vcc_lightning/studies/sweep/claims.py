@@ -1,6 +1,6 @@
 """What must hold between a sweep's runs if they were trained well. Each is judged where the grid can test it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise, permutations
 from typing import Any
 
@@ -19,6 +19,7 @@ _SIZES = [f"{agent}.{size}" for agent in _AGENTS for size in ("depth", "width")]
 
 
 def claims(finished: pd.DataFrame, axes: Sequence[str]) -> list[Claim]:
+    """The settings in `finished` are their values, and not an axis's labels."""
     rows = finished.to_dict("records")
     found = [_larger_is_no_worse(rows, axes), _references_hold(rows), _delta_holds_the_marginal(rows)]
     return [claim for claim in found if claim.cases]
@@ -78,7 +79,7 @@ def _delta_holds_the_marginal(rows: list[Row]) -> Claim:
     steps = [
         step
         for group in _alike(rows, ["model.delta"])
-        for step in pairwise(sorted(group, key=lambda row: float(row["model.delta"])))
+        for step in pairwise(sorted(group, key=lambda row: row["model.delta"]))
     ]
     rises = [high["marginal_kl"] - low["marginal_kl"] for low, high in steps]
     cases = [rise <= _marginal_noise(high) for rise, (_, high) in zip(rises, steps, strict=True)]
@@ -94,24 +95,25 @@ def _delta_holds_the_marginal(rows: list[Row]) -> Claim:
 
 def _marginal_noise(row: Row) -> float:
     """Sampling alone gives a KL of χ²/2N, and about a true KL it has a variance of 2 KL/N."""
-    points, freedom = row["scored_points"], max(int(row["model.vocabulary_size"]) - 1, 1)
+    points, freedom = row["scored_points"], max(row["model.vocabulary_size"] - 1, 1)
     return chi2.ppf(0.999, freedom) / (2 * points) + 3 * (2 * max(row["marginal_kl"], 0) / points) ** 0.5
 
 
-def _alike(rows: list[Row], but_for: Sequence[str]) -> Iterator[list[Row]]:
+def _alike(rows: list[Row], but_for: Sequence[str]) -> Iterable[list[Row]]:
     """The groups of runs that share their seed and all other settings."""
     groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in rows:
         shared = (name for name in row if name.startswith(("model.", "data.", "trainer.")) and name not in but_for)
-        groups.setdefault((row["seed"], *(row[name] for name in shared)), []).append(row)
-    return iter(groups.values())
+        groups.setdefault((row["seed"], *(repr(row[name]) for name in shared)), []).append(row)
+    return groups.values()
 
 
-def _size(row: Row) -> tuple[int, ...]:
-    """A linear agent has no hidden layer, whatever its width says."""
-    sizes: list[int] = []
+def _size(row: Row) -> tuple[float, ...]:
+    """A linear agent has no hidden layer, whatever its width says. A user's agent may have neither number."""
+    sizes: list[float] = []
     for agent in _AGENTS:
-        depth, width = (int(row.get(f"{agent}.{size}") or 0) for size in ("depth", "width"))
+        found = (row.get(f"{agent}.{size}") for size in ("depth", "width"))
+        depth, width = (value if isinstance(value, int | float) else 0 for value in found)
         sizes += [depth, 0 if depth == 1 else width]
     return tuple(sizes)
 

@@ -41,7 +41,7 @@ def sweep(config: str, out: Path | None, worker_count: int | None) -> None:
             for trial in trials:
                 trial.require_own_folder()
             runs = runs_table(_run(trials, out, workers))
-            print(report(plan, runs, out))
+            print(report(plan, trials, runs, out))
     print(f"\nDone in {duration(time.monotonic() - started)}. The report is {shown_path(out / REPORT_FILE)}")
     print(f"The grid is on TensorBoard's HParams page: tensorboard --logdir {shown_path(out)}")
     if failed := (runs["status"] == "failed").sum():

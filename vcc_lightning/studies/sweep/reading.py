@@ -135,7 +135,8 @@ class _Reader:
     def _choice(self, label: str, values: dict[str, Node]) -> Choice:
         settings = []
         for flag, value in values.items():
-            if flag != "config":
+            # A group whose lines are all commented out sets nothing.
+            if flag != "config" and not (flag in _GROUPS and value.tag == _NULL):
                 nested = value
                 for key in reversed(flag.split(".")):
                     nested = MappingNode(_MAPPING, [(ScalarNode(_TEXT, key), nested)])

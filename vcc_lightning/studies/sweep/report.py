@@ -11,8 +11,8 @@ from vcc_lightning.reports.page import Picture, Section, Table, write_report
 from vcc_lightning.reports.plots import Plot, shown_number
 from vcc_lightning.studies.sweep.claims import NOISE_NATS, better_learners, claims
 from vcc_lightning.studies.sweep.grid import Sweep
-from vcc_lightning.studies.sweep.table import RUNS_FILE, cell_means
-from vcc_lightning.studies.sweep.trial import OUTPUT_FILE
+from vcc_lightning.studies.sweep.table import RUNS_FILE, cell_means, with_values
+from vcc_lightning.studies.sweep.trial import OUTPUT_FILE, Trial
 
 _MOST_PRINTED_CELLS = 60
 # An earlier report may have left them, and they would speak of runs that have since been mended.
@@ -20,7 +20,7 @@ _OCCASIONAL_TABLES = ("failed", "unconverged", "better_learners", "claims")
 _POINTS_AND_BARS = "Points are means over the seeds, and bars reach one standard deviation each way."
 
 
-def report(plan: Sweep, runs: pd.DataFrame, out: Path) -> str:
+def report(plan: Sweep, trials: Sequence[Trial], runs: pd.DataFrame, out: Path) -> str:
     """Write the page, with its figures and tables. Returns what to print."""
     axes, finished = list(plan.axes), runs[runs["status"] == "finished"]
     for name in _OCCASIONAL_TABLES:
@@ -29,7 +29,7 @@ def report(plan: Sweep, runs: pd.DataFrame, out: Path) -> str:
     sections = [*_failed(runs, axes), *_unconverged(runs, axes)]
     printed = [section.text for section in sections]
     if len(finished):
-        cells, judged = cell_means(finished, axes), claims(finished, axes)
+        cells, judged = cell_means(finished, axes), claims(with_values(finished, trials, axes), axes)
         main = [name for name in ("cc" if "cc" in cells else "loss", "l1_to_exact") if name in cells]
         plots = plan.plots or [Plot(name) for name in (*main, "mutual_information")]
         drawn = [plot for plot in plots if plot.y in cells and (plot.x is None or plot.x in cells)]

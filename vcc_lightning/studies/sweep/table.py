@@ -55,3 +55,9 @@ def cell_means(finished: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
     order = [column for name in values for column in (name, f"{name}_sd")]
     table = pd.concat([cells.size().rename("runs"), means, deviations], axis=1)[["runs", *order]]
     return table.reset_index(drop=not axes)
+
+
+def with_values(runs: pd.DataFrame, trials: Sequence[Trial], axes: Sequence[str]) -> pd.DataFrame:
+    """`runs`, with each setting that is an axis as `fit` read it."""
+    settings = pd.DataFrame([effective(trial.settings) for trial in trials], dtype=object)
+    return runs.assign(**{axis: settings[axis] for axis in axes if axis in settings})

@@ -78,7 +78,7 @@ class Trial:
             cause = f"on other numbers than {asked['data.path']} now holds"
         else:
             return
-        raise InputError(f"{shown_path(self.folder)} was trained {cause}: choose another --out")
+        raise InputError(f"{shown_path(self.folder)} was trained {cause}: choose another --out, or remove that folder")
 
     def run(self) -> None:
         started = time.monotonic()
