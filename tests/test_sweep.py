@@ -1,6 +1,7 @@
 """`vcc sweep` on small grids. tests/test_results.py runs the shipped ones."""
 
 import json
+import multiprocessing
 import os
 import signal
 import threading
@@ -15,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 from vcc_lightning.studies import workers
-from vcc_lightning.studies.workers import Place, places
+from vcc_lightning.studies.workers import Place, Workers, places
 
 POINTS = """
 base: points
@@ -99,7 +100,8 @@ def test_a_sweep_that_is_killed_ends_as_an_unbroken_one(vcc_command, clusters, m
     texts = [pd.read_csv(folder / "runs.csv", dtype=str).drop(columns="seconds") for folder in (moved, out)]
     pd.testing.assert_frame_equal(*texts)
 
-    clusters[1:].to_csv("c.csv", index=False)
+    Path("own.yaml").write_text(POINTS.replace("c.csv", "d.csv"))
+    clusters[1:].to_csv("d.csv", index=False)
     refused = vcc_command("sweep --config own.yaml --out moved")
     assert refused.status == 2 and "was trained on other numbers than" in refused.err
 
@@ -181,3 +183,12 @@ def test_each_gpu_or_core_has_one_worker(monkeypatch):
     assert places(None, with_gpus=True) == [Place(4, "0"), Place(4, "1")]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
     assert places(3, with_gpus=True) == [Place(2, "5"), Place(2, "3"), Place(2, "5")]
+
+
+@pytest.mark.slow
+def test_a_worker_is_born_with_its_own_gpu(monkeypatch):
+    monkeypatch.setattr(workers, "_PROCESSES", multiprocessing.get_context("spawn"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with Workers([Place(1, "5"), Place(1, "3")]) as pool:
+        assert sorted(seen for _, seen in pool.map(os.getenv, ["CUDA_VISIBLE_DEVICES"] * 2)) == ["3", "5"]
+    assert "CUDA_VISIBLE_DEVICES" not in os.environ

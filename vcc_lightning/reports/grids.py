@@ -17,7 +17,9 @@ from vcc_lightning.reports.crowding import crowds
 from vcc_lightning.reports.plots import METRICS, Plot, as_numbers
 
 _MOST_PANELS, _MOST_COLUMNS = 36, 4
+_SYMBOLS = {"model.epsilon": "ε", "model.delta": "δ", "model.vocabulary_size": "K"}
 _MARKERS = "osD^vP<X>*"
+_LONGEST_TICK = 40
 _DODGE = 0.012  # of the axis's length
 
 
@@ -95,12 +97,8 @@ def _lay_out(axes: Axes, labels: Sequence[str]) -> np.ndarray:
         places = scales[np.argmax(gaps)] if max(gaps) > 0.04 else np.argsort(np.argsort(numbers)).astype(float)
     is_crowded = sum(map(len, labels)) > 40
     slant: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
-    axes.set_xticks(
-        places,
-        [textwrap.shorten(label, 40) if " " in label else label[-40:] for label in labels],
-        parse_math=False,
-        **slant,
-    )
+    texts = [label if len(label) <= _LONGEST_TICK else f"…{label[-_LONGEST_TICK:]}" for label in labels]
+    axes.set_xticks(places, texts, parse_math=False, **slant)
     return places
 
 
@@ -144,9 +142,7 @@ def _add_legend(figure: Figure, keys: list[Line2D]) -> None:
 
 
 def _short(axis: str) -> str:
-    return {"model.epsilon": "ε", "model.delta": "δ", "model.vocabulary_size": "K"}.get(
-        axis, axis.removeprefix("model.")
-    )
+    return _SYMBOLS.get(axis, axis.removeprefix("model."))
 
 
 def _titled(axis: str, label: str) -> str:

@@ -9,7 +9,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -19,6 +19,7 @@ from vcc_lightning.callbacks.stopping import handling
 from vcc_lightning.errors import InputError, RunError
 
 Item = TypeVar("Item")
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # A forked copy of a process that has used threads or a GPU may hang.
 _PROCESSES: Any = multiprocessing.get_context("spawn")
 
@@ -38,7 +39,7 @@ def places(count: int | None, *, with_gpus: bool) -> list[Place]:
     """`count` shares. By default there is one for each GPU, or else for each core."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     gpus: list[Any] = [str(index) for index in range(torch.cuda.device_count() if with_gpus else 0)]
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+    if visible := os.environ.get(_VISIBLE_GPUS):
         gpus = visible.split(",")[: len(gpus)]
     count, gpus = count or len(gpus) or cores, gpus or [None]
     return [Place(max(1, cores // count), gpus[index % len(gpus)]) for index in range(count)]
@@ -93,9 +94,9 @@ class _Worker:
     def give(self, function: Callable[[Any], Any], item: Any) -> Connection:
         if not (self.process and self.process.is_alive()):
             self._connection, theirs = _PROCESSES.Pipe()
-            process = _PROCESSES.Process(target=_serve, args=(theirs, self._place))
+            process = _PROCESSES.Process(target=_serve, args=(theirs, self._place.threads))
             # It inherits this, so that Ctrl-C during its imports prints no traceback.
-            with handling([signal.SIGINT], signal.SIG_IGN), theirs:
+            with handling([signal.SIGINT], signal.SIG_IGN), _showing_only(self._place.gpu), theirs:
                 process.start()
             self.process = process
         # If it has just died, `take` says so.
@@ -119,10 +120,22 @@ class _Worker:
             self.process.join()
 
 
-def _serve(connection: Connection, place: Place) -> None:
-    if place.gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = place.gpu
-    torch.set_num_threads(place.threads)
+@contextmanager
+def _showing_only(gpu: str | None) -> Iterator[None]:
+    """To a process that starts meanwhile. Once its imports have asked CUDA anything, it would be too late."""
+    before = os.environ.get(_VISIBLE_GPUS)
+    if gpu is not None:
+        os.environ[_VISIBLE_GPUS] = gpu
+    try:
+        yield
+    finally:
+        os.environ.pop(_VISIBLE_GPUS, None)
+        if before is not None:
+            os.environ[_VISIBLE_GPUS] = before
+
+
+def _serve(connection: Connection, threads: int) -> None:
+    torch.set_num_threads(threads)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while True:

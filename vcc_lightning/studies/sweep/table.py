@@ -41,7 +41,7 @@ def runs_table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame([[row.get(name) for name in columns] for row in rows], columns=list(columns), dtype=object)
 
 
-def numbers(runs: pd.DataFrame) -> pd.DataFrame:
+def _numbers(runs: pd.DataFrame) -> pd.DataFrame:
     """The metrics that some run has, and their references."""
     names = [name for metric, about in METRICS.items() for name in (metric, *about.references) if name in runs]
     return runs[names].astype(float).dropna(axis=1, how="all")
@@ -49,7 +49,7 @@ def numbers(runs: pd.DataFrame) -> pd.DataFrame:
 
 def cell_means(finished: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
     """A row for each cell: its labels, its number of `runs`, and each metric's mean and its `_sd`."""
-    values = numbers(finished)
+    values = _numbers(finished)
     cells = values.groupby([finished[axis] for axis in axes] or [0] * len(finished), sort=False)
     means, deviations = cells.mean(), cells.std().add_suffix("_sd")
     order = [column for name in values for column in (name, f"{name}_sd")]

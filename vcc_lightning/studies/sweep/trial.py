@@ -71,11 +71,12 @@ class Trial:
         if not (self.is_finished or self._has_checkpoint):
             return
         held, asked = (effective(settings) for settings in (read_config(str(self.folder / CONFIG_FILE)), self.settings))
-        if flags := differing(held, asked):
+        # A table may move, since its numbers are compared.
+        if flags := [flag for flag in differing(held, asked) if flag != "data.path"]:
             was, now = (settings.get(flags[0], "unset") for settings in (held, asked))
             cause = f"with {flags[0]} {was}, and the sweep now asks for {now}"
         elif self.is_finished and self._record["fingerprint"] != self.checked.fingerprint:
-            cause = f"on other numbers than {asked['data.path']} now holds"
+            cause = f"on other numbers than {asked['data.path'] or 'the sweep'} now holds"
         else:
             return
         raise InputError(f"{shown_path(self.folder)} was trained {cause}: choose another --out, or remove that folder")
@@ -87,7 +88,7 @@ class Trial:
             # TensorBoard would draw an abandoned start under the new one.
             for events in self.folder.glob("events.out.tfevents.*"):
                 events.unlink()
-        arguments = {"ckpt_path": str(self.folder)} if self._has_checkpoint else self.settings
+        arguments = self.settings | ({"ckpt_path": str(self.folder)} if self._has_checkpoint else {})
         with (
             (self.folder / OUTPUT_FILE).open("a", buffering=1, encoding="utf-8") as output,
             redirect_stdout(output),
