@@ -1,6 +1,7 @@
 description: >
   How wide the networks must be to find the exact plan of a random 20 × 20 lexicon. Both agents have the same width,
-  and each seed draws its own lexicon.
+  and each seed draws its own lexicon. Any plan with both marginals has a cc of 0, so a narrow network pays in
+  information, and not in cc.
 base: discrete
 data:
   size: 20
@@ -16,4 +17,4 @@ grid:
     32: {model.teacher.width: 32, model.learner.width: 32}
     64: {model.teacher.width: 64, model.learner.width: 64}
 seeds: [0, 1, 2]
-figures: [l1_to_exact, mutual_information, cc]
+figures: [l1_to_exact, mutual_information]

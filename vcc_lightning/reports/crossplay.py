@@ -43,7 +43,7 @@ def crossplay_text(pairings: Pairings, names: Sequence[str], scored_on: str) -> 
 def crossplay_figure(pairings: Pairings, names: Sequence[str], scored_on: str) -> Figure:
     """The numbers are losses. Colours show the excess over self-play, which spans orders of magnitude."""
     count, gaps = len(names), _gaps(pairings)
-    labels = [f"{label}  {number}" for number, label in enumerate(_distinctive(names), 1)]
+    labels = [f"({label})  {number}" for number, label in enumerate(_distinctive(names), 1)]
     side = float(np.clip(0.62 * count if count <= _MOST_NUMBERED else 0.2 * count, 3.4, 12))
     figure = Figure(figsize=(2 * side + 2 + 0.075 * max(map(len, labels)), side + 1.3), dpi=120, layout="constrained")
     grid = figure.subplots(1, 2, sharey=True)

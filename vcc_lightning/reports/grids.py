@@ -20,6 +20,7 @@ _MOST_PANELS, _MOST_COLUMNS = 36, 4
 _SYMBOLS = {"model.epsilon": "ε", "model.delta": "δ", "model.vocabulary_size": "K"}
 _MARKERS = "osD^vP<X>*"
 _LONGEST_TICK = 40
+_POINT_LABEL: dict[str, Any] = {"fontsize": 8, "parse_math": False, "bbox": {"fc": "white", "ec": "none", "pad": 0.5}}
 _DODGE = 0.012  # of the axis's length
 
 
@@ -126,9 +127,7 @@ def _draw_curve(axes: Axes, line: pd.DataFrame, plot: Plot, style: dict[str, Any
     spots = points.to_numpy() / (np.ptp(points.to_numpy(), axis=0) + 1e-12)
     for crowd in crowds(spots, (0.15, 0.04)):
         text = f"{_short(str(line.index.name))} = {', '.join(points.index[crowd])}"
-        axes.annotate(
-            text, tuple(points.iloc[crowd[0]]), (6, 4), textcoords="offset points", fontsize=8, parse_math=False
-        )
+        axes.annotate(text, tuple(points.iloc[crowd[0]]), (7, 6), textcoords="offset points", **_POINT_LABEL)
     axes.margins(x=0.15)
 
 
