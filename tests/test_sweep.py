@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -10,11 +11,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from filelock import FileLock
-from helpers import checkpoint_of, files_in, largest_difference, summary_of
+from helpers import STORED, checkpoint_of, files_in, largest_difference, summary_of
 from processes import FORKS, finished, started, wait_for
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
+import vcc_lightning as vcc
 from vcc_lightning.studies import workers
 from vcc_lightning.studies.workers import Place, Workers, places
 
@@ -173,6 +175,15 @@ def test_the_whole_grid_is_checked_before_anything_is_written(vcc_command, grid,
     Path("own.yaml").write_text(f"{LEXICON}grid: {{{grid}}}")
     outcome = vcc_command("sweep --config own.yaml")
     assert outcome.status == 2 and cause in outcome.err.splitlines()[-1] and not Path("logs").exists()
+
+
+def test_a_sweep_stored_in_format_1_is_finished_and_its_mixture_learner_resumes(vcc_command, no_figures):
+    shutil.copytree(STORED / "format_1_sweep", "out")
+    assert "of which 1 finished earlier" in vcc_command("sweep --config out/format_1_sweep.yaml --out out").out
+    (row,) = runs_in("out").itertuples()
+    assert f"{row.loss:.4f}" in vcc_command(f"validate --ckpt_path out/{row.folder}").out
+    resumed = vcc.fit(ckpt_path=f"out/{row.folder}", trainer={"max_steps": 22}).summary
+    assert resumed["steps"] == 22 and resumed["loss"] == pytest.approx(row.loss, abs=0.05)
 
 
 def test_each_gpu_or_core_has_one_worker(monkeypatch):
