@@ -55,3 +55,8 @@ def listed(labels: Sequence[object], most: int = 6) -> str:
     """Labels for a message, cut short if there are many."""
     shown = ", ".join(map(repr, labels[:most]))
     return f"{shown} and {len(labels) - most:,} more" if len(labels) > most else shown
+
+
+def counted(count: int, noun: str) -> str:
+    """As in 1 row, or 2,000 rows."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

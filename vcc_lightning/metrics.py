@@ -5,7 +5,6 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from vcc_lightning.agents.pair import Tables
-from vcc_lightning.devices import in_float64
 from vcc_lightning.objective import Expectations, combine, expectations
 
 
@@ -32,10 +31,8 @@ class ObjectiveMetric(Metric):
 
     def update(self, tables: Tables, log_density: Tensor | None = None) -> None:
         """Add a batch. `log_density` is log ν(h) on the same hypotheses, where it is known."""
-        log_teacher, log_learner, log_prior = map(in_float64, tables)
-        # Rows normalised in float32 miss 1 by enough to show in a KL near 0.
-        self.log_data_prior = log_prior.log_softmax(0)
-        parts = expectations(log_teacher.log_softmax(0), log_learner, self.log_data_prior)
+        log_teacher, log_learner, self.log_data_prior = tables.for_scoring()
+        parts = expectations(log_teacher, log_learner, self.log_data_prior)
         count = log_teacher.shape[1]
         self.count += count
         self.distortion += count * parts.distortion

@@ -59,11 +59,11 @@ def play(players: Sequence[Player], batches: Iterable[tuple[Tensor, Tensor]]) ->
 def _distortions(log_teacher: Tensor, log_learner: Tensor, weights: Tensor) -> Tensor:
     """What it costs if teacher t says d and learner l hears e, [t, l, d, e]."""
     ruled_out, pattern = log_learner.isneginf(), "tdn,len->tlde"
-    distortions = -torch.einsum(pattern, log_teacher.exp() * weights, log_learner.masked_fill(ruled_out, 0))
+    plan = log_teacher.exp() * weights
+    distortions = -torch.einsum(pattern, plan, log_learner.masked_fill(ruled_out, 0))
     if not ruled_out.any():
         return distortions
-    used = (log_teacher.exp() * weights > 0).double()
-    return distortions.masked_fill(torch.einsum(pattern, used, ruled_out.double()) > 0, torch.inf)
+    return distortions.masked_fill(torch.einsum(pattern, (plan > 0).double(), ruled_out.double()) > 0, torch.inf)
 
 
 def _best_relabelling(cost: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
 """How much of its vocabulary a teacher uses."""
 
-import math
 from collections.abc import Sequence
 
+import torch
 from scipy.sparse.csgraph import connected_components
-from scipy.stats import entropy
 from torch import Tensor
 from torch.nn.functional import normalize
+
+from vcc_lightning.objective import entropy
 
 _UNUSED_SHARE_OF_EVEN_USE = 0.01
 _SYNONYMS_COSINE = 0.99
@@ -18,7 +19,7 @@ def unused_data(data_use: Sequence[float]) -> list[int]:
 
 def data_in_use(data_use: Sequence[float]) -> float:
     """exp H(f_T): as many data, used evenly, would have the same entropy."""
-    return math.exp(entropy(data_use))
+    return float(entropy(torch.tensor(data_use, dtype=torch.float64).log()).exp())
 
 
 def distinct_data(teacher: Tensor) -> int:

@@ -9,6 +9,7 @@ from torch.distributions import Categorical, Distribution, Independent, Multivar
 from vcc_lightning.agents.base import Learner, Teacher
 from vcc_lightning.agents.mixture import MixtureLearner
 from vcc_lightning.agents.units import Units
+from vcc_lightning.devices import in_float64
 from vcc_lightning.errors import InputError
 from vcc_lightning.exact.gaussians import Gaussians
 from vcc_lightning.exact.mixtures import Mixtures
@@ -22,6 +23,11 @@ class Tables(NamedTuple):
     log_teacher: Tensor  # log q(d|h), [K, N]
     log_learner: Tensor  # log p(h|d), [K, N]
     log_data_prior: Tensor  # [K]
+
+    def for_scoring(self) -> "Tables":
+        """In float64, and normalised again: in float32 they miss 1 by enough to show in a KL near 0."""
+        log_teacher, log_learner, log_prior = map(in_float64, self)
+        return Tables(log_teacher.log_softmax(0), log_learner, log_prior.log_softmax(0))
 
 
 class Pair(nn.Module):

@@ -33,6 +33,11 @@ class GaussianProblem:
     def gaussian_count(self) -> int:
         return len(self.log_data_prior) * self.components
 
+    @property
+    def acting_delta(self) -> float:
+        """Under exact steps a learned μ follows f_T, which leaves δ nothing to act on."""
+        return 0.0 if self.learn_data_prior else self.delta
+
 
 @dataclass(frozen=True)
 class GaussianFits:
@@ -71,8 +76,7 @@ def start_from(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> Gau
 
 def alternate(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:
     """Alternate on `points` [N, D] until every start's loss settles, or for `rounds` rounds."""
-    # A learned μ follows f_T, which leaves δ nothing to act on.
-    delta = 0.0 if problem.learn_data_prior else problem.delta
+    delta = problem.acting_delta
     epsilon = max(problem.epsilon, _SMALLEST_COUPLED_EPSILON) if delta else problem.epsilon
     learner, log_prior, potentials = fits.learner, fits.log_data_prior, fits.potentials
     previous_loss = torch.full_like(fits.loss, torch.inf)

@@ -106,7 +106,7 @@ def _alternate(
 ) -> GaussianFits:
     """For each share, a gradient step of the teachers and then a step of EM for the learners."""
     learner, log_prior = fits.learner, fits.log_data_prior
-    epsilon, delta = max(problem.epsilon, SMALLEST_EPSILON), 0.0 if problem.learn_data_prior else problem.delta
+    epsilon, delta = max(problem.epsilon, SMALLEST_EPSILON), problem.acting_delta
     for share in shares_of_rate:
         (cost, shares), log_choices = learner.explain(points), copies(points)
         losses = objective(log_choices, -cost, log_prior, epsilon=epsilon, delta=delta).loss

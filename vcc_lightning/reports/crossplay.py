@@ -10,6 +10,7 @@ from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure
 
 from vcc_lightning.pairings import Pairings
+from vcc_lightning.reports.page import span
 from vcc_lightning.reports.verdict import NOTABLE_NATS
 
 _TITLES = ("As they are", "After the best relabelling of the data")
@@ -28,8 +29,8 @@ def crossplay_text(pairings: Pairings, names: Sequence[str], scored_on: str) -> 
     before, after = (gaps[strangers] for gaps in _gaps(pairings))
     lines += [
         "",
-        f"Against self-play, a stranger's learner costs a teacher {_span(before)} nats as they are, and "
-        f"{_span(after)} once relabelled.",
+        f"Against self-play, a stranger's learner costs a teacher {span(before, 'z.4f')} nats as they are, and "
+        f"{span(after, 'z.4f')} once relabelled.",
     ]
     if after.max() <= NOTABLE_NATS:
         lines.append(
@@ -71,10 +72,6 @@ def crossplay_figure(pairings: Pairings, names: Sequence[str], scored_on: str) -
 def _gaps(pairings: Pairings) -> tuple[np.ndarray, np.ndarray]:
     own = pairings.as_they_are.diagonal()[:, None]
     return pairings.as_they_are - own, pairings.relabelled - own
-
-
-def _span(values: np.ndarray) -> str:
-    return " to ".join(dict.fromkeys(f"{value:z.4f}" for value in (values.min(), values.max())))
 
 
 def _distinctive(names: Sequence[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from vcc_lightning.errors import counted
 from vcc_lightning.recipes.discrete import SOLVED_CC
 from vcc_lightning.reports.trends import series_name
 
@@ -54,7 +55,7 @@ def ensemble_notes(
 
 def _alternating(summary: Mapping[str, Any], unfinished: int, distance_after: Callable[[int], float]) -> Iterator[str]:
     solved, rounds, largest = summary["solved_by_least_squares"], summary["rounds"], summary["largest_l1_to_exact"]
-    played = f"{rounds:,} {'round' if rounds == 1 else 'rounds'}"
+    played = counted(rounds, "round")
     trained = [role for role in ("teacher", "learner") if role not in solved]
     if summary["converged"]:
         yield f"Least squares solved every phase, and the alternation converged within {played}."

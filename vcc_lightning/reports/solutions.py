@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from vcc_lightning.errors import counted
 from vcc_lightning.solver.results import Solution, SpeechActs
 
 TABLES = ("teacher", "learner", "teacher_plan", "learner_plan")
@@ -64,7 +65,7 @@ def _verdict(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> str:
         return f"At depth {settings['depth']} {recovery}."
     state = "Converged" if result.converged else "Not yet converged"
     if settings["rounds"] is not None:
-        state += f" after {result.rounds:,} {'round' if result.rounds == 1 else 'rounds'}"
+        state += f" after {counted(result.rounds, 'round')}"
     verdict = f"{state} (residual {result.residual:.1e}): {recovery}."
     return verdict + (f" Bottleneck, so no plan has both marginals: {result.bottleneck}." if result.bottleneck else "")
 

@@ -74,9 +74,8 @@ class StoredRun:
     def fingerprint(self) -> str | None:
         """That of the table that it was trained on."""
         # Lightning files a data module's state under its class's name.
-        return self.checkpoint.get(TASKS[self.checkpoint["settings"]["task"]].datamodule.__name__, {}).get(
-            "fingerprint"
-        )
+        name = TASKS[self.checkpoint["settings"]["task"]].datamodule.__name__
+        return self.checkpoint.get(name, {}).get("fingerprint")
 
     def require_same(self, settings: dict[str, Any], keys: tuple[str, ...]) -> None:
         """Refuse `settings` that differ from the checkpoint's at or under any of the dotted `keys`."""

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 from vcc_lightning.callbacks.figures import FIGURE_FILE, CodeFigure
 from vcc_lightning.callbacks.summary import PairSummary, Summary
 from vcc_lightning.datamodules.points import PointsDataModule
-from vcc_lightning.errors import InputError, RunError
+from vcc_lightning.errors import InputError, RunError, counted
 from vcc_lightning.modules.semi_continuous import SemiContinuousModule
 from vcc_lightning.runs.command import RunCommand
 from vcc_lightning.runs.evaluating import EvaluateCommand
@@ -100,5 +100,4 @@ def _load_hypotheses(command: RunCommand) -> None:
         command.settings["data"]["columns"] = points.columns
         command.ranks.say(f"Read {len(points.values):,} rows of {', '.join(points.columns)} from {points.source}.")
         if points.dropped:
-            rows = "row" if points.dropped == 1 else "rows"
-            command.ranks.say(f"Dropped {points.dropped:,} {rows} with missing values.")
+            command.ranks.say(f"Dropped {counted(points.dropped, 'row')} with missing values.")

@@ -55,7 +55,7 @@ def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> Gro
     points = data.scoring_points
     weights = points.new_full((len(points),), 1 / len(points))
     return Ground(
-        [Player(partial(_normalised, m.pair.eval()), m.epsilon, m.delta) for m in modules.values()],
+        [Player(partial(_on_batch, m.pair.eval()), m.epsilon, m.delta) for m in modules.values()],
         list(zip(points.split(SCORING_BATCH), weights.split(SCORING_BATCH), strict=True)),
         f"{len(points):,} {data.scored_on}",
         [[str(datum) for datum in range(module.vocabulary_size)] for module in modules.values()],
@@ -63,10 +63,8 @@ def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> Gro
     )
 
 
-def _normalised(pair: Pair, hypotheses: Tensor) -> Tables:
-    """Rows normalised in float32 miss 1 by enough to show under a large δ."""
-    log_teacher, log_learner, log_prior = pair(hypotheses)
-    return Tables(log_teacher.double().log_softmax(0), log_learner, log_prior.double().log_softmax(0))
+def _on_batch(pair: Pair, hypotheses: Tensor) -> Tables:
+    return pair(hypotheses).for_scoring()
 
 
 def _on_a_lexicon(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> Ground:

@@ -12,7 +12,7 @@ from vcc_lightning.reports.verdict import NOTABLE_NATS
 
 Row = dict[str, Any]
 
-# About two standard errors of a difference between two pairs' losses, on the same 100,000 points.
+# A smaller difference between two losses on the same points is put down to sampling.
 NOISE_NATS = 0.005
 _AGENTS = ("model.teacher", "model.learner")
 _SIZES = [f"{agent}.{size}" for agent in _AGENTS for size in ("depth", "width")]

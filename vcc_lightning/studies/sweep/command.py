@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vcc_lightning.callbacks.stopping import StopSignals
-from vcc_lightning.errors import InputError, RunError
+from vcc_lightning.errors import InputError, RunError, counted
 from vcc_lightning.files import shown_path
 from vcc_lightning.reports.page import REPORT_FILE
 from vcc_lightning.runs.configs import by_flag
@@ -62,7 +62,7 @@ def _places(cells: Sequence[Cell], count: int | None) -> list[Place]:
 def _check(cells: Sequence[Cell], seed: int, workers: Workers) -> list[Checked]:
     checked: dict[str, Checked] = {}
     with ProgressLine() as progress:
-        progress.show(f"Checking {_counted(len(cells), 'cell')}…", 0, is_news=True)
+        progress.show(f"Checking {counted(len(cells), 'cell')}…", 0, is_news=True)
         for cell, result in workers.map(partial(check, seed=seed), cells):
             if isinstance(result, Failure):
                 raise InputError(f"{cell}: {result.cause}")
@@ -79,7 +79,7 @@ def _run(trials: Sequence[Trial], out: Path, workers: Workers) -> list[dict[str,
     # Seed by seed, so that a sweep that is cut short has seen the whole grid.
     waiting = sorted((trial for trial in trials if not trial.is_finished), key=lambda trial: trial.seed)
     earlier = f", of which {len(trials) - len(waiting):,} finished earlier" if len(waiting) < len(trials) else ""
-    print(f"{_counted(len(trials), 'run')} in {shown_path(out)}{earlier}.", flush=True)
+    print(f"{counted(len(trials), 'run')} in {shown_path(out)}{earlier}.", flush=True)
     write_csv(runs_table(list(rows.values())), out / RUNS_FILE)
     started = time.monotonic()
     with ProgressLine() as progress:
@@ -99,7 +99,3 @@ def _run(trials: Sequence[Trial], out: Path, workers: Workers) -> list[dict[str,
     if workers.is_stopping:
         raise RunError(_INTERRUPTED)
     return list(rows.values())
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
