@@ -16,6 +16,7 @@ BELOW_LIGHTNING = [
     "usage.py",
     "exact/*",
     "solver/*",
+    "calibration/*",
     "agents/*",
     "recipes/*",
     "tables/*",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vcc_lightning.agents import CategoricalLearner, GaussianLearner, Learner, MixtureLearner, MLPTeacher, Teacher
+    from vcc_lightning.calibration.api import calibrate
     from vcc_lightning.marginals import GaussianMixture, Marginal
     from vcc_lightning.runs.api import fit, load
     from vcc_lightning.solver.api import best_teacher, rsa, solve
@@ -24,6 +25,7 @@ __all__ = [
     "MixtureLearner",
     "Teacher",
     "best_teacher",
+    "calibrate",
     "fit",
     "load",
     "rsa",
@@ -37,6 +39,7 @@ _HOMES = {
     "MLPTeacher": "agents",
     "MixtureLearner": "agents",
     "Teacher": "agents",
+    "calibrate": "calibration.api",
     "GaussianMixture": "marginals",
     "Marginal": "marginals",
     "fit": "runs.api",

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from vcc_lightning import __version__
-from vcc_lightning.cli import lexicon_flags, study_flags
+from vcc_lightning.cli import calibrate_flags, lexicon_flags, study_flags
 from vcc_lightning.errors import InputError, RunError
 
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "predict": "write the teacher's choice for each hypothesis to a CSV file",
     "solve": "find the exact teacher and learner for a lexicon",
     "rsa": "find the speaker and listener of Rational Speech Acts for a lexicon",
+    "calibrate": "estimate alpha and the other parameters from an experiment's choices",
     "sweep": "train over a grid of settings and seeds, and write a report with figures",
     "crossplay": "score each run's teacher against each run's learner",
     "reproduce": "repeat the paper's experiments, and write a report on its claims",
@@ -66,6 +67,12 @@ def _run(command: str, flags: list[str]) -> None:
         from vcc_lightning.cli import lexicon
 
         lexicon.run(command, parsed)
+        return
+    if command == "calibrate":
+        parsed = calibrate_flags.parse(flags)
+        from vcc_lightning.cli import calibrate
+
+        calibrate.run(parsed)
         return
     # So that a class_path can name a module in the working directory, as it can under `python -m`.
     if "" not in sys.path:

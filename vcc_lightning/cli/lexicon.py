@@ -1,16 +1,15 @@
 """`vcc solve` and `vcc rsa`."""
 
 import sys
-import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from vcc_lightning.cli.output import printed_warnings, require_safe
 from vcc_lightning.cli.progress import progress
-from vcc_lightning.errors import InputError, ResultWarning, RunError
-from vcc_lightning.files import require_writable
+from vcc_lightning.errors import RunError
 from vcc_lightning.reports.solutions import TABLES, as_json, as_text
 from vcc_lightning.solver.api import rsa, solve
 from vcc_lightning.tables.lexicon import read_lexicon
@@ -28,15 +27,12 @@ def run(command: str, flags: Namespace) -> None:
     vectors: dict[str, Any] = {name: read_numbers(f"--{name}", text) for name, text in texts.items()}
     out = flags.out and flags.out.expanduser()
     if out:
-        _require_safe(out, [flags.lexicon, *(text for text in texts.values() if names_a_file(text))])
+        inputs = [flags.lexicon, *(text for text in texts.values() if names_a_file(text))]
+        require_safe(out, [f"{name}.csv" for name in TABLES], inputs)
     lexicon = _lexicon(flags)
     settings = {name: getattr(flags, name) for name in _SETTINGS[command]}
-    with warnings.catch_warnings(record=True) as caught, progress("solving"):
-        warnings.simplefilter("always", ResultWarning)
+    with printed_warnings() as notes, progress("solving"):
         result = (solve if command == "solve" else rsa)(lexicon, **settings, **vectors)
-    notes = [str(warning.message) for warning in caught]
-    for note in notes:
-        print(f"vcc: warning: {note}", file=sys.stderr)
     if flags.json:
         sys.stdout.writelines(as_json(result, settings, notes))
     else:
@@ -56,14 +52,6 @@ def _lexicon(flags: Namespace) -> pd.DataFrame:
         with progress("reading"):
             lexicon = read_lexicon(flags.lexicon.expanduser(), long=flags.long, labels=flags.labels)
     return lexicon.T if flags.transpose else lexicon
-
-
-def _require_safe(out: Path, inputs: list[Any]) -> None:
-    require_writable(out)
-    targets = {(out / f"{name}.csv").resolve() for name in TABLES}
-    for source in filter(None, inputs):
-        if Path(source).expanduser().resolve() in targets:
-            raise InputError(f"--out {out} would replace the input {source}: choose another folder")
 
 
 def _write(out: Path, result: Any, settings: dict[str, Any]) -> None:

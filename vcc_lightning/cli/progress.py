@@ -29,8 +29,11 @@ class _Latest(logging.Handler):
 
 
 @contextmanager
-def progress(doing: str) -> Iterator[None]:
-    """In a terminal, one line that is kept up to date and then erased. Elsewhere, a line now and then."""
+def progress(doing: str, source: str = "vcc_lightning.exact") -> Iterator[None]:
+    """In a terminal, one line that is kept up to date and then erased. Elsewhere, a line now and then.
+
+    It shows the latest message of the logger `source`.
+    """
     latest, finished, started = _Latest(), threading.Event(), time.monotonic()
     in_terminal = sys.stderr.isatty()
 
@@ -43,7 +46,7 @@ def progress(doing: str) -> Iterator[None]:
         if wait == _TERMINAL_SECONDS:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
-    logger, thread = logging.getLogger("vcc_lightning.exact"), threading.Thread(target=show, daemon=True)
+    logger, thread = logging.getLogger(source), threading.Thread(target=show, daemon=True)
     level, propagate = logger.level, logger.propagate
     logger.setLevel(logging.DEBUG)
     logger.addHandler(latest)

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from vcc_lightning.cli.parser import OneLineParser
+from vcc_lightning.cli.parser import OneLineParser, expanded_path
 from vcc_lightning.errors import InputError, require_positive
 from vcc_lightning.shipped import sweeps
 
@@ -23,7 +23,7 @@ def parse_reproduce(arguments: list[str]) -> Namespace:
     add = parser.add_argument
     add("study", nargs="?", default="all", metavar="STUDY", help=f"{', '.join(_STUDIES)} (default: all of them)")
     add("--recipe", choices=("fast", "paper"), default="fast", help="fast takes minutes (default), and paper hours")
-    add("--out", type=_path, metavar="DIR", help="where the report goes (default: logs/reproduce/STUDY-RECIPE)")
+    add("--out", type=expanded_path, metavar="DIR", help="where the report goes (default: logs/reproduce/STUDY-RECIPE)")
     flags = parser.parse_args(arguments)
     if flags.study not in (*_STUDIES, "all"):
         raise InputError(f"unknown study {flags.study!r}. The studies are {', '.join(_STUDIES)}")
@@ -41,7 +41,7 @@ def parse_sweep(arguments: list[str]) -> Namespace:
     )
     add, shipped = parser.add_argument, ", ".join(sweeps())
     add("--config", "-c", action="append", default=[], metavar="SWEEP", help=f"a YAML file, or one of {shipped}")
-    add("--out", type=_path, metavar="DIR", help="where the runs and the report go (default: logs/sweeps/NAME)")
+    add("--out", type=expanded_path, metavar="DIR", help="where the runs and the report go (default: logs/sweeps/NAME)")
     add("--workers", type=int, metavar="N", help="how many runs at once (default: one for each GPU, or each core)")
     flags = parser.parse_args(arguments)
     if len(flags.config) != 1:
@@ -60,13 +60,14 @@ def parse_crossplay(arguments: list[str]) -> Namespace:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("runs", nargs="*", type=_path, metavar="RUN", help="a run's folder, or a checkpoint")
-    add("--out", type=_path, metavar="DIR", help="where the figure and tables go (default: logs/crossplay/version_N)")
+    add("runs", nargs="*", type=expanded_path, metavar="RUN", help="a run's folder, or a checkpoint")
+    add(
+        "--out",
+        type=expanded_path,
+        metavar="DIR",
+        help="where the figure and tables go (default: logs/crossplay/version_N)",
+    )
     flags = parser.parse_intermixed_args(arguments)
     if len(flags.runs) < 2:
         raise InputError("crossplay needs two runs or more (see vcc crossplay --help)")
     return flags
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()

@@ -127,6 +127,17 @@ def rsa(
     depth = arguments.whole_number("depth", depth)
     vectors = {"data_costs": data_costs, "hypothesis_prior": hypothesis_prior}
     problem = Problem.of("lexicon", lexicon, vectors, {"alpha": alpha, "delta": delta})
+    teaching, agents = speech_acts_of(problem, depth, prior_at)
+    note_unconverged(problem.call, agents.residual, "a speaker step")
+    tables = _tables(teaching, agents.log_teacher, agents.log_learner)
+    numbers = {"success": success(tables["teacher_plan"], tables["learner"])}
+    fields = _fields(problem, tables, numbers, agents.residual, refusals(problem, teaching, agents.log_teacher))
+    problem.call.warn()
+    return SpeechActs(**fields)
+
+
+def speech_acts_of(problem: Problem, depth: int, prior_at: str) -> tuple[Teaching, Agents]:
+    """The speaker's side of a lexicon's problem, and both agents at `depth`, in logs."""
     layout, costs, alphas = problem.layout, problem.vectors["data_costs"], problem.settings["alpha"]
     log_prior = log_of(problem.vectors["hypothesis_prior"])
     log_data_prior = -alphas.masked_fill(alphas.isinf(), 0) * (costs - costs.detach().amin(1, keepdim=True))
@@ -136,13 +147,7 @@ def rsa(
     )
     _require_something_left(problem, log_priors[1])
     teaching, _ = problem.teaching(problem.logs, *log_priors)
-    agents = recurse(teaching, problem.logs, log_prior, costs, depth=depth, prior_at=prior_at)
-    note_unconverged(problem.call, agents.residual, "a speaker step")
-    tables = _tables(teaching, agents.log_teacher, agents.log_learner)
-    numbers = {"success": success(tables["teacher_plan"], tables["learner"])}
-    fields = _fields(problem, tables, numbers, agents.residual, refusals(problem, teaching, agents.log_teacher))
-    problem.call.warn()
-    return SpeechActs(**fields)
+    return teaching, recurse(teaching, problem.logs, log_prior, costs, depth=depth, prior_at=prior_at)
 
 
 def game_of(problem: Problem, start: str = "teacher") -> tuple[Game, Any]:

@@ -89,9 +89,10 @@ def whole_number(name: str, given: Any) -> int:
     return int(given)
 
 
-def choice(name: str, given: Any, choices: Sequence[str]) -> None:
+def choice(name: str, given: Any, choices: Sequence[str]) -> str:
     if not isinstance(given, str) or given not in choices:
         raise InputError(f"{name} must be one of {listed(choices)}; got {given!r}")
+    return str(given)
 
 
 def first(mask: Tensor) -> int:

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from vcc_lightning.errors import InputError
-from vcc_lightning.tables.cells import values_of
 from vcc_lightning.tables.reading import Table, refuse_totals
 
 # Wider than what is read as a number, so that 1,234 or 5% is reported and not passed over as text.
@@ -32,7 +31,7 @@ def select_points(table: Table, columns: list[str] | None) -> Points:
         columns = _numeric_columns(table)
     if not columns:
         raise InputError("data.columns is empty")
-    values = np.column_stack([_numbers(table, column) for column in columns])
+    values = np.column_stack([table.numbers(column) for column in columns])
     if repeated := [column for column in columns if columns.count(column) > 1]:
         raise InputError(f"data.columns names {repeated[0]!r} more than once")
     refuse_totals(f"{table.source}, {table.row_word} {table.frame.index[-1]}", table.frame.iloc[-1], values)
@@ -67,18 +66,3 @@ def _is_numeric(cells: pd.Series) -> bool:
     if isinstance(cells.dtype, pd.CategoricalDtype):
         return False
     return bool(cells.astype(str).str.strip().str.fullmatch(_LOOKS_NUMERIC).mean() >= 0.5)
-
-
-def _numbers(table: Table, column: str) -> np.ndarray:
-    cells = table.column(column)
-    if pd.api.types.is_complex_dtype(cells):
-        raise InputError(f"{table.source}, column {column!r} holds complex numbers")
-    if not pd.api.types.is_numeric_dtype(cells):
-        if table.header_line is None:
-            cells = pd.Series(values_of(cells.astype("string").fillna("").tolist(), False), cells.index)
-        if (unread := cells.map(lambda cell: isinstance(cell, str))).any():
-            raise InputError(f"{table.place(unread.idxmax(), column)}: {cells[unread.idxmax()]!r} is not a number")
-    numbers = cells.to_numpy(dtype=np.float64, na_value=np.nan)
-    if np.isinf(numbers).any():
-        raise InputError(f"{table.place(cells.index[np.isinf(numbers).argmax()], column)}: the value is infinite")
-    return numbers

@@ -63,6 +63,21 @@ class Table:
             raise InputError(f"{self.source} has more than one column named {label!r}")
         return self.frame[label]
 
+    def numbers(self, label: str) -> np.ndarray:
+        """A column as float64, with NaN where a value is missing."""
+        cells = self.column(label)
+        if pd.api.types.is_complex_dtype(cells):
+            raise InputError(f"{self.source}, column {label!r} holds complex numbers")
+        if not pd.api.types.is_numeric_dtype(cells):
+            if self.header_line is None:
+                cells = pd.Series(values_of(cells.astype("string").fillna("").tolist(), False), cells.index)
+            if (unread := cells.map(lambda cell: isinstance(cell, str))).any():
+                raise InputError(f"{self.place(unread.idxmax(), label)}: {cells[unread.idxmax()]!r} is not a number")
+        numbers = cells.to_numpy(dtype=np.float64, na_value=np.nan)
+        if np.isinf(numbers).any():
+            raise InputError(f"{self.place(cells.index[np.isinf(numbers).argmax()], label)}: the value is infinite")
+        return numbers
+
 
 def as_table(values: Any, source: str = "the table") -> Table:
     """A table from a DataFrame or anything like an array. An array's columns are named 0, 1, …"""

@@ -1,0 +1,1 @@
+"""The parameters of Rational Speech Acts, estimated from people's choices."""

@@ -1,0 +1,77 @@
+"""Games of like size in one batch, and what Rational Speech Acts predicts in their cells."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from vcc_lightning.exact.equation import TOLERANCE
+from vcc_lightning.solver.api import speech_acts_of
+from vcc_lightning.solver.problem import Problem
+from vcc_lightning.tables.games import Game
+
+# It stands in for log 0, whose product with a count of 0 would be NaN.
+LOG_ZERO = -1e100
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Distinct games, padded with data that are true of nothing and hypotheses that nothing describes."""
+
+    lexicon: Tensor  # [G, K, N]
+    hypothesis_prior: Tensor  # [G, N]
+    costs: Tensor  # [G, K]
+    cells: Tensor  # the positions of its cells among all cells, [C]
+    entries: Tensor  # and in its flattened tables [G, role, K, N]
+
+    @staticmethod
+    def of(games: Mapping[int, Game], cells: pd.DataFrame) -> "Stack":
+        data, hypotheses = np.max([game.lexicon.shape for game in games.values()], 0)
+        # The last row holds the prior and the last column the costs, so that copies of a game can be found.
+        bordered = np.zeros((len(games), data + 1, hypotheses + 1))
+        for whole, game in zip(bordered, games.values(), strict=True):
+            rows, columns = game.lexicon.shape
+            whole[:rows, :columns], whole[-1, :columns], whole[:rows, -1] = (
+                game.lexicon,
+                game.hypothesis_prior,
+                game.costs,
+            )
+        seen: dict[bytes, int] = {}
+        firsts = [seen.setdefault(whole.tobytes(), at) for at, whole in enumerate(bordered)]
+        kept, places = np.unique(firsts, return_inverse=True)
+        positions = np.flatnonzero(cells["game"].isin(games))
+        own = cells.iloc[positions]
+        index = (pd.Series(places, list(games))[own["game"]], own["role"], own["datum"], own["hypothesis"])
+        entries = np.ravel_multi_index(index, (len(kept), 2, data, hypotheses))
+        distinct = torch.from_numpy(bordered[kept])
+        parts = distinct[:, :-1, :-1], distinct[:, -1, :-1], distinct[:, :-1, -1]
+        return Stack(*parts, torch.from_numpy(positions), torch.from_numpy(entries))
+
+    def predict(self, values: Mapping[str, Tensor], depth: int, prior_at: str) -> tuple[Tensor, Tensor]:
+        """For parameters [M, 1]: the cells' log-probabilities [M, C], and whether the speakers converged [M].
+
+        A cell is NaN if the model has no answer at all to its question.
+        """
+        vectors = {"data_costs": values["cost"].unsqueeze(-1) * self.costs, "hypothesis_prior": self.hypothesis_prior}
+        problem = Problem.of("lexicon", self.lexicon, vectors, {name: values[name] for name in ("alpha", "delta")})
+        _, agents = speech_acts_of(problem, depth, prior_at)
+        tables = []
+        for logs, answers in ((agents.log_teacher, 1), (agents.log_learner, 2)):
+            logs = problem.layout.unpack(logs, -torch.inf)
+            tables.append(logs.clamp_min(LOG_ZERO).masked_fill(logs.isneginf().all(answers, keepdim=True), torch.nan))
+        members = len(values["alpha"])
+        converged = (agents.residual.view(members, -1) <= TOLERANCE).all(1)
+        return torch.stack(tables, 1).view(members, -1)[:, self.entries], converged
+
+
+def stacked(games: Sequence[Game], cells: pd.DataFrame) -> list[Stack]:
+    """The games that `cells` belong to. Sides are rounded up to powers of 2, so one large game pads no small one."""
+    groups: dict[tuple[int, ...], dict[int, Game]] = defaultdict(dict)
+    for position in cells["game"].unique():
+        size = tuple(max(2, (side - 1).bit_length()) for side in games[position].lexicon.shape)
+        groups[size][position] = games[position]
+    return [Stack.of(group, cells) for group in groups.values()]
