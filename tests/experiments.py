@@ -18,11 +18,12 @@ class Game:
     costs: np.ndarray
 
     def chances(self, depth=1, prior_at="every", alpha=1.0, delta=0.0, cost=1.0, lapse=0.0):
-        """The teacher's and the learner's. Every line of the lexicon must have a weight."""
+        """The teacher's and the learner's. A teacher is never given a hypothesis that no datum describes."""
+        described = self.lexicon.to_numpy().any(0)
         with np.errstate(divide="ignore"):
-            evidence = np.log(self.lexicon.to_numpy())
+            evidence = np.log(self.lexicon.to_numpy()[:, described])
         teacher, log_mu = softmax(evidence, 0), log_normalised(-alpha * cost * self.costs[:, None], 0)
-        log_nu = log_normalised(np.log(self.prior), 0)
+        log_nu = log_normalised(np.log(self.prior[described]), 0)
         for level in range(depth + 1):
             weighs = {"every": True, "pragmatic": level > 0, "last": level == depth > 0}[prior_at]
             log_learner = log_normalised(evidence + weighs * log_nu, 1)
@@ -30,8 +31,10 @@ class Game:
                 logits = np.where(log_learner > -np.inf, alpha * np.maximum(log_learner, -1e200), -np.inf) + log_mu
                 evidence = speaker(logits, log_mu, log_nu, alpha * delta)
                 teacher = np.exp(evidence)
-        tables = teacher, np.exp(log_learner)
-        return [(1 - lapse) * table + lapse / options for table, options in zip(tables, teacher.shape, strict=True)]
+        tables = np.zeros((2, *self.lexicon.shape))
+        tables[:, :, described] = teacher, np.exp(log_learner)
+        teacher, learner = (1 - lapse) * tables + lapse / np.reshape(self.lexicon.shape, (2, 1, 1))
+        return teacher * described, learner
 
 
 def log_normalised(logs, axis):

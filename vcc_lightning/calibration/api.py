@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import pandas as pd
@@ -50,8 +51,9 @@ def calibrate(
             "a zero weight or prior rules out every choice: check that the games give true pairs a weight above 0"
         )
     cells = tally.labelled(game_list)
-    # The caller's own autograd mode and device must not reach the search.
-    with torch.inference_mode(False), torch.device("cpu"):
+    # The caller's autograd mode and device must not reach the search. A device's context slows every operation.
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with torch.inference_mode(False), on_cpu:
         study, fits = Study(game_list, tally, settings), []
         for position, key in enumerate(settings.models, 1):
             _log.debug("model %d of %d (%s)", position, len(settings.models), model_name(*key))

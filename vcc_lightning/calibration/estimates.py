@@ -26,6 +26,10 @@ class Estimate:
     low: float = math.nan
     high: float = math.nan
     status: str = UNDETERMINED
+    samples_too_alike: bool = False
+
+    def columns(self, name: str) -> dict[str, float | str]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high, f"{name}_status": self.status}
 
 
 def estimates(parameters: tuple[Parameter, ...], fit: Fit) -> dict[str, Estimate]:
@@ -48,20 +52,21 @@ def estimates(parameters: tuple[Parameter, ...], fit: Fit) -> dict[str, Estimate
 
 def _estimate(parameter: Parameter, point: float, status: str, profile: Profile, refits: np.ndarray) -> Estimate:
     low, high = _not_rejected(profile)
-    is_whole = low <= 0 and high >= parameter.top
     # These are the (B + 1)p-th smallest of B, which unlike NumPy's default is not too narrow for a small B.
     tails = np.quantile(refits, _TAILS, method="weibull") if len(refits) else (math.nan, math.nan)
-    if status != ESTIMATED or is_whole:
-        # Every sample may end on the same bound, and that is no certainty.
+    if low <= 0 and high >= parameter.top:
+        status = UNDETERMINED
+    too_alike = status == ESTIMATED and high < parameter.top and tails[1] - tails[0] < (high - low) / 2
+    if status != ESTIMATED or too_alike:
+        # The samples may all end on one value, and that is no certainty.
         low, high = np.fmin(low, tails[0]), np.fmax(high, tails[1])
     else:
         low, high = tails[0], high if high >= parameter.top else tails[1]
     if low <= 0 and high >= parameter.top:
         status = UNDETERMINED
     value = math.nan if status == UNDETERMINED else parameter.value(point)
-    return Estimate(
-        value, parameter.value(low), parameter.limit if high >= parameter.top else parameter.value(high), status
-    )
+    high = parameter.limit if high >= parameter.top else parameter.value(high)
+    return Estimate(value, parameter.value(low), high, status, too_alike)
 
 
 def _not_rejected(profile: Profile) -> tuple[float, float]:

@@ -42,13 +42,18 @@ class Model:
     def log_chances(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Each cell's log-probability [M, C] at `points` [M, P], and whether it can be trusted [M]."""
         values, log_guess = self.space.values(points), self.design.log_guess
-        parts = [stack.predict(values, self.depth, self.prior_at) for stack in self.design.stacks]
-        logs = torch.cat([logs for logs, _ in parts], 1)[:, self.design.order]
+        agents = torch.cat([values[name] for name in ("alpha", "delta", "cost")], 1)
+        copies = torch.arange(len(points))
+        if not points.requires_grad:
+            # On a grid, many points differ only in the lapse rate.
+            agents, copies = agents.unique(dim=0, return_inverse=True)
+        parts = [stack.predict(*agents.split(1, 1), self.depth, self.prior_at) for stack in self.design.stacks]
+        logs = torch.cat([logs for logs, _ in parts], 1)[copies[:, None], self.design.order]
         logs = torch.where(logs.isnan(), log_guess, logs)
         if any(parameter.name == "lapse" for parameter in self.space.parameters):
             lapse = _MARGIN + (1 - 2 * _MARGIN) * values["lapse"]
             logs = torch.logaddexp(logs + (-lapse).log1p(), log_guess + lapse.log())
-        return logs, torch.stack([converged for _, converged in parts]).all(0)
+        return logs, torch.stack([converged for _, converged in parts]).all(0)[copies]
 
     def table(self, points: Tensor, samples: Tensor) -> Tensor:
         """The log-likelihood [M, S] of each of `samples` [S, C] at each point. One prediction serves them all."""

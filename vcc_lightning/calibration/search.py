@@ -10,6 +10,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -126,7 +127,9 @@ def _peaks_of_profiles(axes: Tensor, profiles: Peaks) -> Tensor:
     is_peak[1:] &= ~joined | (heights[1:] > heights[:-1])
     is_peak[:-1] &= ~joined | (heights[:-1] >= heights[1:])
     best = heights.masked_fill(~is_peak, -torch.inf).topk(min(_MOST_PEAKS, int(is_peak.sum()))).indices
-    return profiles.points[torch.cat([best - 1, best, best + 1]).clamp(0, len(axes) - 1).unique()]
+    starts = torch.cat([best - 1, best, best + 1]).clamp(0, len(axes) - 1).unique()
+    # Twice as unlikely in logs, a start is on a cliff that takes dozens of steps and leads to no other peak.
+    return profiles.points[starts[heights[starts] >= 2 * heights.max() - _REACH]]
 
 
 def _refits(model: Model, samples: Tensor, visited: Tensor, peaks: Peaks) -> Peaks:
@@ -144,6 +147,5 @@ def _refits(model: Model, samples: Tensor, visited: Tensor, peaks: Peaks) -> Pea
     start = torch.cat([best, torch.tensor(rivals)[rival]])
     start, sample = torch.stack([start, torch.cat([torch.arange(len(samples)), sample])]).unique(dim=1)
     found = _Climbers(model, samples, goals, NEGLIGIBLE).climb(visited[start], sample)
-    heights = torch.full_like(table, -torch.inf).index_put((start, sample), found.heights.nan_to_num())
-    positions = torch.zeros_like(table, dtype=torch.long).index_put((start, sample), torch.arange(len(start)))
-    return found[positions.gather(0, heights.argmax(0, keepdim=True))[0]]
+    highest = pd.Series(found.heights.numpy()).groupby(sample.numpy()).idxmax()
+    return found[torch.tensor(highest.to_numpy())]

@@ -10,6 +10,9 @@ from vcc_lightning.errors import InputError
 from vcc_lightning.exact.speech_acts import PRIOR_PLACES
 from vcc_lightning.solver.arguments import choice, whole_number
 
+# Each one is scored at every point of a grid, which can have 13,000.
+_MOST_SAMPLES = 20_000
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -25,7 +28,9 @@ class Settings:
         if not depths or not places:
             raise InputError(f"{'prior_at' if depths else 'depth'} is empty: give one value or several")
         names = _several(() if free is None else free, lambda each: choice("free", each, list(PARAMETERS)))
-        numbers = whole_number("bootstrap", bootstrap), whole_number("seed", seed)
+        if whole_number("bootstrap", bootstrap) > _MOST_SAMPLES:
+            raise InputError(f"bootstrap must be at most {_MOST_SAMPLES:,}; got {bootstrap:,}")
+        numbers = int(bootstrap), whole_number("seed", seed)
         return Settings(list(product(depths, places)), frozenset(["alpha", *names]), *numbers)
 
 

@@ -15,7 +15,7 @@ from vcc_lightning.solver.problem import Problem
 from vcc_lightning.tables.games import Game
 
 # It stands in for log 0, whose product with a count of 0 would be NaN.
-LOG_ZERO = -1e100
+_LOG_ZERO = -1e100
 
 
 @dataclass(frozen=True)
@@ -51,21 +51,20 @@ class Stack:
         parts = distinct[:, :-1, :-1], distinct[:, -1, :-1], distinct[:, :-1, -1]
         return Stack(*parts, torch.from_numpy(positions), torch.from_numpy(entries))
 
-    def predict(self, values: Mapping[str, Tensor], depth: int, prior_at: str) -> tuple[Tensor, Tensor]:
+    def predict(self, alpha: Tensor, delta: Tensor, cost: Tensor, depth: int, prior_at: str) -> tuple[Tensor, Tensor]:
         """For parameters [M, 1]: the cells' log-probabilities [M, C], and whether the speakers converged [M].
 
         A cell is NaN if the model has no answer at all to its question.
         """
-        vectors = {"data_costs": values["cost"].unsqueeze(-1) * self.costs, "hypothesis_prior": self.hypothesis_prior}
-        problem = Problem.of("lexicon", self.lexicon, vectors, {name: values[name] for name in ("alpha", "delta")})
+        vectors = {"data_costs": cost.unsqueeze(-1) * self.costs, "hypothesis_prior": self.hypothesis_prior}
+        problem = Problem.of("lexicon", self.lexicon, vectors, {"alpha": alpha, "delta": delta})
         _, agents = speech_acts_of(problem, depth, prior_at)
         tables = []
         for logs, answers in ((agents.log_teacher, 1), (agents.log_learner, 2)):
             logs = problem.layout.unpack(logs, -torch.inf)
-            tables.append(logs.clamp_min(LOG_ZERO).masked_fill(logs.isneginf().all(answers, keepdim=True), torch.nan))
-        members = len(values["alpha"])
-        converged = (agents.residual.view(members, -1) <= TOLERANCE).all(1)
-        return torch.stack(tables, 1).view(members, -1)[:, self.entries], converged
+            tables.append(logs.clamp_min(_LOG_ZERO).masked_fill(logs.isneginf().all(answers, keepdim=True), torch.nan))
+        converged = (agents.residual.view(len(alpha), -1) <= TOLERANCE).all(1)
+        return torch.stack(tables, 1).view(len(alpha), -1)[:, self.entries], converged
 
 
 def stacked(games: Sequence[Game], cells: pd.DataFrame) -> list[Stack]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,12 @@ class Study:
         if not depth:
             found |= dict.fromkeys(("alpha", "delta", "cost"), Estimate(status=UNUSED))
         found |= estimates(model.space.parameters, fit)
+        self.notes += [
+            f"the bootstrap samples vary too little to show how uncertain {name} is ({model_name(depth, prior_at)}), "
+            "so its interval also holds all that a likelihood ratio test allows"
+            for name, estimate in found.items()
+            if estimate.samples_too_alike
+        ]
         return Fitted(model, fit, self._row(found, fit.log_likelihood, len(fit.point), fit.converged))
 
     def predict(self, fitted: Fitted) -> np.ndarray:
@@ -86,9 +92,7 @@ class Study:
 
     def _row(self, found: dict[str, Estimate], log_likelihood: float, parameters: int, converged: bool) -> dict:
         columns = {
-            f"{name}_{field}".removesuffix("_value"): value
-            for name, estimate in found.items()
-            for field, value in asdict(estimate).items()
+            column: value for name, estimate in found.items() for column, value in estimate.columns(name).items()
         }
         return columns | {
             "log_likelihood": log_likelihood,

@@ -11,9 +11,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from vcc_lightning.errors import InputError
 from vcc_lightning.seeding import derived_seed
 from vcc_lightning.tables.choices import ROLES, Choices
 from vcc_lightning.tables.games import Game
+
+_MOST_COUNTS = 2 * 10**8
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ class Tally:
 
     def samples(self, how_many: int, seed: int) -> np.ndarray:
         """Bootstrap counts for the chosen cells, [how_many, cells]."""
+        cells = len(self.chosen)
+        if how_many * max(cells, self.participants or 0) > _MOST_COUNTS:
+            raise InputError(
+                f"{how_many:,} bootstrap samples of {cells:,} cells would not fit in memory: ask for fewer"
+            )
         generator = np.random.default_rng(derived_seed(seed, "bootstrap"))
         if self.resamples_participants:
             people = self.by_participant.shape[0]

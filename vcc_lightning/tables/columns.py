@@ -35,6 +35,7 @@ class Columns:
             table = read_table(
                 Path(given).expanduser(),
                 lambda header: [at for at, label in enumerate(header) if label.lower() in form.labels],
+                names=form.required,
             )
         elif isinstance(given, pd.DataFrame | dict):
             table = as_table(given, form.name)

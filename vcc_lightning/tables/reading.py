@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -96,8 +96,13 @@ def file_and_sheet(path: Path) -> tuple[Path, str | None]:
     return (Path(parts[1]), parts[2]) if parts else (path, None)
 
 
-def read_table(path: Path, text: TextColumns = lambda header: [], most_cells: int = MOST_CELLS) -> Table:
-    """A column holds floats if it can. Otherwise each cell is a float, a truth value or its text."""
+def read_table(
+    path: Path, text: TextColumns = lambda header: [], most_cells: int = MOST_CELLS, names: Sequence[str] = ()
+) -> Table:
+    """A column holds floats if it can. Otherwise each cell is a float, a truth value or its text.
+
+    A row with all of `names`, which are in lower case, is the header whatever stands above it.
+    """
     source, (path, sheet) = str(path), file_and_sheet(path)
     try:
         if not path.is_file():
@@ -111,10 +116,10 @@ def read_table(path: Path, text: TextColumns = lambda header: [], most_cells: in
             return as_table(array, source)
         if path.suffix.lower() in WORKBOOKS:
             with sheet_records(path, sheet) as records:
-                return _table(source, records, text, most_cells)
+                return _table(source, records, text, most_cells, names)
         for encoding in encodings(path):
             with suppress(UnicodeDecodeError), text_records(path, encoding, most_cells) as records:
-                return _table(source, records, text, most_cells)
+                return _table(source, records, text, most_cells, names)
         raise InputError(f"{path} is not in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
     except InputError:
         raise
@@ -122,10 +127,12 @@ def read_table(path: Path, text: TextColumns = lambda header: [], most_cells: in
         raise InputError(f"cannot read {path}: {error}") from error
 
 
-def _table(source: str, records: Records, text: TextColumns, most_cells: int) -> Table:
+def _table(source: str, records: Records, text: TextColumns, most_cells: int, names: Sequence[str]) -> Table:
     head = list(islice(records.rows, SNIFFED_ROWS))
     if not head:
         raise InputError(f"{source} has no rows")
+    named = (at for at, (_, cells) in enumerate(head) if {cell.strip().lower() for cell in cells}.issuperset(names))
+    head = head[next(named, 0) :]
     header, word = find_header(head, records), "line" if records.delimiter else "row"
     below = (row for row in chain(head, records.rows) if row[0] > header.line)
     body = _body(below, header, source, word, in_sheet=records.delimiter is None)
