@@ -139,7 +139,7 @@ def test_every_form_of_table_reads_the_same(form):
         return reader(saved(numbered if form.startswith("write.") else rows, form), *more)[0]
 
     games = [
-        ["Game", "datum", "hypothesis", "weight", "hypothesis_prior", "cost"],
+        ["Game", "datum", "hypothesis", "weight", "Hypothesis prior", "cost"],
         ["007", "none", "café", True, 0.25, 0.5],
         ["007", "none", "NA", 0.5, 0.75, 0.5],
         ["007", "two words", "NA", 1, None, 0],
@@ -259,9 +259,11 @@ def test_mistakes_in_python():
 
 def test_what_may_be_a_mistake_is_said_aloud(vcc_command):
     edit("games.csv", "hypothesis_prior", "prior")
+    edit("games.csv", "g,all,whole", "G,all,whole")
     Path("choices.csv").write_text(
         "game,role,datum,hypothesis,count,subject_id,rt\ng,learner,some,part,.85,1,3\ng,learner,some,whole,.15,1,2"
     )
     said = vcc_command(f"{COMMAND} --bootstrap 10").err
     assert "'prior' of games.csv is not used" in said and "name it 'participant'" in said and "'rt'" not in said
     assert "the counts look like shares" in said and "10 bootstrap samples cannot make a 95% interval" in said
+    assert "games without choices: 'G'" in said

@@ -97,3 +97,19 @@ def test_the_tour_prints_what_it_shows(vcc_command):
     session = doctest.DocTestParser().get_doctest(page.replace("```", ""), {}, "lexicons.md", None, 0)
     failed, attempted = doctest.DocTestRunner().run(session)
     assert failed == 0 and attempted > 10
+
+
+def test_an_experiment_becomes_the_paragraph_shown(vcc_command, capsys):
+    def words_and_numbers(text):
+        number = r"-?\d+\.\d+"
+        return re.sub(number, "#", text).split(), [float(found) for found in re.findall(number, text)]
+
+    page = (ROOT / "docs/experiments.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    paragraph, outcome = capsys.readouterr().out, vcc_command(example("docs/experiments.md", "sh").removeprefix("vcc"))
+    quoted = " ".join(re.findall(r"^> (.*)", page, re.MULTILINE))
+    for printed, shown in ((paragraph, quoted), (outcome.out, example("docs/experiments.md", "text"))):
+        (words, numbers), (shown_words, shown_numbers) = map(words_and_numbers, (printed, shown))
+        # Another processor may round the last digit the other way.
+        assert words == shown_words and numbers == pytest.approx(shown_numbers, abs=0.0011)
+    assert "warning" not in outcome.err and Path("results/shares.png").exists()

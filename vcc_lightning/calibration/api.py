@@ -63,7 +63,12 @@ def calibrate(
         predictions = [fitted.named(cells.assign(predicted=study.predict(fitted))) for fitted in fits]
         baselines = study.baselines()
     models = pd.DataFrame([fitted.key | fitted.row for fitted in fits])
-    notes += [*more_notes, *about_choices(tally, cells, settings.bootstrap), *study.notes, *about_estimates(models)]
+    notes += [
+        *more_notes,
+        *about_choices(game_list, tally, cells, settings.bootstrap),
+        *study.notes,
+        *about_estimates(models),
+    ]
     for note in notes:
         warnings.warn(note, ResultWarning, stacklevel=2)
     return Calibration(

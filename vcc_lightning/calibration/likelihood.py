@@ -47,7 +47,8 @@ class Model:
         if not points.requires_grad:
             # On a grid, many points differ only in the lapse rate.
             agents, copies = agents.unique(dim=0, return_inverse=True)
-        parts = [stack.predict(*agents.split(1, 1), self.depth, self.prior_at) for stack in self.design.stacks]
+        alpha, delta, cost = agents.split(1, 1)
+        parts = [stack.predict(alpha, delta, cost, self.depth, self.prior_at) for stack in self.design.stacks]
         logs = torch.cat([logs for logs, _ in parts], 1)[copies[:, None], self.design.order]
         logs = torch.where(logs.isnan(), log_guess, logs)
         if any(parameter.name == "lapse" for parameter in self.space.parameters):

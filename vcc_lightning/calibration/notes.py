@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,8 @@ import pandas as pd
 from vcc_lightning.calibration.estimates import ESTIMATED, LEAST_SAMPLES, LOWER_BOUND, UNDETERMINED, UPPER_BOUND
 from vcc_lightning.calibration.parameters import PARAMETERS
 from vcc_lightning.calibration.tally import Tally
-from vcc_lightning.errors import counted
+from vcc_lightning.errors import counted, listed
+from vcc_lightning.tables.games import Game
 
 _FEW_PARTICIPANTS = 10
 _MOST_NAMED = 4
@@ -26,8 +27,11 @@ def model_name(depth: int, prior_at: str) -> str:
     return f"depth {depth}, {prior_at}"
 
 
-def about_choices(tally: Tally, cells: pd.DataFrame, bootstrap: int) -> Iterator[str]:
+def about_choices(games: Sequence[Game], tally: Tally, cells: pd.DataFrame, bootstrap: int) -> Iterator[str]:
     """`cells` are the tally's, with their labels."""
+    named = set(cells["game"])
+    if unplayed := [game.name for game in games if game.name not in named]:
+        yield f"games without choices: {listed(unplayed)}. Check for a misspelt name, which takes rows from its game"
     counts, ruled_out = cells["count"], cells[cells["left_out"] & (cells["count"] > 0)]
     if len(ruled_out):
         most = ruled_out.loc[ruled_out["count"].idxmax()]

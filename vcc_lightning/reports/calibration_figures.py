@@ -77,7 +77,8 @@ def likelihood_figure(result: Calibration) -> Figure:
     bottom, limit = tops.min() - _SHOWN_DROP, tops.max() - REJECTED_DROP
     axes.axhline(limit, color="0.4", linestyle=":", linewidth=1, label="the best curve's 95% limit")
     if max(in_view) > max(2, 5 * min(in_view)):
-        axes.set_xscale("symlog", linthresh=0.5, linscale=0.3)
+        axes.set_xscale("asinh", linear_width=0.5)
+        axes.minorticks_off()
         axes.set_xticks([0, 0.5, 1, 2, 3, 5, 10, 20, 50, 100])
         axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.set(xlim=(0.9 * min(in_view), 1.05 * max(in_view)), ylim=(bottom, tops.max() + 0.05 * (tops.max() - bottom)))

@@ -27,7 +27,7 @@ class Form:
 class Columns:
     table: Table
     form: Form
-    spelt: Mapping[str, str]  # how the table writes each name, which may be in capitals
+    spelt: Mapping[str, str]  # how the table writes each name, perhaps with capitals or spaces
 
     @staticmethod
     def of(given: Any, form: Form) -> "Columns":
@@ -43,9 +43,10 @@ class Columns:
             raise InputError(f"{form.name} must be a DataFrame or a file's path; got {type(given).__name__}")
         header, spelt = list(table.frame.columns), dict[str, str]()
         for label in header:
-            if label.lower() in spelt and label.lower() in (*form.required, *form.optional):
-                raise InputError(f"{table.source} has more than one column named {label.lower()!r}")
-            spelt[label.lower()] = label
+            name = label.lower().replace(" ", "_")
+            if name in spelt and name in (*form.required, *form.optional):
+                raise InputError(f"{table.source} has more than one column named {name!r}")
+            spelt[name] = label
         if missing := [name for name in form.required if name not in spelt]:
             place = f"{table.source}, {table.row_word} {table.header_line}" if table.header_line else table.source
             raise InputError(
