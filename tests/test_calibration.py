@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from experiments import KEYS, cells, chances, games_from, games_table, log_likelihood, random_games, simulated
+from experiments import KEYS, Game, cells, chances, games_from, games_table, log_likelihood, random_games, simulated
+from scipy.linalg import circulant
 from scipy.optimize import brentq, minimize, minimize_scalar
 from scipy.special import expit
 from scipy.stats import binom, chi2
@@ -299,6 +300,15 @@ def test_the_intervals_depend_on_the_seed_and_the_choices_alone():
     assert reseeded.alpha == first.alpha and reseeded.alpha_low != first.alpha_low
 
 
+def test_a_fit_to_rounding_errors_says_so():
+    # By symmetry the two chosen hypotheses are equally likely at any α.
+    game = Game("g", pd.DataFrame(circulant([1, 0.3, 0.7, 1, 0])), np.ones(5), np.zeros(5))
+    choices = counts(("learner", 0, 0, 30), ("learner", 0, 2, 70))
+    _, result, said = calibrated(games_table([game]), choices, depth=[2, 20], bootstrap=0)
+    assert said.count("rounding may have broken") == 1 and "broken (depth 20, every)" in said
+    assert result.models.query("depth == 2")["log_likelihood"].item() == pytest.approx(100 * math.log(0.5))
+
+
 def test_a_fit_that_is_cut_short_says_so(monkeypatch):
     monkeypatch.setattr(newton, "_MOST_STEPS", 1)
     model, _, said = calibrated(games_table(GAMES), simulated(GAMES, 300, np.random.default_rng(5), alpha=2))
@@ -320,3 +330,24 @@ def test_the_intervals_cover_the_truth(real_data):
     }
     print(f"covered: {covered}\n{fits[list(truth)].median()}\n{fits.filter(like='_status').value_counts()}")
     assert fits["converged"].all() and all(0.88 <= share <= 0.99 for share in covered.values())
+
+
+@pytest.mark.slow
+def test_the_intervals_allow_for_people_who_differ():
+    games, alphas = random_games(0, [(3, 3)] * 20), [0.8, 2.5]
+    table, model, settings = games_table(games), {"depth": 2, "lapse": 0.1}, {"depth": 2, "free": "lapse"}
+    population = cells(games).assign(count=sum(chances(games, alpha=alpha, **model) for alpha in alphas))
+    truth, covered = calibrated(table, population, **settings, bootstrap=0)[0].alpha, []
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        people = (
+            simulated(games, 3, rng, alpha=rng.choice(alphas), **model).assign(participant=at) for at in range(30)
+        )
+        named = pd.concat(people)
+        fits = (
+            calibrated(table, rows, **settings, seed=seed)[0] for rows in (named, named.drop(columns="participant"))
+        )
+        covered.append([fit.alpha_low <= truth <= fit.alpha_high for fit in fits])
+    by_participant, by_trial = np.mean(covered, 0)
+    print(f"covered: {by_participant} by participant, {by_trial} by trial")
+    assert by_trial < 0.88 <= by_participant <= 0.99

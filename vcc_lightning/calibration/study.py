@@ -18,6 +18,9 @@ from vcc_lightning.calibration.settings import Settings
 from vcc_lightning.calibration.tally import Tally
 from vcc_lightning.tables.games import Game
 
+# Weights that are moved by a few roundings must move the log-likelihood by less than this, in nats.
+_ROUNDINGS, _STEADY = 2e-15, 0.01
+
 
 @dataclass(frozen=True)
 class Fitted:
@@ -48,6 +51,11 @@ class Study:
         self._played = [games[position] for position in chosen["game"].unique()]
         self._free, self._cost_range = settings.free, cost_range(self._played)
         self._chosen_cells, self._all_cells = Design.of(games, chosen), Design.of(games, tally.cells)
+        noise = np.random.default_rng(0).uniform
+        nudged = [
+            replace(game, lexicon=game.lexicon * (1 - noise(0, _ROUNDINGS, game.lexicon.shape))) for game in games
+        ]
+        self._nudged_cells = Design.of(nudged, chosen)
         self._counts = torch.tensor(chosen["count"].to_numpy())
         self._samples = torch.from_numpy(tally.samples(settings.bootstrap, settings.seed))
         self._fits: dict[tuple[int, str], search.Fit] = {}
@@ -61,7 +69,7 @@ class Study:
         same = (depth, "last" if depth <= 1 and prior_at == "pragmatic" else prior_at)
         if same not in self._fits:
             self._fits[same] = search.fit(model, self._counts, self._samples)
-            self._note_unconverged(model_name(depth, prior_at), self._fits[same])
+            self._note_doubts(model, self._fits[same])
         fit = self._fits[same]
         found = {
             name: Estimate() if name in self._free else Estimate(parameter.fixed, status=FIXED)
@@ -102,7 +110,14 @@ class Study:
             "converged": converged,
         }
 
-    def _note_unconverged(self, name: str, fit: search.Fit) -> None:
+    def _note_doubts(self, model: Model, fit: search.Fit) -> None:
+        name = model_name(model.depth, model.prior_at)
+        nudged = replace(model, design=self._nudged_cells).table(fit.point[None], self._counts[None])
+        if abs(float(nudged) - fit.log_likelihood) > _STEADY:
+            self.notes.append(
+                f"the fit rests on a tie in a lexicon, which rounding may have broken ({name}): each level magnifies "
+                "a difference by alpha, so try a smaller depth"
+            )
         if not fit.converged:
             self.notes.append(f"the fit did not converge ({name}): its likelihood may be higher than is shown")
         if failures := int((~fit.refits.converged).sum()):
