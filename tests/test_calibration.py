@@ -216,7 +216,21 @@ def test_a_parameter_on_a_bound_has_a_one_sided_interval():
 def test_a_parameter_that_may_be_infinite_says_so():
     model, _, said = calibrated(SCALAR, heard_some(39, 1))
     assert (model.alpha_status, model.alpha_high) == ("estimated", math.inf) and "no upper limit on alpha" in said
-    assert model.alpha == pytest.approx(alpha_for(39 / 40), abs=1e-4) and 2 < model.alpha_low < model.alpha
+    assert model.alpha == pytest.approx(alpha_for(39 / 40), abs=1e-4) and 2 < model.alpha_low < model.alpha - 1
+    # Lapses alone could explain the misses, though no sample of two like people shows that.
+    each = pd.concat([heard_some(18.5, 1.5), counts(("learner", "all", "whole", 95), ("learner", "all", "part", 5))])
+    twins, _, _ = calibrated(SCALAR, pd.concat(each.assign(participant=name) for name in "ab"), free="lapse")
+    assert (twins.alpha_status, twins.alpha_high) == ("estimated", math.inf) and twins.alpha_low < twins.alpha - 1
+
+
+@pytest.mark.parametrize("trials", [1e3, 1e9])
+def test_the_interval_narrows_with_the_root_of_the_trials(trials):
+    model, _, said = calibrated(SCALAR, heard_some(0.85 * trials, 0.15 * trials), bootstrap=2000)
+    error = 1.96 * math.sqrt(0.85 * 0.15 / trials)
+    assert model.alpha_high - model.alpha_low == pytest.approx(
+        alpha_for(0.85 + error) - alpha_for(0.85 - error), rel=0.1
+    )
+    assert not said
 
 
 @pytest.mark.parametrize(

@@ -54,14 +54,10 @@ def _estimate(parameter: Parameter, point: float, status: str, profile: Profile,
     low, high = _not_rejected(profile)
     # These are the (B + 1)p-th smallest of B, which unlike NumPy's default is not too narrow for a small B.
     tails = np.quantile(refits, _TAILS, method="weibull") if len(refits) else (math.nan, math.nan)
-    if low <= 0 and high >= parameter.top:
-        status = UNDETERMINED
-    too_alike = status == ESTIMATED and high < parameter.top and tails[1] - tails[0] < (high - low) / 2
-    if status != ESTIMATED or too_alike:
-        # The samples may all end on one value, and that is no certainty.
-        low, high = np.fmin(low, tails[0]), np.fmax(high, tails[1])
-    else:
-        low, high = tails[0], high if high >= parameter.top else tails[1]
+    is_regular = status == ESTIMATED and high < parameter.top
+    too_alike = is_regular and tails[1] - tails[0] < (high - low) / 2
+    # Otherwise the samples may all end on one value, and that is no certainty.
+    low, high = tails if is_regular and not too_alike else (np.fmin(low, tails[0]), np.fmax(high, tails[1]))
     if low <= 0 and high >= parameter.top:
         status = UNDETERMINED
     value = math.nan if status == UNDETERMINED else parameter.value(point)

@@ -28,8 +28,8 @@ class Design:
     @staticmethod
     def of(games: Sequence[Game], cells: pd.DataFrame) -> "Design":
         stacks = stacked(games, cells)
-        options = torch.from_numpy(cells["options"].to_numpy(dtype=float, copy=True))
-        return Design(stacks, torch.cat([stack.cells for stack in stacks]).argsort(), -options.log())
+        order = torch.cat([stack.cells for stack in stacks]).argsort()
+        return Design(stacks, order, torch.cat([stack.log_guess for stack in stacks])[order])
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,6 @@ class Model:
         alpha, delta, cost = agents.split(1, 1)
         parts = [stack.predict(alpha, delta, cost, self.depth, self.prior_at) for stack in self.design.stacks]
         logs = torch.cat([logs for logs, _ in parts], 1)[copies[:, None], self.design.order]
-        logs = torch.where(logs.isnan(), log_guess, logs)
         if any(parameter.name == "lapse" for parameter in self.space.parameters):
             lapse = _MARGIN + (1 - 2 * _MARGIN) * values["lapse"]
             logs = torch.logaddexp(logs + (-lapse).log1p(), log_guess + lapse.log())

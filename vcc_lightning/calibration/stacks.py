@@ -27,6 +27,7 @@ class Stack:
     costs: Tensor  # [G, K]
     cells: Tensor  # the positions of its cells among all cells, [C]
     entries: Tensor  # and in its flattened tables [G, role, K, N]
+    log_guess: Tensor  # of a uniform choice in each cell, [C]
 
     @staticmethod
     def of(games: Mapping[int, Game], cells: pd.DataFrame) -> "Stack":
@@ -49,22 +50,26 @@ class Stack:
         entries = np.ravel_multi_index(index, (len(kept), 2, data, hypotheses))
         distinct = torch.from_numpy(bordered[kept])
         parts = distinct[:, :-1, :-1], distinct[:, -1, :-1], distinct[:, :-1, -1]
-        return Stack(*parts, torch.from_numpy(positions), torch.from_numpy(entries))
+        log_guess = -np.log(own["options"].to_numpy())
+        return Stack(*parts, *map(torch.from_numpy, (positions, entries, log_guess)))
 
     def predict(self, alpha: Tensor, delta: Tensor, cost: Tensor, depth: int, prior_at: str) -> tuple[Tensor, Tensor]:
         """For parameters [M, 1]: the cells' log-probabilities [M, C], and whether the speakers converged [M].
 
-        A cell is NaN if the model has no answer at all to its question.
+        Where the model has no answer at all to a question, it guesses.
         """
         vectors = {"data_costs": cost.unsqueeze(-1) * self.costs, "hypothesis_prior": self.hypothesis_prior}
         problem = Problem.of("lexicon", self.lexicon, vectors, {"alpha": alpha, "delta": delta})
         _, agents = speech_acts_of(problem, depth, prior_at)
-        tables = []
-        for logs, answers in ((agents.log_teacher, 1), (agents.log_learner, 2)):
-            logs = problem.layout.unpack(logs, -torch.inf)
-            tables.append(logs.clamp_min(_LOG_ZERO).masked_fill(logs.isneginf().all(answers, keepdim=True), torch.nan))
-        converged = (agents.residual.view(len(alpha), -1) <= TOLERANCE).all(1)
-        return torch.stack(tables, 1).view(len(alpha), -1)[:, self.entries], converged
+        teacher, learner = (
+            problem.layout.unpack(logs, -torch.inf) for logs in (agents.log_teacher, agents.log_learner)
+        )
+        unanswered = torch.broadcast_tensors(teacher.isneginf().all(1, True), learner.isneginf().all(2, True))
+        logs, guesses = (
+            torch.stack(pair, 1).view(len(alpha), -1)[:, self.entries] for pair in ((teacher, learner), unanswered)
+        )
+        converged = (agents.residual.view(len(alpha), -1) <= TOLERANCE).all(1) & ~logs.isnan().any(1)
+        return torch.where(guesses, self.log_guess, logs.clamp_min(_LOG_ZERO)), converged
 
 
 def stacked(games: Sequence[Game], cells: pd.DataFrame) -> list[Stack]:

@@ -70,15 +70,13 @@ def estimate_text(row: Mapping[str, Any], name: str) -> str:
     value, low, high, status = (row[name + part] for part in ("", "_low", "_high", "_status"))
     if status == UNUSED:
         return ""
-    interval = "" if math.isnan(low) and math.isnan(high) else f" [{_number(low)}, {_number(high)}]"
+    interval = "" if math.isnan(low) else f" [{_number(low)}, {_number(high)}]"
     if status == UNDETERMINED:
         return status + interval
     return (_number(value) if status in (ESTIMATED, FIXED) else f"bound {_number(value)}") + interval
 
 
 def _number(value: float) -> str:
-    if math.isnan(value):
-        return "?"
     return f"{value:.3f}" if 0.01 <= value < 10 else f"{value:.4g}" if value >= 10 else f"{value:.2g}"
 
 
