@@ -130,7 +130,7 @@ def test_the_models_are_ranked_beside_the_baselines():
     model, result, _ = calibrated(games_table(GAMES), choices, **settings)
     assert (model.depth, model.prior_at) == (2, "last") and result.models["aic"].is_monotonic_increasing
     baselines, literal = result.baselines.set_index("name"), result.models.query("depth == 0").set_index("prior_at")
-    for name, prior_at in (("literal listener", "last"), ("literal listener with the prior", "every")):
+    for name, prior_at in (("literal listener", "last"), ("literal, with prior", "every")):
         peer = minimize_scalar(
             lambda lapse, prior_at=prior_at: -log_likelihood(GAMES, choices, depth=0, prior_at=prior_at, lapse=lapse),
             bounds=(0, 1),

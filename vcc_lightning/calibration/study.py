@@ -93,7 +93,7 @@ class Study:
     def baselines(self) -> pd.DataFrame:
         rows = {"literal listener": self.fit(0, "last").row}
         if any(np.ptp(game.hypothesis_prior) for game in self._played):
-            rows["literal listener with the prior"] = self.fit(0, "every").row
+            rows["literal, with prior"] = self.fit(0, "every").row
         chance = float(self._chosen_cells.log_guess @ self._counts)
         rows["chance"] = self._row(dict.fromkeys(PARAMETERS, Estimate(status=UNUSED)), chance, 0, True)
         return pd.DataFrame([{"name": name} | row for name, row in rows.items()])

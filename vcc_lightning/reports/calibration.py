@@ -57,7 +57,7 @@ def _table(result: Calibration) -> list[str]:
         cells.append([_name(row), *(estimate_text(row, name) for name in shown), *scores])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     forms = [f"{'<' if at <= len(shown) else '>'}{width}" for at, width in enumerate(widths)]
-    lines = ["   ".join(map(format, row, forms)) for row in cells]
+    lines = ["  ".join(map(format, row, forms)) for row in cells]
     return [*lines[: 1 + len(models)], "", *lines[1 + len(models) :]]
 
 
