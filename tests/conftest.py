@@ -11,6 +11,7 @@ from helpers import skip_figures
 from hypothesis import settings
 
 from vcc_lightning.cli import main
+from vcc_lightning.exact import scaling, sweeps
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -48,6 +49,16 @@ def empty_working_directory(tmp_path, monkeypatch):
 @pytest.fixture
 def no_figures(monkeypatch):
     skip_figures(monkeypatch.setattr)
+
+
+@pytest.fixture
+def impatient_solver(monkeypatch):
+    """It gives up after a few sweeps and one step."""
+    monkeypatch.setattr(scaling, "_MAX_STEPS", 1)
+    monkeypatch.setattr(scaling, "_MAX_WARM_STEPS", 1)
+    monkeypatch.setattr(sweeps, "_CYCLE", 2)
+    monkeypatch.setattr(sweeps, "_CYCLES", 1)
+    monkeypatch.setattr(sweeps, "_LONGEST_JUMP", 0.0)
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vcc_lightning as vcc
-from vcc_lightning.exact import scaling
 from vcc_lightning.exact.sampled import best_response
 
 pytestmark = pytest.mark.filterwarnings("error::vcc_lightning.errors.ResultWarning", "ignore:If reg_type")
@@ -144,8 +143,7 @@ def test_a_sample_at_epsilon_zero_with_a_large_delta_nears_unregularised_transpo
     assert l1(teacher / 3, ot.emd(MU, np.full(3, 1 / 3), COST)) < 1e-4
 
 
-def test_an_unfinished_solve_says_so(monkeypatch):
-    monkeypatch.setattr(scaling, "_MAX_STEPS", 1)
+def test_an_unfinished_solve_says_so(impatient_solver):
     assert not best_response(torch.tensor(COST), torch.tensor(MU).log(), epsilon=0.01, delta=100).converged
     with pytest.warns(UserWarning, match=r"in member \[1\], the teacher did not converge"):
         assert vcc.best_teacher(COST, epsilon=0.01, delta=[0, 100], **PRIORS).converged.tolist() == [True, False]

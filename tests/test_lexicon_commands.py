@@ -16,7 +16,6 @@ from helpers import SMALL_FLAGS, l1, random_game
 
 import vcc_lightning as vcc
 from vcc_lightning.cli import progress
-from vcc_lightning.exact import scaling
 from vcc_lightning.tables.lexicon import read_lexicon
 
 WEIGHTS = [[2, 1, 0], [1, 3, 1]]
@@ -88,9 +87,8 @@ def test_a_large_lexicon_shows_its_top_entries(vcc_command):
     assert len(lines.splitlines()) < 40 and f"\nh59  d{teacher.argmax()} {teacher.max():.4f}" in lines
 
 
-def test_an_unconverged_limit_fails_aloud(vcc_command, monkeypatch):
+def test_an_unconverged_limit_fails_aloud(vcc_command, impatient_solver):
     assert "Not yet converged after 1 round" in vcc_command("solve l.csv --rounds 1").out
-    monkeypatch.setattr(scaling, "_MAX_STEPS", 1)
     outcome = vcc_command("solve l.csv")
     assert outcome.status == 1 and "NOT converged" in outcome.out and "did not converge" in outcome.err
 

@@ -6,6 +6,7 @@
 Matrices hold data in rows and hypotheses in columns, [..., K, N]; leading dimensions are a batch.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -61,14 +62,17 @@ def expectations(
 ) -> Expectations:
     weights = 1 / log_teacher.shape[-1] if hypothesis_prior is None else hypothesis_prior.unsqueeze(-2)
     plan = log_teacher.exp() * weights
-    # Masking before the product keeps 0 · ∞ out of the gradient as well as the value.
-    empty = plan == 0
-    log_ratio = log_teacher - log_data_prior.unsqueeze(-1)
-    return Expectations(
-        distortion=-(plan * log_learner.masked_fill(empty, 0)).sum((-2, -1)),
-        rate=(plan * log_ratio.masked_fill(empty, 0)).sum((-2, -1)),
-        data_marginal=plan.sum(-1),
-    )
+    rate = _expected(plan, log_teacher - log_data_prior.unsqueeze(-1))
+    return Expectations(-_expected(plan, log_learner), rate, plan.sum(-1))
+
+
+def expectations_with_best_learner(
+    teacher: Tensor, plan: Tensor, data_marginal: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor
+) -> Expectations:
+    """The same where p(h|d) = q(d|h) ν(h) / f_T(d), from one log of a matrix. It has no gradient, and f_T no zero."""
+    own = teacher.clamp_min(1e-300).log_().mul_(plan).sum((-2, -1))
+    distortion = entropy(log_hypothesis_prior) - own + (data_marginal * data_marginal.log()).sum(-1)
+    return Expectations(distortion, own - (data_marginal * log_data_prior).sum(-1), data_marginal)
 
 
 def combine(parts: Expectations, log_data_prior: Tensor, *, epsilon: float | Tensor, delta: float | Tensor) -> Terms:
@@ -92,6 +96,14 @@ def plan_gap(teacher_plan: Tensor, learner_plan: Tensor) -> Tensor:
 def success(teacher_plan: Tensor, learner: Tensor) -> Tensor:
     """The chance that the learner recovers the hypothesis, for finitely many."""
     return (teacher_plan * learner).sum((-2, -1))
+
+
+def _expected(plan: Tensor, logs: Tensor) -> Tensor:
+    """Σ plan · logs, where 0 · ∞ is 0. A mask is slow, so the CPU first tries without. A GPU would wait to see."""
+    if plan.is_cpu and math.isfinite((total := (plan * logs).sum((-2, -1))).detach().sum()):
+        return total
+    # Masking before the product keeps 0 · ∞ out of the gradient as well as the value.
+    return (plan * logs.masked_fill(plan == 0, 0)).sum((-2, -1))
 
 
 def _divergence(marginal: Tensor, log_prior: Tensor) -> Tensor:

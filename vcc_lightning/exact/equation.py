@@ -9,6 +9,7 @@ runs from 0 (f_T = μ is a constraint) to 1 (a = 0). The solution is the top of 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -28,7 +29,7 @@ class Scaling:
     log_hypothesis_prior: Tensor  # [B, N]
     slack: Tensor  # [B, 1]
 
-    @property
+    @cached_property
     def kappa(self) -> Tensor:
         return self.slack / (1 - self.slack)
 

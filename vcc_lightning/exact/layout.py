@@ -4,6 +4,7 @@ Entries are [B, K, N] when whole and [B, 1, E] when sparse, so a [B, 1, 1] setti
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ _SPARSE_BELOW = 0.1
 _SPARSE_FROM_CELLS = 2_000
 # Beside 1 it counts for nothing. An exponential that underflows takes many times longer.
 NEGLIGIBLE_LOG = -300.0
+# It stands for the sum of an empty line, so that 0 over that sum is 0.
+SMALLEST = 1e-300
 Batch = TypeVar("Batch")
 
 
@@ -37,6 +40,10 @@ class Lines(ABC):
     @abstractmethod
     def matmul(self, entries: Tensor, crossing: Tensor) -> Tensor:
         """`dot` with each column of `crossing` [B, crossing count, M]."""
+
+    def divisor(self, entries: Tensor) -> Callable[[Tensor], Tensor]:
+        """`dot` plus SMALLEST, for repeated use on vectors [B, 1, count]."""
+        return lambda crossing: self.dot(entries, crossing[:, 0]).add_(SMALLEST).unsqueeze(1)
 
     def centre(self, logs: Tensor) -> tuple[Tensor, Tensor]:
         """`logs` less each line's largest, and those largest. An empty line stays at -∞."""
@@ -64,7 +71,11 @@ class _WholeLines(Lines):
         return entries.amax(self.along)
 
     def dot(self, entries: Tensor, crossing: Tensor) -> Tensor:
-        return (crossing.unsqueeze(-2) @ (entries.mT if self.along == -1 else entries)).squeeze(-2)
+        return torch.bmm(crossing.unsqueeze(1), entries.mT if self.along == -1 else entries).squeeze(1)
+
+    def divisor(self, entries: Tensor) -> Callable[[Tensor], Tensor]:
+        floor, matrices = entries.new_full((), SMALLEST), entries.mT if self.along == -1 else entries
+        return lambda crossing: torch.baddbmm(floor, crossing, matrices)
 
     def matmul(self, entries: Tensor, crossing: Tensor) -> Tensor:
         return (entries if self.along == -1 else entries.mT) @ crossing
@@ -134,15 +145,15 @@ class Layout:
 
 def members(batch: Batch, chosen: Tensor) -> Batch:
     """A tensor, or a dataclass of them, cut down to the members that the mask `chosen` [B] picks."""
-    if bool(chosen.all()):
-        return batch
-    whole: Any = batch
+    return batch if bool(chosen.all()) else _cut(batch, chosen.nonzero()[:, 0])
+
+
+def _cut(whole: Any, positions: Tensor) -> Any:
     if isinstance(whole, Tensor):
-        cut: Any = whole[chosen]
-        return cut
-    if is_dataclass(batch) and not isinstance(whole, Layout):
-        return replace(whole, **{field.name: members(getattr(whole, field.name), chosen) for field in fields(whole)})
-    return batch
+        return whole.index_select(0, positions)
+    if is_dataclass(whole) and not isinstance(whole, Layout | type):
+        return replace(whole, **{field.name: _cut(getattr(whole, field.name), positions) for field in fields(whole)})
+    return whole
 
 
 def joined(parts: list[tuple[Tensor, Batch]]) -> Batch:
@@ -157,4 +168,7 @@ def joined(parts: list[tuple[Tensor, Batch]]) -> Batch:
 
 def finite_part(logs: Tensor) -> Tensor:
     """`logs` with 0 for -∞, to go into a product whose value and gradient must not be NaN."""
-    return logs.masked_fill(logs.isneginf(), 0)
+    if logs.requires_grad:
+        return logs.masked_fill(logs.isneginf(), 0)
+    # Several times quicker than a mask.
+    return logs.nan_to_num(torch.nan, torch.inf, 0)

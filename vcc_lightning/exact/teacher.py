@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.exact.equation import Scaled, Scaling
-from vcc_lightning.exact.gradients import differentiable, guarded
+from vcc_lightning.exact.gradients import differentiable, guarded, tracked
 from vcc_lightning.exact.layout import Layout, finite_part
 from vcc_lightning.exact.scaling import scale
 from vcc_lightning.exact.zeros import SAME_LOAD, Blocks
@@ -49,8 +49,11 @@ class Teaching:
         columns, hard = self.layout.columns, self.hard[:, None, None]
         gain = columns.centre(log_learner)[0]
         alpha = self.alpha.unsqueeze(-1).masked_fill(hard, 1)
-        log_kernel = finite_part(gain) * alpha
-        log_kernel = log_kernel.masked_fill_(gain.isneginf() | (log_kernel < _VANISHED), -torch.inf)
+        if tracked(gain, alpha) or not bool(alpha.all()):
+            log_kernel = (finite_part(gain) * alpha).masked_fill_(gain.isneginf(), -torch.inf)
+        else:
+            log_kernel = gain * alpha
+        log_kernel = torch.threshold(log_kernel, _VANISHED, -torch.inf)
         if bool(hard.any()):
             best = gain >= -tie
             log_kernel = torch.where(hard, torch.zeros_like(gain).masked_fill(~best, -torch.inf), log_kernel)
@@ -89,4 +92,5 @@ class Teaching:
     def learn(self, log_teacher: Tensor, previous: Tensor) -> Tensor:
         """The best learner. A datum that the teacher never picks keeps its `previous` meaning."""
         log_learner, log_use = self.layout.bayes(log_teacher, self.log_hypothesis_prior)
-        return torch.where(self.layout.rows.spread(log_use.isneginf()), previous, log_learner)
+        unused = log_use.isneginf()
+        return torch.where(self.layout.rows.spread(unused), previous, log_learner) if unused.any() else log_learner

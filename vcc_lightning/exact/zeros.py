@@ -49,13 +49,14 @@ class Blocks:
 
 
 @torch.no_grad()
-def blocks_of(layout: Layout, support: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor) -> Blocks:
-    """The blocks of the entries in `support`. Each hypothesis with a prior needs a datum that has one too."""
+def blocks_of(layout: Layout, logs: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor) -> Blocks:
+    """The blocks of the finite entries of `logs`. Each hypothesis with a prior needs a datum that has one too."""
     data, hypotheses = layout.shape
     log_priors = torch.cat([log_data_prior, log_hypothesis_prior], 1)
     blocks = torch.zeros_like(log_priors, dtype=torch.int64)
-    if layout.cells is None and bool(support.all()):
+    if layout.cells is None and float(logs.min()) > -torch.inf:
         return Blocks(blocks[:, :data], blocks[:, data:])
+    support = logs > -torch.inf
     present = support.to(log_priors.dtype)
     # A split needs a rectangle of zeros whose sides have μ + ν ≥ 1.
     least_covered = [

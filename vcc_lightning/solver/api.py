@@ -15,6 +15,7 @@ from vcc_lightning.exact.teacher import Teaching
 from vcc_lightning.objective import Terms, entropy, objective, plan_gap, success
 from vcc_lightning.solver import arguments
 from vcc_lightning.solver.findings import first_named, has_ties, note_unconverged
+from vcc_lightning.solver.plain import plain_solution
 from vcc_lightning.solver.problem import Problem, log_of
 from vcc_lightning.solver.refusals import refusals
 from vcc_lightning.solver.results import Solution, SpeechActs, TeacherResult
@@ -45,6 +46,8 @@ def solve(
     rounds = None if rounds is None else arguments.whole_number("rounds", rounds)
     priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
     problem = Problem.of("lexicon", lexicon, priors, {"epsilon": epsilon, "delta": delta})
+    if rounds is None and (solution := plain_solution(problem)):
+        return solution
     game, bottleneck = game_of(problem, start)
     call, teaching, log_lexicon = problem.call, game.teaching, game.log_lexicon
     if rounds is None:

@@ -17,7 +17,7 @@ from vcc_lightning.tables.limits import require_lexicon_fits
 
 @dataclass(frozen=True)
 class Rule:
-    allows: Callable[[Tensor], Tensor]
+    allows: Callable[[Any], Any]  # an interval, so the extremes decide
     wording: str
 
 
@@ -31,6 +31,7 @@ class Matrix:
     values: Tensor  # [..., K, N]
     data: Sequence[Any]  # labels, which are positions unless a DataFrame gave them
     hypotheses: Sequence[Any]
+    extremes: tuple[float, float]
 
 
 def matrix(name: str, given: Any, rule: Rule) -> Matrix:
@@ -45,8 +46,8 @@ def matrix(name: str, given: Any, rule: Rule) -> Matrix:
     values = _tensor(name, given, labels)
     if values.ndim < 2 or not values.numel():
         raise InputError(f"{name} needs data in rows and hypotheses in columns; its shape is {tuple(values.shape)}")
-    _require(name, values, rule, labels)
-    return Matrix(values, *(labels or (range(values.shape[-2]), range(values.shape[-1]))))
+    extremes = _require(name, values, rule, labels)
+    return Matrix(values, *(labels or (range(values.shape[-2]), range(values.shape[-1]))), extremes)
 
 
 def _vector(name: str, given: Any, labels: Sequence[Any], of: str, default: float) -> Tensor:
@@ -65,8 +66,7 @@ def _vector(name: str, given: Any, labels: Sequence[Any], of: str, default: floa
 
 def prior(name: str, given: Any, labels: Sequence[Any], of: str) -> Tensor:
     values = _vector(name, given, labels, of, 1.0)
-    empty = ~values.any(-1)
-    if bool(empty.any()):
+    if given is not None and bool((empty := ~values.any(-1)).any()):
         raise InputError(f"{entry(name, empty)} is all zeros")
     return values
 
@@ -76,9 +76,9 @@ def costs(name: str, given: Any, labels: Sequence[Any], of: str) -> Tensor:
 
 
 def setting(name: str, given: Any, rule: Rule) -> Tensor:
+    if isinstance(given, float) and rule.allows(given):
+        return torch.scalar_tensor(given, dtype=torch.float64, device="cpu")
     values = _tensor(name, given)
-    if not values.numel():
-        raise InputError(f"{name} is empty")
     _require(name, values, rule)
     return values
 
@@ -110,10 +110,17 @@ def _subscript(name: str, index: Sequence[Any], labels: Sequence[Sequence[Any]] 
     return f"{name}[{', '.join(map(repr, keys))}]" if keys else name
 
 
-def _require(name: str, values: Tensor, rule: Rule, labels: Sequence[Sequence[Any]] | None = None) -> None:
-    wrong = ~rule.allows(values.detach())
-    if bool(wrong.any()):
+def _require(
+    name: str, values: Tensor, rule: Rule, labels: Sequence[Sequence[Any]] | None = None
+) -> tuple[float, float]:
+    """Returns the smallest and the largest value."""
+    if not values.numel():
+        raise InputError(f"{name} is empty")
+    lowest, highest = map(float, values.detach().aminmax())
+    if not (rule.allows(lowest) and rule.allows(highest)):
+        wrong = ~rule.allows(values.detach())
         raise InputError(f"{entry(name, wrong, labels)} must be {rule.wording}; got {values[wrong][0].item():g}")
+    return lowest, highest
 
 
 def _matched(name: str, pairs: list[tuple[Any, Any]], labels: Sequence[Any], of: str) -> list[Any]:
@@ -138,10 +145,13 @@ def _tensor(name: str, given: Any, labels: Sequence[Sequence[Any]] | None = None
         raise InputError(_raggedness(name, given) or f"{name} is not an array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
         array = _parsed(name, array, labels)
+    array = np.asarray(array, np.float32 if array.dtype == np.float32 else np.float64, order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
     with warnings.catch_warnings():
         # Nothing writes to an argument.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(np.asarray(array, np.float32 if array.dtype == np.float32 else np.float64, order="C"))
+        return torch.from_numpy(array)
 
 
 def _parsed(name: str, array: np.ndarray, labels: Sequence[Sequence[Any]] | None) -> np.ndarray:

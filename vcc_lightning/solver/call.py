@@ -30,7 +30,7 @@ class Call:
     def of(given: Sequence[Any], matrix: Matrix, batches: dict[str, torch.Size]) -> "Call":
         """`given` holds the arguments as they came, the matrix first. `batches` has their leading shapes."""
         try:
-            batch = np.broadcast_shapes(*batches.values())
+            batch = np.broadcast_shapes(*batches.values()) if any(batches.values()) else ()
         except ValueError:
             shapes = ", ".join(f"{name} {tuple(shape)}" for name, shape in batches.items() if shape)
             raise InputError(f"the batch shapes do not broadcast: {shapes}") from None
@@ -44,7 +44,9 @@ class Call:
         """In float64 with one batch dimension: [B, K, N], [B, count], or [B, 1] for a setting."""
         own = values.shape[values.ndim - own_dimensions :]
         device = "cpu" if self.device is None else exact_device(self.device)
-        return values.to(device).double().expand((*self.batch, *own)).reshape(math.prod(self.batch), *own or (1,))
+        values = values.to(device).double()
+        whole = values.expand((*self.batch, *own)) if self.batch else values
+        return whole.reshape(math.prod(self.batch), *own or (1,))
 
     def table(self, values: Tensor) -> Any:
         """Matrices [B, K, N] as the kind of thing that the caller gave."""

@@ -1,6 +1,7 @@
 """What the three functions share: a checked matrix and priors, as a batch of logs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,8 +24,9 @@ _PER_DATUM = {"data_prior", "data_costs"}
 @dataclass(frozen=True)
 class Problem:
     call: Call
-    layout: Layout
-    logs: Tensor  # entries: the log-lexicon, or minus the cost
+    matrix: Tensor  # [B, K, N]
+    is_cost: bool  # or else it is a lexicon
+    extremes: tuple[float, float]  # of the matrix
     vectors: dict[str, Tensor]  # the priors or costs as they were given, [B, count]
     settings: dict[str, Tensor]  # delta, and epsilon or alpha, [B, 1]
     resolution: float  # a mismatch between the priors that is only their rounding
@@ -33,7 +35,7 @@ class Problem:
     def of(name: str, given: Any, vectors: dict[str, Any], settings: dict[str, Any]) -> "Problem":
         """Check the matrix called `name`, and the other arguments under their names."""
         matrix = arguments.matrix(name, given, COST if name == "cost" else WEIGHT)
-        if name != "cost" and bool((empty := ~matrix.values.flatten(-2).any(-1)).any()):
+        if name != "cost" and not matrix.extremes[0] and bool((empty := matrix.values.amax((-2, -1)) == 0).any()):
             raise InputError(f"{arguments.entry(name, empty)} is all zeros")
         lines = {}
         for key, values in vectors.items():
@@ -46,16 +48,32 @@ class Problem:
         batches = {name: matrix.values.shape[:-2]} | {key: values.shape[:-1] for key, values in lines.items()}
         batches |= {key: values.shape for key, values in numbers.items()}
         call = Call.of([given, *vectors.values(), *settings.values()], matrix, batches)
-        values = call.flat(matrix.values, 2)
-        layout = Layout.around(values.isfinite() if name == "cost" else values > 0)
         return Problem(
             call,
-            layout,
-            -layout.pack(values) if name == "cost" else log_of(layout.pack(values)),
+            call.flat(matrix.values, 2),
+            name == "cost",
+            matrix.extremes,
             {key: call.flat(values, 1) for key, values in lines.items()},
             {key: call.flat(values, 0) for key, values in numbers.items()},
             1e-6 if any(line.is_floating_point() and line.itemsize < 8 for line in lines.values()) else 1e-11,
         )
+
+    @property
+    def has_zeros(self) -> bool:
+        """Whether the matrix rules out some pair."""
+        return self.extremes[1] == torch.inf if self.is_cost else self.extremes[0] == 0
+
+    @cached_property
+    def layout(self) -> Layout:
+        if not self.has_zeros:
+            return Layout((self.matrix.shape[1], self.matrix.shape[2]))
+        return Layout.around(self.matrix < torch.inf if self.is_cost else self.matrix > 0)
+
+    @cached_property
+    def logs(self) -> Tensor:
+        """Entries: the log-lexicon, or minus the cost."""
+        entries = self.layout.pack(self.matrix)
+        return -entries if self.is_cost else log_of(entries)
 
     @property
     def priors(self) -> dict[str, Tensor]:
@@ -79,7 +97,7 @@ class Problem:
             )
         log_priors = log_data_prior.log_softmax(1), log_hypothesis_prior.log_softmax(1)
         if with_blocks or bool((slack < TIGHT).any()):
-            blocks = blocks_of(self.layout, logs.isfinite(), *log_priors)
+            blocks = blocks_of(self.layout, logs, *log_priors)
         teaching = Teaching(self.layout, *log_priors, alpha, slack, blocks)
         return teaching, bottlenecks(self.call, teaching, delta, self.resolution)
 
@@ -96,5 +114,7 @@ class Problem:
 
 def log_of(weights: Tensor) -> Tensor:
     """A zero is part of the problem's form, so its gradient is 0."""
+    if not weights.requires_grad:
+        return weights.log()
     zero = weights == 0
     return weights.masked_fill(zero, 1).log().masked_fill_(zero, -torch.inf)
