@@ -54,8 +54,8 @@ def no_figures(monkeypatch):
 @pytest.fixture
 def impatient_solver(monkeypatch):
     """It gives up after a few sweeps and one step."""
-    monkeypatch.setattr(scaling, "_MAX_STEPS", 1)
-    monkeypatch.setattr(scaling, "_MAX_WARM_STEPS", 1)
+    for pace in ("_HASTY", "_CAREFUL"):
+        monkeypatch.setattr(scaling, pace, getattr(scaling, pace)._replace(max_steps=1))
     monkeypatch.setattr(sweeps, "_CYCLE", 2)
     monkeypatch.setattr(sweeps, "_CYCLES", 1)
     monkeypatch.setattr(sweeps, "_LONGEST_JUMP", 0.0)

@@ -67,10 +67,10 @@ def expectations(
 
 
 def expectations_with_best_learner(
-    teacher: Tensor, plan: Tensor, data_marginal: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor
+    log_teacher: Tensor, plan: Tensor, data_marginal: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor
 ) -> Expectations:
-    """The same where p(h|d) = q(d|h) ν(h) / f_T(d), from one log of a matrix. It has no gradient, and f_T no zero."""
-    own = teacher.clamp_min(1e-300).log_().mul_(plan).sum((-2, -1))
+    """The same where p(h|d) = q(d|h) ν(h) / f_T(d), in one pass. `log_teacher` must be finite, and f_T have no zero."""
+    own = _inner(plan, log_teacher)
     distortion = entropy(log_hypothesis_prior) - own + (data_marginal * data_marginal.log()).sum(-1)
     return Expectations(distortion, own - (data_marginal * log_data_prior).sum(-1), data_marginal)
 
@@ -95,12 +95,19 @@ def plan_gap(teacher_plan: Tensor, learner_plan: Tensor) -> Tensor:
 
 def success(teacher_plan: Tensor, learner: Tensor) -> Tensor:
     """The chance that the learner recovers the hypothesis, for finitely many."""
-    return (teacher_plan * learner).sum((-2, -1))
+    return _inner(teacher_plan, learner)
+
+
+def _inner(left: Tensor, right: Tensor) -> Tensor:
+    """Σ left · right over each matrix, without a third matrix where the two are laid out alike."""
+    if left.shape == right.shape and left.dtype == torch.float64 and left.is_contiguous() and right.is_contiguous():
+        return (left.flatten(-2).unsqueeze(-2) @ right.flatten(-2).unsqueeze(-2).mT)[..., 0, 0]
+    return (left * right).sum((-2, -1))
 
 
 def _expected(plan: Tensor, logs: Tensor) -> Tensor:
     """Σ plan · logs, where 0 · ∞ is 0. A mask is slow, so the CPU first tries without. A GPU would wait to see."""
-    if plan.is_cpu and math.isfinite((total := (plan * logs).sum((-2, -1))).detach().sum()):
+    if plan.is_cpu and math.isfinite((total := _inner(plan, logs)).detach().sum()):
         return total
     # Masking before the product keeps 0 · ∞ out of the gradient as well as the value.
     return (plan * logs.masked_fill(plan == 0, 0)).sum((-2, -1))

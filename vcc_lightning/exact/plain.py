@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vcc_lightning.exact.equation import FULL_PRECISION, Scaling
 from vcc_lightning.exact.layout import Layout
+from vcc_lightning.exact.memory import product
 from vcc_lightning.exact.scaling import scale
 from vcc_lightning.exact.sweeps import sweep
 
@@ -48,9 +49,9 @@ def plain_limit(
         found = scale(problem, factors[slow].log() - log_data_prior)
         factors = factors.index_put((slow,), (found.scales + log_data_prior).softmax(1))
         steps[slow] += found.steps
-    teacher = lexicon * factors.unsqueeze(2)
+    teacher = product(lexicon, factors.unsqueeze(2))
     teacher.mul_(torch.bmm(factors.unsqueeze(1), lexicon).reciprocal_())
-    plan = teacher * hypothesis_prior.unsqueeze(1)
+    plan = product(teacher, hypothesis_prior.unsqueeze(1))
     marginal = plan.sum(2)
     residual = (marginal - data_prior).abs_().sum(1)
     if not float(residual.max()) <= _RESIDUAL:

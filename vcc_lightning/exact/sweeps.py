@@ -65,11 +65,11 @@ def sweep(
     length, parts, positions = _CYCLE, [], None
     for cycle in range(1, 2 * budget + 1):
         trail = equation.trail(layout, start, length)
-        logs = torch.cat(trail, 1)
+        logs = torch.stack(trail)
         # A common factor changes no teacher.
-        logs = logs.div_(logs.sum(2, keepdim=True)).add_(SMALLEST).log_()
-        changes = logs.diff(dim=1)
-        error = changes[:, -1:].abs().amax(2, keepdim=True)
+        logs = logs.div_(logs.sum(-1, keepdim=True)).add_(SMALLEST).log_()
+        changes = logs.diff(dim=0)
+        error = changes[-1].abs().amax(2, keepdim=True)
         factors = torch.where(error < before, trail[-1], factors)
         going = (error > tolerance) & (error < before * least_gain ** (length / _CYCLE))
         before = torch.fmin(error, before)
@@ -82,8 +82,8 @@ def sweep(
             parts.append((positions, factors, before, cycle))
             positions = kept if positions is None else positions[kept]
             equation = _Equation(*(None if part is None else part.index_select(0, kept) for part in equation))  # type: ignore[arg-type]
-            factors, before, logs, changes = (part.index_select(0, kept) for part in (factors, before, logs, changes))
-        start = _jump(logs, changes).exp_().mul_(factors)
+            factors, before, changes = factors[kept], before[kept], changes.index_select(1, kept)
+        start = _jump(changes).exp_().mul_(factors)
         length = _sweeps_left(changes, tolerance)
     parts.append((positions, factors, before, cycle))
     _, factors, error, cycle = parts[0]
@@ -93,18 +93,20 @@ def sweep(
     return Swept(factors.squeeze(1), error.view(-1), cycles.view(-1))
 
 
-def _jump(logs: Tensor, changes: Tensor) -> Tensor:
-    """From the last of `logs` [B, L + 1, K] to the mean of them whose `changes` [B, L, K] cancel best."""
+def _jump(changes: Tensor) -> Tensor:
+    """From the end of a trail to the mean of its points whose `changes` [L, B, 1, K] cancel best."""
+    changes = changes.squeeze(2).transpose(0, 1)
     products = torch.bmm(changes, changes.mT)
     diagonal = products.diagonal(dim1=1, dim2=2).mul_(1 + _RIDGE).add_(1e-40)
-    weights = torch.linalg.solve_ex(products, torch.ones_like(diagonal)).result
-    weights = weights.div_(weights.sum(1, keepdim=True)).unsqueeze(1)
-    return torch.bmm(weights, logs[:, 1:] - logs[:, -1:]).nan_to_num_().clamp_(-_LONGEST_JUMP, _LONGEST_JUMP)
+    weights = torch.linalg.solve_ex(products, torch.ones_like(diagonal)).result.cumsum(1).unsqueeze(1)
+    # Each change is taken back by the weight of the points before it.
+    jump = torch.bmm(weights[..., :-1], changes[:, 1:]).div_(-weights[..., -1:])
+    return jump.nan_to_num_().clamp_(-_LONGEST_JUMP, _LONGEST_JUMP)
 
 
 def _sweeps_left(changes: Tensor, tolerance: float) -> int:
     """How many the slowest member needs at its present rate, up to a cycle."""
-    earlier, last = changes[:, -2:].abs().amax((0, 2)).tolist()
+    earlier, last = changes[-2:].abs().amax((1, 2, 3)).tolist()
     if not tolerance < last < earlier < math.inf:
         return _CYCLE
     return min(_CYCLE, max(2, math.ceil(math.log(tolerance / last) / math.log(last / earlier))))

@@ -53,7 +53,7 @@ class Teaching:
             log_kernel = (finite_part(gain) * alpha).masked_fill_(gain.isneginf(), -torch.inf)
         else:
             log_kernel = gain * alpha
-        log_kernel = torch.threshold(log_kernel, _VANISHED, -torch.inf)
+        log_kernel = torch.threshold_(log_kernel, _VANISHED, -torch.inf)
         if bool(hard.any()):
             best = gain >= -tie
             log_kernel = torch.where(hard, torch.zeros_like(gain).masked_fill(~best, -torch.inf), log_kernel)

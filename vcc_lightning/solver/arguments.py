@@ -47,7 +47,8 @@ def matrix(name: str, given: Any, rule: Rule) -> Matrix:
     if values.ndim < 2 or not values.numel():
         raise InputError(f"{name} needs data in rows and hypotheses in columns; its shape is {tuple(values.shape)}")
     extremes = _require(name, values, rule, labels)
-    return Matrix(values, *(labels or (range(values.shape[-2]), range(values.shape[-1]))), extremes)
+    data, hypotheses = labels or map(range, values.shape[-2:])
+    return Matrix(values, data, hypotheses, extremes)
 
 
 def _vector(name: str, given: Any, labels: Sequence[Any], of: str, default: float) -> Tensor:

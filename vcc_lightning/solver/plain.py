@@ -1,9 +1,12 @@
 """`solve` in its commonest case, which needs neither logs nor the zero pattern."""
 
 import numpy as np
+import torch
 
 from vcc_lightning.exact.equation import TOLERANCE
 from vcc_lightning.exact.gradients import tracked
+from vcc_lightning.exact.layout import SMALLEST
+from vcc_lightning.exact.memory import product, room_like
 from vcc_lightning.exact.plain import plain_limit
 from vcc_lightning.objective import combine, entropy, expectations_with_best_learner, success
 from vcc_lightning.solver.problem import Problem
@@ -20,14 +23,16 @@ def plain_solution(problem: Problem) -> Solution | None:
         return None
     teacher, plan, marginal, residual, steps = found
     log_data_prior, log_hypothesis_prior = data_prior.log(), hypothesis_prior.log()
-    parts = expectations_with_best_learner(teacher, plan, marginal, log_data_prior, log_hypothesis_prior)
+    room = room_like(teacher)
+    log_teacher = torch.clamp_min(teacher, SMALLEST, out=room).log_()
+    parts = expectations_with_best_learner(log_teacher, plan, marginal, log_data_prior, log_hypothesis_prior)
     terms = combine(parts, log_data_prior, epsilon=1.0, delta=settings["delta"][:, 0])
-    learner = plan * marginal.reciprocal().unsqueeze(2)
+    learner = torch.mul(plan, marginal.reciprocal().unsqueeze(2), out=room)
     # The two plans differ only by a factor in each row.
     numbers = {"cc": terms.cc(entropy(log_hypothesis_prior)), "plan_gap": residual, "success": success(plan, learner)}
     numbers |= terms._asdict() | {"residual": residual, "converged": residual <= TOLERANCE, "rounds": steps.long()}
     tables = {"teacher": teacher, "teacher_plan": plan, "learner": learner}
-    tables["learner_plan"] = learner * data_prior.unsqueeze(2)
+    tables["learner_plan"] = product(learner, data_prior.unsqueeze(2))
     return Solution(
         **{name: call.table(values) for name, values in tables.items()},
         **{name: call.number(values) for name, values in numbers.items()},
