@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributions import MultivariateNormal
 
+from vcc_lightning.densities import log_densities
 from vcc_lightning.errors import InputError, normalised_weights
+
+_GATHERED_ENTRIES = 2**20
 
 
 class Marginal(ABC):
@@ -51,15 +54,18 @@ class GaussianMixture(Marginal):
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         components = torch.multinomial(self._weights, count, replacement=True, generator=generator)
         noise = torch.randn(count, self._means.shape[1], dtype=torch.float64, generator=generator)
+        if noise.numel() * noise.shape[1] <= _GATHERED_ENTRIES:
+            means, factors = self._means.index_select(0, components), self._factors.index_select(0, components)
+            return torch.baddbmm(means.unsqueeze(-1), factors, noise.unsqueeze(-1)).squeeze(-1)
         points = torch.empty_like(noise)
-        # One product for each component: gathering a factor for each point would take count × D² memory.
+        # One product for each component: a factor for each point takes count × D² memory.
         for component, (mean, factor) in enumerate(zip(self._means, self._factors, strict=True)):
             points = torch.where((components == component)[:, None], torch.addmm(mean, noise, factor.T), points)
         return points
 
     def log_density(self, hypotheses: Tensor) -> Tensor:
         components = MultivariateNormal(self._means, scale_tril=self._factors, validate_args=False)
-        return (components.log_prob(hypotheses.double().unsqueeze(-2)) + self._weights.log()).logsumexp(-1)
+        return (log_densities(components, hypotheses.double()) + self._weights.log().unsqueeze(1)).logsumexp(0)
 
 
 class PointCloud(Marginal):

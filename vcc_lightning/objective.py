@@ -77,10 +77,15 @@ def expectations_with_best_learner(
 
 def combine(parts: Expectations, log_data_prior: Tensor, *, epsilon: float | Tensor, delta: float | Tensor) -> Terms:
     """Finish the objective. The KL is not linear in f_T, so average `parts` before this, never after."""
-    distortion, rate, marginal = parts
-    marginal_kl = _divergence(marginal, log_data_prior)
-    loss = distortion + _weighted(epsilon, rate) + _weighted(delta, marginal_kl)
-    return Terms(loss, distortion, rate, rate - marginal_kl, marginal_kl)
+    marginal_kl = _divergence(parts.data_marginal, log_data_prior)
+    loss = _total(parts, marginal_kl, epsilon, delta)
+    return Terms(loss, parts.distortion, parts.rate, parts.rate - marginal_kl, marginal_kl)
+
+
+def loss_alone(parts: Expectations, log_data_prior: Tensor, *, epsilon: float, delta: float) -> Tensor:
+    """`combine`'s loss, without the work on a term of weight 0."""
+    marginal_kl = _divergence(parts.data_marginal, log_data_prior) if delta else parts.rate.new_zeros(())
+    return _total(parts, marginal_kl, epsilon, delta)
 
 
 def entropy(log_prior: Tensor) -> Tensor:
@@ -120,6 +125,10 @@ def _divergence(marginal: Tensor, log_prior: Tensor) -> Tensor:
     near = (log_ratio.abs() < 1) & ~unused
     surplus = torch.where(near, prior * log_ratio.masked_fill(~near, 0).expm1(), marginal - prior)
     return (marginal * log_ratio - surplus).masked_fill(near & (log_ratio.abs() < _SAME_SHARE), 0).sum(-1)
+
+
+def _total(parts: Expectations, marginal_kl: Tensor, epsilon: float | Tensor, delta: float | Tensor) -> Tensor:
+    return parts.distortion + _weighted(epsilon, parts.rate) + _weighted(delta, marginal_kl)
 
 
 def _weighted(weight: float | Tensor, term: Tensor) -> Tensor | float:

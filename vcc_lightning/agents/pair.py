@@ -8,7 +8,9 @@ from torch.distributions import Categorical, Distribution, Independent, Multivar
 
 from vcc_lightning.agents.base import Learner, Teacher
 from vcc_lightning.agents.mixture import MixtureLearner
+from vcc_lightning.agents.teacher import MLPTeacher
 from vcc_lightning.agents.units import Units
+from vcc_lightning.densities import log_densities
 from vcc_lightning.devices import in_float64
 from vcc_lightning.errors import InputError
 from vcc_lightning.exact.gaussians import Gaussians
@@ -77,7 +79,8 @@ class Pair(nn.Module):
             )
 
     def forward(self, hypotheses: Tensor) -> Tables:
-        return Tables(self.teach(hypotheses).logits.T, self.log_learner(hypotheses), self.log_data_prior)
+        standard = self._standard(hypotheses)
+        return Tables(self._log_teacher(standard), self._log_learner(standard), self.log_data_prior)
 
     def teach(self, hypotheses: Tensor) -> Categorical:
         return self.teacher(self._standard(hypotheses))
@@ -85,12 +88,13 @@ class Pair(nn.Module):
     def infer(self, data: Tensor) -> Distribution:
         return self.units.restore(self.learner(data))
 
+    def log_teacher(self, hypotheses: Tensor) -> Tensor:
+        """log q(d|h), [K, N]."""
+        return self._log_teacher(self._standard(hypotheses))
+
     def log_learner(self, hypotheses: Tensor) -> Tensor:
         """log p(h|d) for every datum, [K, N]."""
-        standard = self._standard(hypotheses)
-        # Half precision is too coarse for densities, and K rows gain no speed from it.
-        with torch.autocast(standard.device.type, enabled=False):
-            return self.learner(self.data).log_prob(standard.unsqueeze(-2)).T - self.units.log_volume.to(standard)
+        return self._log_learner(self._standard(hypotheses))
 
     @property
     def components(self) -> int:
@@ -109,6 +113,17 @@ class Pair(nn.Module):
 
     def _standard(self, hypotheses: Tensor) -> Tensor:
         return self.units(hypotheses).to(self.data_logits)
+
+    def _log_teacher(self, standard: Tensor) -> Tensor:
+        # A subclass may do more than its network does.
+        if type(self.teacher) is MLPTeacher:
+            return self.teacher.network(standard).to(standard.dtype).T.contiguous().log_softmax(0)
+        return self.teacher(standard).logits.T
+
+    def _log_learner(self, standard: Tensor) -> Tensor:
+        # Half precision is too coarse for densities, and K rows gain no speed from it.
+        with torch.autocast(standard.device.type, enabled=False):
+            return log_densities(self.learner(self.data), standard) - self.units.log_volume.to(standard)
 
 
 def _moments(belief: Distribution) -> Gaussians:

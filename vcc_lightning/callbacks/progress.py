@@ -1,5 +1,6 @@
 """Progress over the run's steps, with the current loss and cc."""
 
+import time
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -8,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _LINES_WITHOUT_TERMINAL = 10
+_UPDATE_SECONDS = 0.1
 
 
 class StepProgress(ProgressBar):
@@ -15,7 +17,7 @@ class StepProgress(ProgressBar):
 
     def __init__(self) -> None:
         super().__init__()
-        self._enabled = True
+        self._enabled, self._next_update = True, 0.0
         console = Console(force_jupyter=False)
         time_left = (TextColumn("{task.fields[bound]}"), TimeRemainingColumn(elapsed_when_finished=True))
         columns = (MofNCompleteColumn(), BarColumn(), *time_left)
@@ -37,17 +39,21 @@ class StepProgress(ProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step, steps = trainer.global_step, trainer.max_steps
+        is_line = self._enabled and self._bar.disable and step % max(1, steps // _LINES_WITHOUT_TERMINAL) == 0
+        if not is_line and step < steps and time.monotonic() < self._next_update:
+            return
+        self._next_update = time.monotonic() + _UPDATE_SECONDS
         latest = trainer.progress_bar_metrics
         text = "  ".join(
             f"{name} {latest[f'train/{name}']:z.4f}" for name in ("loss", "cc") if f"train/{name}" in latest
         )
         self._bar.update(self._task, completed=step, description=text)
-        if self._enabled and self._bar.disable and text and step % max(1, steps // _LINES_WITHOUT_TERMINAL) == 0:
+        if is_line and text:
             print(f"step {step}/{steps}  {text}", flush=True)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         # A run may finish before its last step.
-        self._bar.update(self._task, total=trainer.global_step, bound="")
+        self._bar.update(self._task, completed=trainer.global_step, total=trainer.global_step, bound="")
         self.on_exception()
 
     def on_exception(self, *_: Any) -> None:

@@ -97,7 +97,7 @@ def read_summary(path: Path) -> dict[str, Any]:
 
 
 def _wrapped(note: str) -> str:
-    return textwrap.fill(note, shutil.get_terminal_size().columns) if sys.stdout.isatty() else note
+    return textwrap.fill(note, shutil.get_terminal_size().columns) if sys.stdout and sys.stdout.isatty() else note
 
 
 def _versions() -> dict[str, str]:

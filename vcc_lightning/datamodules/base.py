@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -15,6 +15,8 @@ from vcc_lightning.marginals import Marginal
 from vcc_lightning.ranks import Ranks
 from vcc_lightning.scoring import SCORING_BATCH
 from vcc_lightning.seeding import seeded_generator
+
+_ENTRIES_AHEAD = 50_000
 
 
 class HypothesisDataModule(LightningDataModule, ABC):
@@ -70,4 +72,8 @@ class _Stream:
 
     def __iter__(self) -> Iterator[Tensor]:
         trainer = self._datamodule.trainer
-        return map(self._datamodule.batch, count(trainer.global_step if trainer else 0))
+        batches = map(self._datamodule.batch, count(trainer.global_step if trainer else 0))
+        ahead = max(1, _ENTRIES_AHEAD // (self._datamodule.batch_size * len(self._datamodule.coordinates)))
+        while True:
+            # Drawn one after another, they take a third of the time that they take between steps.
+            yield from list(islice(batches, ahead))

@@ -86,14 +86,14 @@ def alternate(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, r
             cost, log_prior, epsilon=epsilon, delta=delta, start=potentials, tolerance=_TEACHER_TOLERANCE
         )
         potentials = response.potentials
-        log_teacher = response.log_teacher(cost)
         if done % _ROUNDS_PER_CHECK == 0 or done == rounds:
+            log_teacher = response.log_teacher(cost)
             loss = objective(log_teacher, -cost, log_prior, epsilon=problem.epsilon, delta=delta).loss
             settled = (previous_loss - loss).abs() < _SETTLED_NATS_PER_ROUND * _ROUNDS_PER_CHECK
             previous_loss = loss
             if done == rounds or bool(settled.all()):
                 break
-        learner, log_prior = learner_step(by_component(log_teacher.exp_(), shares), points, problem)
+        learner, log_prior = learner_step(by_component(response.teacher(cost), shares), points, problem)
     return GaussianFits.of(learner, log_prior, potentials, loss, settled)
 
 

@@ -45,27 +45,27 @@ class Gaussians:
 
     def cost(self, points: Tensor) -> Tensor:
         """-log p(h|d) of `points` [N, D], as [..., K, N]."""
-        centre = points.mean(0)
-        points, mean = points - centre, self.mean - centre
-        constant = points.shape[1] * math.log(2 * math.pi)
+        columns, centre = _centred_columns(points)
+        mean = self.mean - centre
+        constant = len(centre) * math.log(2 * math.pi)
         if not self.correlated:
             offset = (mean.square() / self.spread + self.spread.log()).sum(-1, keepdim=True) + constant
-            return torch.cat([offset, -2 * mean / self.spread, 1 / self.spread], -1) / 2 @ _powers(points).T
+            return torch.cat([offset, -2 * mean / self.spread, 1 / self.spread], -1) / 2 @ _powers(columns)
         # On a GPU the check would wait for the result. There a failure shows as a loss that is not finite.
         factor = torch.linalg.cholesky_ex(self.spread, check_errors=self.spread.is_cpu).L
         offset = 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True) + constant
         # One matrix takes (1, h) to the whitened distance from each mean.
         shift = torch.cat([-mean.unsqueeze(-1), torch.diag_embed(torch.ones_like(mean))], -1)
         whiten = torch.linalg.solve_triangular(factor, shift, upper=False).contiguous()
-        chunks = _with_ones(points).split(_chunk_size(mean.numel()))
-        return torch.cat([(whiten @ chunk.T).square_().sum(-2) for chunk in chunks], -1).add_(offset).div_(2)
+        chunks = _with_ones(columns).split(_chunk_size(mean.numel()), 1)
+        return torch.cat([(whiten @ chunk).square_().sum(-2) for chunk in chunks], -1).add_(offset).div_(2)
 
 
 def best_gaussians(points: Tensor, teacher: Tensor, covariance: Covariance, variance_floor: float) -> Gaussians:
     """The mean and covariance of `points` [N, D] under each row of q(d|h) [..., K, N], plus the floor."""
-    centre = points.mean(0)
+    columns, centre = _centred_columns(points)
     correlated = has_correlations(covariance)
-    mass, mean, second = (_full_moments if correlated else _diagonal_moments)(points - centre, teacher)
+    mass, mean, second = (_full_moments if correlated else _diagonal_moments)(columns, teacher)
     # The second term outweighs the rounding in the subtraction below, so variances stay positive.
     floor = variance_floor + 1e-13 * (second.diagonal(dim1=-2, dim2=-1) if correlated else second)
     if correlated:
@@ -80,38 +80,44 @@ def best_gaussians(points: Tensor, teacher: Tensor, covariance: Covariance, vari
     return Gaussians(mean + centre, spread)
 
 
-def _diagonal_moments(points: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _diagonal_moments(columns: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each datum's total weight, and its means of h and of h²."""
-    powers = _powers(points)
-    sums = teacher @ powers + _BACKGROUND_WEIGHT * powers.sum(0)
+    powers = _powers(columns)
+    sums = teacher @ powers.T + _BACKGROUND_WEIGHT * powers.sum(1)
     mean, second = (sums[..., 1:] / sums[..., :1]).chunk(2, -1)
     return sums[..., 0], mean, second
 
 
-def _full_moments(points: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _full_moments(columns: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each datum's total weight, and its means of h and of h hᵀ."""
-    rows = _with_ones(points)
-    sums = _BACKGROUND_WEIGHT * rows.T @ rows
-    count, width = teacher.shape[:-1].numel(), rows.shape[1]
+    columns = _with_ones(columns)
+    sums = _BACKGROUND_WEIGHT * columns @ columns.T
+    count, width = teacher.shape[:-1].numel(), len(columns)
     size = _chunk_size(min(count, width) * width)
-    for chunk, weights in zip(rows.split(size), teacher.split(size, -1), strict=True):
-        columns = chunk.T.contiguous()
+    for chunk, weights in zip(columns.split(size, 1), teacher.split(size, -1), strict=True):
         # Of the two orders of multiplying, take the one with the smaller product in between.
         if width < count:
-            sums = sums + (weights @ (columns.unsqueeze(1) * columns).flatten(0, 1).T).unflatten(-1, (width, width))
+            sums = sums + (weights @ (chunk.unsqueeze(1) * chunk).flatten(0, 1).T).unflatten(-1, (width, width))
         else:
-            sums = sums + (weights.unsqueeze(-2) * columns) @ chunk
+            sums = sums + (weights.unsqueeze(-2) * chunk) @ chunk.T
     mass = sums[..., 0, 0]
     moments = sums / mass[..., None, None]
     return mass, moments[..., 0, 1:], moments[..., 1:, 1:]
 
 
-def _with_ones(points: Tensor) -> Tensor:
-    return torch.cat([torch.ones_like(points[:, :1]), points], 1)
+def _centred_columns(points: Tensor) -> tuple[Tensor, Tensor]:
+    """The points less their mean as [D, N], in which every pass is quickest, and that mean."""
+    columns = points.T.contiguous()
+    centre = columns.mean(1)
+    return columns - centre.unsqueeze(1), centre
 
 
-def _powers(points: Tensor) -> Tensor:
-    return torch.cat([_with_ones(points), points.square()], 1)
+def _with_ones(columns: Tensor) -> Tensor:
+    return torch.cat([torch.ones_like(columns[:1]), columns])
+
+
+def _powers(columns: Tensor) -> Tensor:
+    return torch.cat([torch.ones_like(columns[:1]), columns, columns * columns])
 
 
 def _chunk_size(entries_per_point: int) -> int:

@@ -29,15 +29,21 @@ class TeacherResponse:
     def log_teacher(self, cost: Tensor) -> Tensor:
         return log_teacher(cost, self.potentials, self.log_data_prior, self.epsilon)
 
+    def teacher(self, cost: Tensor) -> Tensor:
+        return _logits(cost, self.potentials, self.log_data_prior, self.epsilon).softmax(-2)
+
 
 def log_teacher(cost: Tensor, potentials: Tensor, log_data_prior: Tensor, epsilon: float) -> Tensor:
     """log q(d|h), [..., K, N]. At ε = 0 the cheapest data share a hypothesis in proportion to μ."""
-    log_prior = log_data_prior.unsqueeze(-1)
-    gain = potentials.unsqueeze(-1) - cost
+    return _logits(cost, potentials, log_data_prior, epsilon).log_softmax(-2)
+
+
+def _logits(cost: Tensor, potentials: Tensor, log_data_prior: Tensor, epsilon: float) -> Tensor:
+    log_prior, potentials = log_data_prior.unsqueeze(-1), potentials.unsqueeze(-1)
     if epsilon > 0:
-        return gain.div_(epsilon).add_(log_prior).log_softmax(-2)
-    gain = gain.masked_fill(log_prior.isneginf(), -torch.inf)
-    return torch.where(gain == gain.amax(-2, keepdim=True), log_prior, -torch.inf).log_softmax(-2)
+        return torch.add(potentials / epsilon + log_prior, cost, alpha=-1 / epsilon)
+    gain = (potentials - cost).masked_fill(log_prior.isneginf(), -torch.inf)
+    return torch.where(gain == gain.amax(-2, keepdim=True), log_prior, -torch.inf)
 
 
 def best_response(

@@ -27,7 +27,10 @@ def search_gaussians(points: Tensor, problem: GaussianProblem, generator: torch.
     A fit that stays off the variance floor beats any that rests on it: the floor is all that keeps the
     loss of those from -∞.
     """
-    few, more = points[:_SCREENING_POINTS], points[:_RANKING_POINTS]
+    # Stored coordinate by coordinate, they need no copy in each round.
+    few, more, points = (
+        part.T.contiguous().T for part in (points[:_SCREENING_POINTS], points[:_RANKING_POINTS], points)
+    )
     size = problem.gaussian_count
     starts = affordable_starts(points.shape[1], problem)
 
@@ -78,7 +81,7 @@ def random_cells(points: Tensor, size: int, generator: torch.Generator) -> Tenso
         centre = points[torch.multinomial(nearest + 1e-30, 1, generator=generator)]
         distances.append((points - centre).square().sum(1))
         nearest = distances[0] if len(distances) == 1 else nearest.minimum(distances[-1])
-    return one_hot(torch.stack(distances).argmin(0), size).T.to(points.dtype)
+    return one_hot(torch.stack(distances).min(0).indices, size).T.to(points.dtype)
 
 
 def _reassign_a_gaussian(fit: GaussianFits, points: Tensor, generator: torch.Generator) -> Tensor:

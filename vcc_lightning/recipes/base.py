@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vcc_lightning.agents.pair import Pair, Tables
 from vcc_lightning.exact.em import GaussianProblem
-from vcc_lightning.objective import Expectations, combine, expectations
+from vcc_lightning.objective import Expectations, expectations, loss_alone
 from vcc_lightning.ranks import Ranks
 
 # Up to that many hypotheses from ν, in random order.
@@ -57,4 +57,4 @@ class Recipe(nn.Module, ABC):
         return Expectations(*ranks.pooled(tables.log_teacher.shape[1], *expectations(*tables)))
 
     def _objective(self, parts: Expectations, tables: Tables) -> Tensor:
-        return combine(parts, tables.log_data_prior, epsilon=self.problem.epsilon, delta=self.problem.delta).loss
+        return loss_alone(parts, tables.log_data_prior, epsilon=self.problem.epsilon, delta=self.problem.delta)

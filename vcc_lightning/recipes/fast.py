@@ -61,7 +61,7 @@ class FastRecipe(Recipe):
     def loss(self, pair: Pair, hypotheses: Tensor, step: int, ranks: Ranks) -> Tensor:
         pooled = partial(ranks.pooled, len(hypotheses))
         if step < self.imitation_steps:
-            log_teacher = pair.teach(hypotheses).logits.T
+            log_teacher = pair.log_teacher(hypotheses)
             return pooled(-(self.guide(pair.units(hypotheses)).to(log_teacher) * log_teacher).sum(0).mean())[0]
         tables = pair(hypotheses)
         parts = self._expectations(tables, ranks)

@@ -14,7 +14,7 @@ _TRAINER_FLAGS_IN_HELP = {
     "precision": "32-true, 64-true or bf16-mixed.",
     "accelerator": "cpu or gpu.",
     "devices": "How many to share the run: GPUs, or processes on a CPU. 1 if unset.",
-    "val_check_interval": "Steps between validations: 250 if unset.",
+    "val_check_interval": "Steps between validations. If unset, a tenth of the run, and at least 250.",
 }
 _TYPE_WORDS = {
     "float": "a number",

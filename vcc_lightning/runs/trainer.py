@@ -27,7 +27,9 @@ _EPOCH_SETTINGS = {
 }
 _PRECISIONS = {"32-true": torch.float32, "64-true": torch.float64, "bf16-mixed": torch.float32}
 _DDP_NAMES = [name for name in StrategyRegistry if name.startswith("ddp")]
-_WHEN_UNSET = {"val_check_interval": 250, "num_sanity_val_steps": 0, "enable_model_summary": False}
+_WHEN_UNSET = {"num_sanity_val_steps": 0, "enable_model_summary": False}
+# A validation costs as much as dozens of steps.
+_VALIDATIONS, _LEAST_STEPS_APART = 10, 250
 
 
 def build_trainer(settings: dict[str, Any]) -> Trainer:
@@ -37,7 +39,9 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
     for name in ("max_steps", "val_check_interval", "log_every_n_steps"):
         if settings[name] is not None and not (isinstance(settings[name], int) and settings[name] >= 1):
             raise InputError(f"trainer.{name} must be a whole number of steps, 1 or more; got {settings[name]}")
-    settings = settings | {name: value for name, value in _WHEN_UNSET.items() if settings[name] is None}
+    interval = max(_LEAST_STEPS_APART, (settings["max_steps"] or 0) // _VALIDATIONS)
+    defaults = _WHEN_UNSET | {"val_check_interval": interval}
+    settings = settings | {name: value for name, value in defaults.items() if settings[name] is None}
     settings |= _processes(settings) | {"use_distributed_sampler": False}
     # Apple's GPUs are used only on request, since all float64 work would go back and forth to the CPU.
     if settings["accelerator"] == "auto" and not torch.cuda.is_available():

@@ -1,0 +1,59 @@
+"""The paper's recipe for `gaussian5`, as one would write it in plain torch. It logs nothing."""
+
+import math
+import time
+from pathlib import Path
+
+import torch
+import yaml
+from torch import Tensor, nn
+
+_CONFIG = yaml.safe_load((Path(__file__).parents[1] / "configs/paper/gaussian5.yaml").read_text())
+_MIXTURE = _CONFIG["data"]["marginal"]["init_args"]
+_MEANS, _FACTORS = torch.tensor(_MIXTURE["means"]), torch.linalg.cholesky(torch.tensor(_MIXTURE["covariances"]))
+STEPS, BATCH, DATA, WIDTH = 20_000, 600, 10, 256
+
+
+def _network(inputs: int, outputs: int) -> nn.Module:
+    hidden = (nn.Linear(inputs, WIDTH), nn.ReLU(inplace=True), nn.Linear(WIDTH, WIDTH), nn.ReLU(inplace=True))
+    return nn.Sequential(*hidden, nn.Linear(WIDTH, outputs))
+
+
+def _sample(count: int) -> Tensor:
+    chosen = torch.randint(len(_MEANS), (count,))
+    return _MEANS[chosen] + (_FACTORS[chosen] * torch.randn(count, 1, 2)).sum(-1)
+
+
+def train(steps: int, seed: int = 0) -> tuple[float, float]:
+    """The seconds that the steps took, and the cc that they reached."""
+    torch.manual_seed(seed)
+    teacher, learner, one_hot = _network(2, DATA), _network(DATA, 4), torch.eye(DATA)
+
+    def loss(points: Tensor) -> Tensor:
+        log_teacher = teacher(points).log_softmax(1)
+        mean, log_variance = learner(one_hot).chunk(2, 1)
+        cost = ((points[:, None] - mean).square() / log_variance.exp() + log_variance).sum(-1) / 2
+        return (log_teacher.exp() * (cost + log_teacher)).sum(1).mean() + math.log(2 * math.pi * DATA)
+
+    optimizer = torch.optim.Adam([*teacher.parameters(), *learner.parameters()], 5e-4, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps, 1e-5)
+    started = time.perf_counter()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(_sample(BATCH)).backward()
+        optimizer.step()
+        schedule.step()
+    taken = time.perf_counter() - started
+    with torch.no_grad():
+        points = _sample(100_000)
+        densities = torch.distributions.MultivariateNormal(_MEANS, scale_tril=_FACTORS).log_prob(points[:, None])
+        return taken, float(loss(points) + densities.logsumexp(1).mean() - math.log(len(_MEANS)))
+
+
+def large_products(steps: int) -> float:
+    """Seconds for the teacher's middle layer alone: forward, and the gradients of its input and its weights."""
+    signal, gradient, weight = torch.randn(BATCH, WIDTH), torch.randn(BATCH, WIDTH), torch.randn(WIDTH, WIDTH)
+    started = time.perf_counter()
+    for _ in range(steps):
+        _ = signal @ weight.T, gradient @ weight, gradient.T @ signal
+    return time.perf_counter() - started

@@ -1,0 +1,71 @@
+"""The exact solver against POT."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import vcc_lightning as vcc
+from benchmarks.peers import Transport, quickest
+from benchmarks.timing import Race, spread
+
+_TURNS = 5
+
+
+def lexicon(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).random(shape)
+
+
+def distances(data: int, hypotheses: int) -> np.ndarray:
+    """Squared, between points in the unit square. It is what a Gaussian learner's cost is like."""
+    random = np.random.default_rng(0)
+    return np.square(random.random((data, 1, 2)) - random.random((hypotheses, 2))).sum(-1)
+
+
+def surprisals(data: int, hypotheses: int) -> np.ndarray:
+    """-log p(h|d) of a learner with log-normal weights."""
+    weights = np.random.default_rng(0).lognormal(size=(data, hypotheses))
+    return -np.log(weights / weights.sum(1, keepdims=True))
+
+
+def race(case: str, ours: Callable[[], Any], cost: np.ndarray, target: float, **settings: float) -> Race | None:
+    answer = ours()
+    assert np.all(answer.converged)
+    priors = (np.full(count, 1 / count) for count in cost.shape[-2:])
+    peer = quickest(Transport(cost, *priors, **settings), answer.teacher_plan)
+    if peer is None:
+        print(f"{case}\n    no method of POT's reached the answer in its time", flush=True)
+        return None
+    result = Race.of(ours, peer.run, _TURNS)
+    result.report(case, target, f"POT: {peer.name}")
+    return result
+
+
+def limit(case: str, *shape: int, target: float = 1) -> Race | None:
+    weights = lexicon(*shape)
+    return race(case, partial(vcc.solve, weights), -np.log(weights), target)
+
+
+def teacher_steps(kind: str, costs: Callable[[int, int], np.ndarray]) -> list[Race | None]:
+    races = []
+    for shape, epsilon, delta in (((50, 20_000), 0.005, math.inf), ((500, 500), 0.01, 20)):
+        cost, settings = costs(*shape), {"epsilon": epsilon, "delta": delta}
+        case = f"Teacher step, {shape[0]} × {shape[1]:,}, ε = {epsilon}, δ = {delta}, {kind}"
+        races.append(race(case, partial(vcc.best_teacher, cost, **settings), cost, 1, **settings))
+    return races
+
+
+def main() -> None:
+    limits = [
+        limit("10,000 lexicons of 5 × 5", 10_000, 5, 5),
+        limit("600 lexicons of 80 × 80", 600, 80, 80),
+        limit("One lexicon of 2,000 × 2,000", 2_000, 2_000),
+    ]
+    limit("One lexicon of 3 × 3", 3, 3, target=0.5)
+    # POT's sweeps are quick or slow according to the costs, so there is a mean for each kind.
+    for kind, costs in {"uniform costs": lexicon, "distances": distances, "surprisals": surprisals}.items():
+        races = [result for result in [*limits, *teacher_steps(kind, costs)] if result]
+        means = np.exp(np.log([result.ratios for result in races]).mean(0))
+        print(f"Geometric mean of {len(races)} cases, with {kind}\n    {spread(means.tolist(), 4)}", flush=True)
