@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 # The networks are too small to gain much from threads, so each core runs its own tests.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow install
+.PHONY: demo test test-slow bench install
 
 demo: $(INSTALLED)
 	$(BIN)/vcc fit
@@ -17,6 +17,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow
+
+# PARTS may name some of: solver training commands growth
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(PARTS)
 
 install: $(INSTALLED)
 

@@ -136,5 +136,5 @@ def test_the_graph_does_not_grow_with_the_iterations(function):
             function(lexicon)
         return sum(sizes)
 
-    assert vcc.solve(random_game(0, 8, 8)[0] ** 250).rounds > 4 * vcc.solve(random_game(0, 8, 8)[0]).rounds
-    assert saved_numbers(250) == saved_numbers(1) > 0
+    assert vcc.solve(random_game(0, 8, 8)[0] ** 250).rounds > 4 * vcc.solve(random_game(0, 8, 8)[0] ** 0.1).rounds
+    assert saved_numbers(250) == saved_numbers(0.1) > 0

@@ -1,27 +1,36 @@
+import ast
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import vcc_lightning as vcc
 
+PACKAGE = Path(vcc.__file__).parent
+# Top floor first, as docs/architecture.md draws them.
+ON_LIGHTNING = ["cli", "studies", "runs", "callbacks", "modules", "datamodules", "scoring", "metrics"]
 BELOW_LIGHTNING = [
-    "objective.py",
-    "ranks.py",
-    "devices.py",
-    "marginals.py",
-    "lexicons.py",
-    "comparison.py",
-    "perturbation.py",
-    "pairings.py",
-    "usage.py",
-    "exact/*",
-    "solver/*",
-    "calibration/*",
-    "agents/*",
-    "recipes/*",
-    "tables/*",
-    "reports/*",
+    *("reports", "comparison", "pairings", "perturbation", "usage"),
+    *("calibration", "recipes", "solver", "agents", "marginals", "lexicons", "exact", "tables"),
+    *("objective", "densities", "ranks", "devices", "seeding", "shipped", "files", "errors"),
 ]
+FLOORS = ON_LIGHTNING + BELOW_LIGHTNING
+LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"}
+
+
+def files_of(floor):
+    return sorted((PACKAGE / floor).rglob("*.py")) or [PACKAGE / f"{floor}.py"]
+
+
+def imports_of(path):
+    """As lists of names, those inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
 def modules_loaded_by(code):
@@ -29,16 +38,29 @@ def modules_loaded_by(code):
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
 
 
-def test_the_package_and_its_help_load_no_torch():
-    assert "torch" not in modules_loaded_by("from vcc_lightning.cli import main; main(['--help'])")
+def test_every_part_has_a_floor():
+    parts = {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
+    assert parts - {"__init__", "__main__"} == set(FLOORS)
+
+
+@pytest.mark.parametrize("floor", FLOORS)
+def test_imports_point_down(floor):
+    allowed = {"__version__", *FLOORS[FLOORS.index(floor) :]}
+    for path in files_of(floor):
+        for top, *rest in imports_of(path):
+            assert top != "vcc_lightning" or (rest and rest[0] in allowed), f"{path} imports {'.'.join(rest)}"
+            assert top not in LIGHTNING or floor in ON_LIGHTNING, f"{path} imports {top}"
 
 
 def test_the_lower_floors_load_no_lightning():
-    root = Path(vcc.__file__).parent
-    files = [path for pattern in BELOW_LIGHTNING for path in root.glob(pattern) if not path.name.startswith("_")]
-    names = [".".join(path.relative_to(root.parent).with_suffix("").parts) for path in files]
+    files = [path.relative_to(PACKAGE.parent) for floor in BELOW_LIGHTNING for path in files_of(floor)]
+    names = [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in files]
     loaded = modules_loaded_by(f"import {', '.join(names)}")
-    assert "vcc_lightning.exact.em" in loaded and "lightning" not in loaded
+    assert "vcc_lightning.exact.em" in loaded and not LIGHTNING & set(loaded)
+
+
+def test_the_package_and_its_help_load_no_torch():
+    assert "torch" not in modules_loaded_by("from vcc_lightning.cli import main; main(['--help'])")
 
 
 def test_every_public_name_resolves():

@@ -1,0 +1,91 @@
+"""Each quicker way to an answer, against the general one or an independent one."""
+
+import dataclasses
+
+import numpy as np
+import ot
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributions import Independent, MultivariateNormal, Normal
+
+import vcc_lightning as vcc
+from vcc_lightning import marginals
+from vcc_lightning.densities import log_densities
+from vcc_lightning.exact import scaling
+from vcc_lightning.objective import combine, expectations, loss_alone
+from vcc_lightning.solver import api
+
+
+def in_logs(*arguments, **settings):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(api, "plain_solution", lambda problem: None)
+        return vcc.solve(*arguments, **settings)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@given(st.integers(0, 10**6), st.sampled_from([0.3, 3, 30]), st.sampled_from([0, 0.3]), st.sampled_from([0, 5]))
+def test_the_plain_limit_is_the_one_in_logs(seed, spread, zeros, prior_spread):
+    random = np.random.default_rng(seed)
+    shape = (4, *random.integers(1, 9, 2))
+    lexicons = random.lognormal(0, spread * random.random((4, 1, 1)), shape) * (random.random(shape) >= zeros)
+    lexicons[:, 0, 0] = 1
+    priors = (random.lognormal(0, prior_spread, count) for count in shape[1:])
+    settings = dict(zip(("data_prior", "hypothesis_prior"), priors, strict=True), delta=2.0)
+    quick, general = vcc.solve(lexicons, **settings), in_logs(lexicons, **settings)
+    for name in {field.name for field in dataclasses.fields(quick)} - {"rounds", "bottleneck"}:
+        np.testing.assert_allclose(getattr(quick, name), getattr(general, name), rtol=1e-9, atol=1e-11, err_msg=name)
+    assert np.array_equal(quick.teacher == 0, general.teacher == 0)
+
+
+def test_an_ordinary_lexicon_takes_the_plain_way(monkeypatch):
+    monkeypatch.delattr(api, "game_of")
+    assert vcc.solve(np.random.default_rng(0).random((100, 6, 4))).converged.all()
+
+
+@pytest.mark.parametrize("factor", [1e-320, 1e-200, 1e200, 8e307])
+def test_the_size_of_the_weights_does_not_matter(factor):
+    lexicon, prior = np.array([[1.0, 2], [2, 1], [1, 1]]), np.array([2.0, 2, 1])
+    expected = vcc.solve(lexicon, data_prior=prior).teacher_plan
+    for scaled in (vcc.solve(factor * lexicon, data_prior=prior), vcc.solve(lexicon, data_prior=factor * prior)):
+        np.testing.assert_allclose(scaled.teacher_plan, expected, atol=1e-13)
+
+
+def test_a_hasty_solve_that_fails_is_done_again_with_care(monkeypatch):
+    monkeypatch.setattr(scaling, "_HASTY", scaling._HASTY._replace(max_steps=0))
+    cost = np.random.default_rng(0).random((6, 9))
+    found = vcc.best_teacher(cost, epsilon=0.02, delta=np.inf)
+    expected = ot.sinkhorn(ot.unif(6), ot.unif(9), cost, 0.02, "sinkhorn_log", 10**5, 1e-14)
+    assert found.converged and np.abs(found.teacher_plan - expected).sum() < 1e-12
+
+
+@pytest.mark.parametrize("correlated", [False, True])
+def test_gaussian_densities_and_their_gradients_are_torchs(correlated):
+    torch.manual_seed(0)
+    mean, spread, points = (torch.randn(shape, dtype=torch.float64) for shape in ((4, 3), (4, 3, 3), (20, 3)))
+    inputs = mean.requires_grad_(), spread.requires_grad_()
+
+    def with_gradients(densities):
+        full = MultivariateNormal(mean, spread @ spread.mT + torch.eye(3))
+        values = densities(full if correlated else Independent(Normal(mean, spread[:, 0].exp()), 1))
+        return values, *torch.autograd.grad(values.sin().sum(), inputs)
+
+    ours = with_gradients(lambda gaussians: log_densities(gaussians, points))
+    torch.testing.assert_close(ours, with_gradients(lambda gaussians: gaussians.log_prob(points[:, None]).T))
+
+
+def test_a_small_sample_is_drawn_as_a_large_one(monkeypatch):
+    mixture = vcc.GaussianMixture([[0, 1], [5, -2]], [[[2, 1], [1, 1]], [[1, -0.5], [-0.5, 3]]], [1, 3])
+    small = mixture.sample(50, torch.Generator().manual_seed(0))
+    monkeypatch.setattr(marginals, "_GATHERED_ENTRIES", 0)
+    torch.testing.assert_close(small, mixture.sample(50, torch.Generator().manual_seed(0)))
+
+
+@pytest.mark.parametrize("epsilon, delta", [(1, 0), (0, 0), (0.5, 3)])
+def test_the_loss_alone_is_the_objectives(epsilon, delta):
+    torch.manual_seed(0)
+    log_prior = torch.randn(3).log_softmax(0)
+    parts = expectations(torch.randn(3, 7).log_softmax(0), torch.randn(3, 7), log_prior)
+    weights = {"epsilon": epsilon, "delta": delta}
+    assert loss_alone(parts, log_prior, **weights) == combine(parts, log_prior, **weights).loss
