@@ -84,8 +84,10 @@ def measure(case: str, size: int) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         work = CASES[case][1](size)
-        # This pays for the imports.
+        # These pay for the imports.
         vcc.solve([[1, 2], [3, 4]])
+        for name in vcc.__all__:
+            getattr(vcc, name)
         before, finished = _resident_bytes(), threading.Event()
         seen = [before]
 

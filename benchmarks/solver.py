@@ -9,7 +9,7 @@ import numpy as np
 
 import vcc_lightning as vcc
 from benchmarks.peers import Transport, quickest
-from benchmarks.timing import Race, spread
+from benchmarks.timing import Race, seconds, spread
 
 _TURNS = 5
 
@@ -38,8 +38,13 @@ def race(case: str, ours: Callable[[], Any], cost: np.ndarray, target: float, **
     if peer is None:
         print(f"{case}\n    no method of POT's reached the answer in its time", flush=True)
         return None
-    result = Race.of(ours, peer.run, _TURNS)
-    result.report(case, target, f"POT: {peer.name}")
+    # POT gives one plan. Our other fields are worked out when they are read, so they are timed apart.
+    turns = [
+        [seconds(work) for work in (lambda: ours().teacher_plan, peer.run, lambda: vars(ours()))] for _ in range(_TURNS)
+    ]
+    plan, theirs, whole = map(list, zip(*turns, strict=True))
+    result = Race(plan, theirs)
+    result.report(case, target, f"with every field read {spread(Race(whole, theirs).ratios)}; POT: {peer.name}")
     return result
 
 

@@ -1,6 +1,7 @@
 """Each quicker way to an answer, against the general one or an independent one."""
 
-import dataclasses
+import copy
+import pickle
 
 import numpy as np
 import ot
@@ -18,10 +19,15 @@ from vcc_lightning.objective import combine, expectations, loss_alone
 from vcc_lightning.solver import api
 
 
-def in_logs(*arguments, **settings):
+def assert_as_in_logs(function, matrix, **settings):
+    quick = function(matrix, **settings)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(api, "plain_solution", lambda problem: None)
-        return vcc.solve(*arguments, **settings)
+        for shortcut in ("plain_solution", "plain_teacher"):
+            patch.setattr(api, shortcut, lambda problem: None)
+        general = function(matrix, **settings)
+    for name in vars(quick).keys() - {"rounds", "bottleneck"}:
+        np.testing.assert_allclose(getattr(quick, name), getattr(general, name), rtol=1e-9, atol=1e-11, err_msg=name)
+    return quick, general
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -33,15 +39,52 @@ def test_the_plain_limit_is_the_one_in_logs(seed, spread, zeros, prior_spread):
     lexicons[:, 0, 0] = 1
     priors = (random.lognormal(0, prior_spread, count) for count in shape[1:])
     settings = dict(zip(("data_prior", "hypothesis_prior"), priors, strict=True), delta=2.0)
-    quick, general = vcc.solve(lexicons, **settings), in_logs(lexicons, **settings)
-    for name in {field.name for field in dataclasses.fields(quick)} - {"rounds", "bottleneck"}:
-        np.testing.assert_allclose(getattr(quick, name), getattr(general, name), rtol=1e-9, atol=1e-11, err_msg=name)
+    quick, general = assert_as_in_logs(vcc.solve, lexicons, **settings)
     assert np.array_equal(quick.teacher == 0, general.teacher == 0)
 
 
-def test_an_ordinary_lexicon_takes_the_plain_way(monkeypatch):
-    monkeypatch.delattr(api, "game_of")
-    assert vcc.solve(np.random.default_rng(0).random((100, 6, 4))).converged.all()
+@given(st.integers(0, 10**6), st.sampled_from([0.003, 0.05, 2]), st.sampled_from([0, 5]))
+def test_the_plain_teacher_is_the_one_in_logs(seed, epsilon, prior_spread):
+    random = np.random.default_rng(seed)
+    shape = (4, *random.integers(1, 9, 2))
+    priors = (random.lognormal(0, prior_spread, count) for count in shape[1:])
+    settings = dict(zip(("data_prior", "hypothesis_prior"), priors, strict=True))
+    deltas = epsilon * random.choice([0.12, 1, 1e3, 1e14, np.inf], 4)
+    assert_as_in_logs(vcc.best_teacher, random.random(shape) - 7, epsilon=epsilon, delta=deltas, **settings)
+
+
+def test_ordinary_problems_take_the_plain_way(monkeypatch):
+    monkeypatch.delattr(api, "log_of")
+    matrices = np.random.default_rng(0).random((100, 6, 4))
+    assert vcc.solve(matrices).converged.all()
+    assert vcc.best_teacher(matrices, epsilon=0.05, delta=np.geomspace(0.01, 100, 100)).converged.all()
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("function", [vcc.solve, vcc.best_teacher])
+def test_a_result_does_not_follow_later_changes(function, convert):
+    def arguments():
+        random = np.random.default_rng(0)
+        shapes = {"matrix": (2, 3, 4), "delta": 2, "data_prior": 3, "hypothesis_prior": 4}
+        return {name: convert(1 + random.random(shape)) for name, shape in shapes.items()}
+
+    def call(matrix, **settings):
+        return function(matrix, **settings)
+
+    changed = arguments()
+    expected, result = vars(call(**arguments())), call(**changed)
+    for values in changed.values():
+        values[..., 0] = 9
+    if convert is torch.from_numpy:
+        result.teacher_plan.zero_()
+    for name in expected.keys() - {"teacher_plan"}:
+        np.testing.assert_array_equal(getattr(result, name), expected[name], err_msg=name)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda result: pickle.loads(pickle.dumps(result))])
+def test_a_result_is_copied_whole_before_it_is_read(duplicate):
+    lexicon = [[1, 2], [3, 4]]
+    np.testing.assert_equal(vars(duplicate(vcc.solve(lexicon))), vars(vcc.solve(lexicon)))
 
 
 @pytest.mark.parametrize("factor", [1e-320, 1e-200, 1e200, 8e307])

@@ -16,6 +16,7 @@ from torch import Tensor
 _MET_CONSTRAINT = 1e-10
 # f_T(d) and μ(d) count as equal if their logs are this close.
 _SAME_SHARE = 1e-11
+_SMALLEST = 1e-300
 
 
 class Expectations(NamedTuple):
@@ -66,13 +67,15 @@ def expectations(
     return Expectations(-_expected(plan, log_learner), rate, plan.sum(-1))
 
 
-def expectations_with_best_learner(
-    log_teacher: Tensor, plan: Tensor, data_marginal: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor
+def expectations_of_plan(
+    plan: Tensor, data_marginal: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor, distortion: Tensor | None
 ) -> Expectations:
-    """The same where p(h|d) = q(d|h) ν(h) / f_T(d), in one pass. `log_teacher` must be finite, and f_T have no zero."""
-    own = _inner(plan, log_teacher)
-    distortion = entropy(log_hypothesis_prior) - own + (data_marginal * data_marginal.log()).sum(-1)
-    return Expectations(distortion, own - (data_marginal * log_data_prior).sum(-1), data_marginal)
+    """The same from P_T, in one pass. Without a `distortion` the learner is the best, and f_T must have no zero."""
+    own = inner(plan, plan.clamp_min(_SMALLEST).log_())
+    if distortion is None:
+        distortion = (data_marginal * data_marginal.log()).sum(-1) - own
+    rate = own + entropy(log_hypothesis_prior) - (data_marginal * log_data_prior).sum(-1)
+    return Expectations(distortion, rate, data_marginal)
 
 
 def combine(parts: Expectations, log_data_prior: Tensor, *, epsilon: float | Tensor, delta: float | Tensor) -> Terms:
@@ -100,10 +103,10 @@ def plan_gap(teacher_plan: Tensor, learner_plan: Tensor) -> Tensor:
 
 def success(teacher_plan: Tensor, learner: Tensor) -> Tensor:
     """The chance that the learner recovers the hypothesis, for finitely many."""
-    return _inner(teacher_plan, learner)
+    return inner(teacher_plan, learner)
 
 
-def _inner(left: Tensor, right: Tensor) -> Tensor:
+def inner(left: Tensor, right: Tensor) -> Tensor:
     """Σ left · right over each matrix, without a third matrix where the two are laid out alike."""
     if left.shape == right.shape and left.dtype == torch.float64 and left.is_contiguous() and right.is_contiguous():
         return (left.flatten(-2).unsqueeze(-2) @ right.flatten(-2).unsqueeze(-2).mT)[..., 0, 0]
@@ -112,7 +115,7 @@ def _inner(left: Tensor, right: Tensor) -> Tensor:
 
 def _expected(plan: Tensor, logs: Tensor) -> Tensor:
     """Σ plan · logs, where 0 · ∞ is 0. A mask is slow, so the CPU first tries without. A GPU would wait to see."""
-    if plan.is_cpu and math.isfinite((total := _inner(plan, logs)).detach().sum()):
+    if plan.is_cpu and math.isfinite((total := inner(plan, logs)).detach().sum()):
         return total
     # Masking before the product keeps 0 · ∞ out of the gradient as well as the value.
     return (plan * logs.masked_fill(plan == 0, 0)).sum((-2, -1))

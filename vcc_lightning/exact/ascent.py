@@ -59,10 +59,10 @@ def ascend(problem: Scaling, scales: Tensor, tolerance: float, max_steps: int) -
 def _sweeps(point: Point, tolerance: float) -> Tensor:
     """The step that Sinkhorn sweeps take."""
     problem, kernel = point.problem, point.kernel
-    wanted = (point.log_wanted + problem.kappa * point.offset).exp_()
+    anchor = ((1 - problem.slack) * point.log_wanted + problem.slack * point.offset).exp_()
     start = point.offset.exp().masked_fill_(point.unusable, 0)
     slack = problem.slack if bool(problem.slack.any()) else None
-    factors = sweep(problem.layout, kernel.values, start, wanted, kernel.hypothesis_prior, slack, tolerance / 4).factors
+    factors = sweep(problem.layout, kernel.values, start, anchor, kernel.hypothesis_prior, slack, tolerance / 4).factors
     return factors.log().sub_(point.offset).nan_to_num_(0, 0, 0)
 
 

@@ -1,6 +1,6 @@
-"""The limit at ε = 1 without logs, where the lexicon's range allows it and no entry vanishes.
+"""The scaling equation without logs, where the kernel's range allows it and no entry vanishes.
 
-It is the lexicon with its rows and columns scaled, so the agents are never needed on the way.
+The answer is the kernel with its rows and columns scaled, so the agents are never needed on the way.
 """
 
 from typing import NamedTuple
@@ -10,52 +10,79 @@ from torch import Tensor
 
 from vcc_lightning.exact.equation import FULL_PRECISION, Scaling
 from vcc_lightning.exact.layout import Layout
-from vcc_lightning.exact.memory import product
+from vcc_lightning.exact.memory import room_like
 from vcc_lightning.exact.scaling import scale
 from vcc_lightning.exact.sweeps import sweep
 
 _SMALLEST, _LARGEST = 1e-30, 1e30
+# In nats. With the smallest priors, such a kernel stays clear of underflow.
+_WIDEST = 500.0
+# The equation magnifies the factors' rounding by ε/δ.
+_MOST_SLACK = 0.9
 _RESIDUAL = 10 * FULL_PRECISION
 # An entry that vanishes in the limit holds no more than the residual.
 _LASTING = 1e-11
 
 
-class PlainLimit(NamedTuple):
-    teacher: Tensor  # [B, K, N]
-    teacher_plan: Tensor
+class Plan(NamedTuple):
+    """The teacher's."""
+
+    values: Tensor  # [B, K, N]
     data_marginal: Tensor  # [B, K]
     residual: Tensor  # [B]
     steps: Tensor  # [B]
 
 
-def plain_limit(
-    lexicon: Tensor, extremes: tuple[float, float], data_prior: Tensor, hypothesis_prior: Tensor
-) -> PlainLimit | None:
-    """None leaves the batch to the logs. `extremes` are the lexicon's smallest and largest weight."""
+def limit_plan(lexicon: Tensor, extremes: tuple[float, float], priors: tuple[Tensor, Tensor]) -> Plan | None:
+    """The limit at ε = 1. None leaves the batch to the logs. `extremes` are the smallest and the largest weight."""
     lowest, highest = extremes
-    rarest = float(torch.cat([data_prior, hypothesis_prior], 1).min())
-    if highest > _LARGEST or min(lowest or highest, rarest) < _SMALLEST:
+    if highest > _LARGEST or (lowest or highest) < _SMALLEST or _has_rare(priors):
         return None
-    layout = Layout((lexicon.shape[1], lexicon.shape[2]))
-    factors, error, steps = sweep(layout, lexicon, data_prior, data_prior, hypothesis_prior, None, FULL_PRECISION / 4)
+    plan = _scaled(lexicon, *priors, None, has_zeros=not lowest, out=room_like(lexicon))
+    if plan and not lowest and float(lexicon.sign().mul_(-_LASTING).add_(plan.values).min()) < 0:
+        return None
+    return plan
+
+
+def teacher_plan(
+    cost: Tensor, extremes: tuple[float, float], priors: tuple[Tensor, Tensor], epsilon: Tensor, delta: Tensor
+) -> Plan | None:
+    """The same for the teacher's step, with ε and δ [B, 1]."""
+    lowest, highest = extremes
+    slack = epsilon / (epsilon + delta)
+    if not (highest - lowest < _WIDEST * float(epsilon.min()) and float(slack.max()) <= _MOST_SLACK):
+        return None
+    if _has_rare(priors):
+        return None
+    kernel = torch.sub(cost.amin(1, keepdim=True), cost, out=room_like(cost)).div_(epsilon.unsqueeze(2)).exp_()
+    return _scaled(kernel, *priors, slack if bool(slack.any()) else None, has_zeros=False, out=kernel)
+
+
+def _has_rare(priors: tuple[Tensor, Tensor]) -> bool:
+    return not float(torch.cat(priors, 1).min()) >= _SMALLEST
+
+
+def _scaled(
+    kernel: Tensor, data_prior: Tensor, hypothesis_prior: Tensor, slack: Tensor | None, *, has_zeros: bool, out: Tensor
+) -> Plan | None:
+    layout = Layout((kernel.shape[1], kernel.shape[2]))
+    factors, error, steps = sweep(layout, kernel, data_prior, data_prior, hypothesis_prior, slack, FULL_PRECISION / 4)
     if float(error.max()) > FULL_PRECISION:
-        if not lowest:
+        if has_zeros:
             return None
         slow = error > FULL_PRECISION
         logs, log_data_prior, log_hypothesis_prior = (
-            part[slow].log() for part in (lexicon, data_prior, hypothesis_prior)
+            part[slow].log_() for part in (kernel, data_prior, hypothesis_prior)
         )
-        problem = Scaling(layout, logs, log_data_prior, log_hypothesis_prior, torch.zeros_like(logs[:, 0, :1]))
+        slacks = torch.zeros_like(logs[:, 0, :1]) if slack is None else slack[slow]
+        problem = Scaling(layout, logs, log_data_prior, log_hypothesis_prior, slacks)
         found = scale(problem, factors[slow].log() - log_data_prior)
         factors = factors.index_put((slow,), (found.scales + log_data_prior).softmax(1))
         steps[slow] += found.steps
-    teacher = product(lexicon, factors.unsqueeze(2))
-    teacher.mul_(torch.bmm(factors.unsqueeze(1), lexicon).reciprocal_())
-    plan = product(teacher, hypothesis_prior.unsqueeze(1))
-    marginal = plan.sum(2)
-    residual = (marginal - data_prior).abs_().sum(1)
-    if not float(residual.max()) <= _RESIDUAL:
-        return None
-    if not lowest and float(lexicon.sign().mul_(-_LASTING).add_(plan).min()) < 0:
-        return None
-    return PlainLimit(teacher, plan, marginal, residual, steps)
+    shares = hypothesis_prior / layout.columns.dot(kernel, factors)
+    plan = torch.mul(kernel, factors.unsqueeze(2), out=out).mul_(shares.unsqueeze(1))
+    marginal, wanted = plan.sum(2), data_prior
+    if slack is not None:
+        wanted = (data_prior / factors).log_().mul_(slack / (1 - slack)).add_(data_prior.log()).softmax(1)
+    residual = (marginal - wanted).abs_().sum(1)
+    return Plan(plan, marginal, residual, steps) if float(residual.max()) <= _RESIDUAL else None

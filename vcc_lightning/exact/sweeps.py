@@ -15,6 +15,8 @@ _CYCLE = 6
 # Sweeps go on while they promise to finish in the time of a few Newton steps: this many cycles, and one more for
 # each so many lines on the shorter side.
 _CYCLES, _LINES_PER_CYCLE = 8, 16
+# The share of those cycles in which any progress will do, since jumps work only near the answer.
+_GRACE = 0.125
 _LONGEST_JUMP = 3.0
 _RIDGE = 1e-13
 
@@ -29,7 +31,7 @@ class _Equation(NamedTuple):
     """Vectors are rows, [B, 1, count], since torch multiplies those quickest."""
 
     kernel: Tensor
-    wanted: Tensor
+    anchor: Tensor
     hypothesis_prior: Tensor
     power: Tensor | None
 
@@ -38,8 +40,9 @@ class _Equation(NamedTuple):
         totals, growth = layout.columns.divisor(self.kernel), layout.rows.divisor(self.kernel)
         trail = [factors]
         for _ in range(length):
-            factors = self.wanted / growth(self.hypothesis_prior / totals(factors))
-            trail.append(factors if self.power is None else factors.pow_(self.power))
+            use = growth(self.hypothesis_prior / totals(factors))
+            factors = self.anchor / (use if self.power is None else use.pow_(self.power))
+            trail.append(factors)
         return trail
 
 
@@ -47,22 +50,23 @@ def sweep(
     layout: Layout,
     kernel: Tensor,
     factors: Tensor,
-    wanted: Tensor,
+    anchor: Tensor,
     hypothesis_prior: Tensor,
     slack: Tensor | None,
     tolerance: float,
 ) -> Swept:
-    """Move `factors` u until the teacher q ∝ u · kernel uses the data as f_T ∝ wanted · u^-κ, or progress is slow.
+    """Move `factors` u until the teacher q ∝ u · kernel uses the data as f_T ∝ anchor (anchor/u)^κ, or it is slow.
 
-    A datum that is not wanted starts and stays at 0. Without a `slack`, κ is 0. Finished members drop out.
+    A datum whose anchor is 0 starts and stays at 0. Without a `slack`, κ is 0. Finished members drop out.
     """
     power = None if slack is None else 1 - slack.unsqueeze(1)
-    equation = _Equation(kernel, wanted.unsqueeze(1), hypothesis_prior.unsqueeze(1), power)
+    equation = _Equation(kernel, anchor.unsqueeze(1), hypothesis_prior.unsqueeze(1), power)
     budget = _CYCLES + min(layout.shape) // _LINES_PER_CYCLE
     least_gain = 1e-14 ** (1 / budget)
     start = factors = factors.unsqueeze(1)
     before = factors.new_full((len(factors), 1, 1), torch.inf)
-    length, parts, positions = _CYCLE, [], None
+    parts: list[tuple[Tensor | None, Tensor, Tensor, int]] = []
+    length, positions = _CYCLE, None
     for cycle in range(1, 2 * budget + 1):
         trail = equation.trail(layout, start, length)
         logs = torch.stack(trail)
@@ -71,7 +75,8 @@ def sweep(
         changes = logs.diff(dim=0)
         error = changes[-1].abs().amax(2, keepdim=True)
         factors = torch.where(error < before, trail[-1], factors)
-        going = (error > tolerance) & (error < before * least_gain ** (length / _CYCLE))
+        gain = least_gain ** (length / _CYCLE) if cycle > _GRACE * budget else 1
+        going = (error > tolerance) & (error < before * gain)
         before = torch.fmin(error, before)
         still = int(going.sum())
         if not still or cycle == 2 * budget:

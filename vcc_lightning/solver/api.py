@@ -15,7 +15,7 @@ from vcc_lightning.exact.teacher import Teaching
 from vcc_lightning.objective import Terms, entropy, objective, plan_gap, success
 from vcc_lightning.solver import arguments
 from vcc_lightning.solver.findings import first_named, has_ties, note_unconverged
-from vcc_lightning.solver.plain import plain_solution
+from vcc_lightning.solver.plain import plain_solution, plain_teacher
 from vcc_lightning.solver.problem import Problem, log_of
 from vcc_lightning.solver.refusals import refusals
 from vcc_lightning.solver.results import Solution, SpeechActs, TeacherResult
@@ -86,6 +86,8 @@ def best_teacher(
     """
     priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
     problem = Problem.of("cost", cost, priors, {"epsilon": epsilon, "delta": delta})
+    if result := plain_teacher(problem):
+        return result
     call, layout = problem.call, problem.layout
     log_data_prior, log_hypothesis_prior = map(log_of, problem.vectors.values())
     gain = _masked(problem.logs, layout.rows.spread(log_data_prior.isneginf()))

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from vcc_lightning.devices import exact_device, has_float64
 from vcc_lightning.errors import InputError, ResultWarning
 from vcc_lightning.solver.arguments import Matrix, first
+from vcc_lightning.solver.results import Deferred
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class Call:
         if self.device is None and not self.batch:
             return values.item()
         return self._shaped(values.to(self.dtype) if values.is_floating_point() else values)
+
+    def later(self, make: Callable[[], Any]) -> Any:
+        """A field that few callers read. Tensors are made at once, since the caller may change their source."""
+        return Deferred(make) if self.device is None else make()
 
     def member(self, position: int) -> str:
         """The start of a message about one member of the batch."""

@@ -1,6 +1,7 @@
 """What the solver returns. Tables are [..., K, N], and each number has the batch's shape."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from vcc_lightning.errors import listed
@@ -41,6 +42,13 @@ def named(labels: Any, kind: str) -> str:
     return f"the {kind if len(labels) == 1 else plural} {listed(labels)}"
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """A field that is worked out when it is first read."""
+
+    make: Callable[[], Any]
+
+
 @dataclass(frozen=True, eq=False)
 class TeacherResult:
     """The best teacher for given costs. `residual` is the error left in its optimality equation."""
@@ -54,6 +62,19 @@ class TeacherResult:
     marginal_kl: Any
     converged: Any
     residual: Any
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        if name == "__dict__":
+            # Whatever takes all fields at once, as `vars` does, gets their values.
+            for part in fields(self):
+                getattr(self, part.name, None)
+        elif isinstance(value, Deferred):
+            object.__setattr__(self, name, value := value.make())
+        return value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
 
 @dataclass(frozen=True, eq=False)
