@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import chdir, redirect_stdout
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from functools import partial
 from itertools import product
 from multiprocessing import get_context
@@ -81,7 +81,12 @@ def _resident_bytes() -> int:
 
 def measure(case: str, size: int) -> tuple[float, int]:
     """Seconds, and the most memory that the work added to the process."""
-    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        chdir(folder),
+        redirect_stdout(said := io.StringIO()),
+        redirect_stderr(said),
+    ):
         warnings.simplefilter("ignore")
         work = CASES[case][1](size)
         # These pay for the imports.

@@ -1,4 +1,4 @@
-"""The exact solver against POT."""
+"""The exact solver against POT, and against a script for RSA."""
 
 import math
 from collections.abc import Callable
@@ -62,6 +62,23 @@ def teacher_steps(kind: str, costs: Callable[[int, int], np.ndarray]) -> list[Ra
     return races
 
 
+def speech_acts(*shape: int, alpha: float = 2.5, depth: int = 5) -> None:
+    weights = lexicon(*shape)
+
+    def script() -> np.ndarray:
+        listener = weights / weights.sum(-1, keepdims=True)
+        for _ in range(depth):
+            speaker = listener**alpha
+            speaker /= speaker.sum(-2, keepdims=True)
+            listener = speaker / speaker.sum(-1, keepdims=True)
+        return listener
+
+    ours = partial(vcc.rsa, weights, alpha=alpha, depth=depth)
+    np.testing.assert_allclose(ours().learner, script(), atol=1e-10)
+    case = f"RSA to depth {depth} on {' × '.join(f'{size:,}' for size in shape)}, against a NumPy script"
+    Race.of(ours, script, _TURNS).report(case)
+
+
 def main() -> None:
     limits = [
         limit("10,000 lexicons of 5 × 5", 10_000, 5, 5),
@@ -74,3 +91,5 @@ def main() -> None:
         races = [result for result in [*limits, *teacher_steps(kind, costs)] if result]
         means = np.exp(np.log([result.ratios for result in races]).mean(0))
         print(f"Geometric mean of {len(races)} cases, with {kind}\n    {spread(means.tolist(), 4)}", flush=True)
+    for shape in ((3, 3), (10_000, 5, 5), (2_000, 2_000)):
+        speech_acts(*shape)

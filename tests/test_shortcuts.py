@@ -14,7 +14,7 @@ from torch.distributions import Independent, MultivariateNormal, Normal
 import vcc_lightning as vcc
 from vcc_lightning import marginals
 from vcc_lightning.densities import log_densities
-from vcc_lightning.exact import scaling
+from vcc_lightning.exact import memory, scaling
 from vcc_lightning.objective import combine, expectations, loss_alone
 from vcc_lightning.solver import api
 
@@ -93,6 +93,14 @@ def test_the_size_of_the_weights_does_not_matter(factor):
     expected = vcc.solve(lexicon, data_prior=prior).teacher_plan
     for scaled in (vcc.solve(factor * lexicon, data_prior=prior), vcc.solve(lexicon, data_prior=factor * prior)):
         np.testing.assert_allclose(scaled.teacher_plan, expected, atol=1e-13)
+
+
+@pytest.mark.parametrize("settings", [{"alpha": [0.5, 3]}, {"alpha": np.inf}, {"delta": [0, 2]}])
+def test_room_for_large_matrices_changes_no_answer(monkeypatch, settings):
+    lexicon = torch.rand(4, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).T
+    expected = vcc.rsa(lexicon, depth=2, **settings)
+    monkeypatch.setattr(memory, "_LARGE_BYTES", 0)
+    torch.testing.assert_close(vars(vcc.rsa(lexicon, depth=2, **settings)), vars(expected), rtol=1e-13, atol=1e-13)
 
 
 def test_a_hasty_solve_that_fails_is_done_again_with_care(monkeypatch):

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from vcc_lightning.exact.memory import roomy
+
 _SPARSE_BELOW = 0.1
 _SPARSE_FROM_CELLS = 2_000
 # Beside 1 it counts for nothing. An exponential that underflows takes many times longer.
@@ -48,13 +50,14 @@ class Lines(ABC):
     def centre(self, logs: Tensor) -> tuple[Tensor, Tensor]:
         """`logs` less each line's largest, and those largest. An empty line stays at -∞."""
         top = self.max(logs.detach())
-        return logs - self.spread(finite_part(top)), top
+        return roomy(torch.sub, logs, self.spread(finite_part(top))), top
 
     def normalise(self, logs: Tensor) -> tuple[Tensor, Tensor]:
         """The logs of lines that sum to 1, and of their former sums. An empty line gives no NaN gradient."""
         logs, top = self.centre(logs)
-        log_total = self.sum(logs.clamp_min(NEGLIGIBLE_LOG).exp_()).masked_fill(top.isneginf(), 1).log()
-        return logs - self.spread(log_total), top + log_total
+        total = self.sum(roomy(torch.clamp_min, logs, NEGLIGIBLE_LOG).exp_())
+        log_total = total.masked_fill(top.isneginf(), 1).log()
+        return roomy(torch.sub, logs, self.spread(log_total)), top + log_total
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ class Layout:
 
     def bayes(self, log_teacher: Tensor, log_hypothesis_prior: Tensor) -> tuple[Tensor, Tensor]:
         """log p(h|d) ∝ q ν, and log f_T."""
-        return self.rows.normalise(log_teacher + self.columns.spread(log_hypothesis_prior))
+        return self.rows.normalise(roomy(torch.add, log_teacher, self.columns.spread(log_hypothesis_prior)))
 
     def pack(self, matrices: Tensor) -> Tensor:
         return matrices if self.cells is None else matrices.flatten(1)[:, None, self.cells]

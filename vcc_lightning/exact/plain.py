@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vcc_lightning.exact.equation import FULL_PRECISION, Scaling
 from vcc_lightning.exact.layout import Layout
-from vcc_lightning.exact.memory import room_like
+from vcc_lightning.exact.memory import room_like, roomy
 from vcc_lightning.exact.scaling import scale
 from vcc_lightning.exact.sweeps import sweep
 
@@ -54,7 +54,7 @@ def teacher_plan(
         return None
     if _has_rare(priors):
         return None
-    kernel = torch.sub(cost.amin(1, keepdim=True), cost, out=room_like(cost)).div_(epsilon.unsqueeze(2)).exp_()
+    kernel = roomy(torch.sub, cost, cost.amin(1, keepdim=True)).div_(-epsilon.unsqueeze(2)).exp_()
     return _scaled(kernel, *priors, slack if bool(slack.any()) else None, has_zeros=False, out=kernel)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from vcc_lightning.exact.ascent import ascend
 from vcc_lightning.exact.equation import FULL_PRECISION, TOLERANCE, Scaled, Scaling
 from vcc_lightning.exact.layout import joined, members
+from vcc_lightning.exact.memory import roomy
 
 
 class _Pace(NamedTuple):
@@ -31,7 +32,7 @@ def scale(problem: Scaling, start: Tensor | None = None, tolerance: float = FULL
     coupled = problem.slack[:, 0] < 1
     if not bool(coupled.any()):
         nothing = torch.zeros_like(problem.slack[:, 0])
-        logits = problem.log_kernel + problem.layout.rows.spread(problem.log_data_prior)
+        logits = roomy(torch.add, problem.log_kernel, problem.layout.rows.spread(problem.log_data_prior))
         scales = torch.zeros_like(problem.log_data_prior)
         return Scaled(problem.layout.columns.normalise(logits)[0], scales, nothing, nothing + 1)
     if not bool(coupled.all()):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.exact.alternation import Agents
+from vcc_lightning.exact.memory import roomy
 from vcc_lightning.exact.teacher import Teaching
 
 PRIOR_PLACES = ("every", "pragmatic", "last")
@@ -26,8 +27,9 @@ def recurse(
         weighs_prior = prior_at == "every" or (level > 0 and (prior_at == "pragmatic" or level == depth))
         log_learner = (teaching.layout.bayes(evidence, log_prior) if weighs_prior else rows.normalise(evidence))[0]
         if level < depth:
-            found = teaching.respond(log_learner - penalty, start=scales if level else None)
+            found = teaching.respond(roomy(torch.sub, log_learner, penalty), start=scales if level else None)
             log_teacher, scales, residual = found.log_teacher, found.scales, torch.maximum(residual, found.residual)
             # A word that the hard speaker never says keeps its meaning.
-            evidence = torch.where(rows.spread(rows.max(log_teacher.detach()).isneginf()), evidence, log_teacher)
+            unsaid = rows.max(log_teacher.detach()).isneginf()
+            evidence = torch.where(rows.spread(unsaid), evidence, log_teacher) if unsaid.any() else log_teacher
     return Agents(log_teacher, log_learner, scales, residual, torch.full_like(residual, depth))

@@ -11,6 +11,7 @@ from torch import Tensor
 from vcc_lightning.exact.equation import Scaled, Scaling
 from vcc_lightning.exact.gradients import differentiable, guarded, tracked
 from vcc_lightning.exact.layout import Layout, finite_part
+from vcc_lightning.exact.memory import roomy
 from vcc_lightning.exact.scaling import scale
 from vcc_lightning.exact.zeros import SAME_LOAD, Blocks
 
@@ -52,7 +53,7 @@ class Teaching:
         if tracked(gain, alpha) or not bool(alpha.all()):
             log_kernel = (finite_part(gain) * alpha).masked_fill_(gain.isneginf(), -torch.inf)
         else:
-            log_kernel = gain * alpha
+            log_kernel = roomy(torch.mul, gain, alpha)
         log_kernel = torch.threshold_(log_kernel, _VANISHED, -torch.inf)
         if bool(hard.any()):
             best = gain >= -tie

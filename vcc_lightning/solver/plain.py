@@ -8,11 +8,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vcc_lightning.exact.equation import TOLERANCE
 from vcc_lightning.exact.gradients import tracked
-from vcc_lightning.exact.memory import product
+from vcc_lightning.exact.memory import roomy
 from vcc_lightning.exact.plain import Plan, limit_plan, teacher_plan
 from vcc_lightning.objective import Terms, combine, entropy, expectations_of_plan, inner, success
 from vcc_lightning.solver.problem import Problem
@@ -27,11 +28,11 @@ def plain_solution(problem: Problem) -> Solution | None:
     if not (plan := limit_plan(problem.matrix, problem.extremes, priors)):
         return None
     fields, terms = _teachers_fields(problem, plan, priors, None)
-    learner = cache(lambda: product(plan.values, plan.data_marginal.reciprocal().unsqueeze(2)))
+    learner = cache(lambda: roomy(torch.mul, plan.values, plan.data_marginal.reciprocal().unsqueeze(2)))
     return Solution(
         **fields,
         learner=call.later(lambda: call.table(learner())),
-        learner_plan=call.later(lambda: call.table(product(learner(), priors[0].unsqueeze(2)))),
+        learner_plan=call.later(lambda: call.table(roomy(torch.mul, learner(), priors[0].unsqueeze(2)))),
         cc=call.later(lambda: call.number(terms().cc(entropy(priors[1].log())))),
         # The two plans differ only by a factor in each row.
         plan_gap=fields["residual"],
@@ -77,7 +78,7 @@ def _teachers_fields(
 
     fields = {
         **{name: term(name) for name in Terms._fields},
-        "teacher": call.later(lambda: call.table(product(plan.values, priors[1].reciprocal().unsqueeze(1)))),
+        "teacher": call.later(lambda: call.table(roomy(torch.mul, plan.values, priors[1].reciprocal().unsqueeze(1)))),
         "teacher_plan": call.table(plan.values),
         "residual": call.number(plan.residual),
         "converged": call.number(plan.residual <= TOLERANCE),
