@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,13 +9,11 @@ import pytest
 import vcc_lightning as vcc
 
 PACKAGE = Path(vcc.__file__).parent
-# Top floor first, as docs/architecture.md draws them.
-ON_LIGHTNING = ["cli", "studies", "runs", "callbacks", "modules", "datamodules", "scoring", "metrics"]
-BELOW_LIGHTNING = [
-    *("reports", "comparison", "pairings", "perturbation", "usage"),
-    *("calibration", "recipes", "solver", "agents", "marginals", "lexicons", "exact", "tables"),
-    *("objective", "densities", "ranks", "devices", "seeding", "shipped", "files", "errors"),
-]
+MANUAL = (Path(__file__).parents[1] / "docs/architecture.md").read_text(encoding="utf-8")
+# The diagram's names, top floor first.
+ON_LIGHTNING, BELOW_LIGHTNING = (
+    ", ".join(re.findall(r"^[│▼] (.*?)  ", half, re.MULTILINE)).split(", ") for half in MANUAL.split("├")
+)
 FLOORS = ON_LIGHTNING + BELOW_LIGHTNING
 LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"}
 
