@@ -9,7 +9,7 @@ import numpy as np
 
 import vcc_lightning as vcc
 from benchmarks.peers import Transport, quickest
-from benchmarks.timing import Race, seconds, spread
+from benchmarks.timing import Race, duration, seconds, spread
 
 _TURNS = 5
 
@@ -36,7 +36,7 @@ def race(case: str, ours: Callable[[], Any], cost: np.ndarray, target: float, **
     priors = (np.full(count, 1 / count) for count in cost.shape[-2:])
     peer = quickest(Transport(cost, *priors, **settings), answer.teacher_plan)
     if peer is None:
-        print(f"{case}\n    no method of POT's reached the answer in its time", flush=True)
+        print(f"{case}\n    {duration(seconds(ours))}; no method of POT's reached the answer in its time", flush=True)
         return None
     # POT gives one plan. Our other fields are worked out when they are read, so they are timed apart.
     turns = [
@@ -79,6 +79,18 @@ def speech_acts(*shape: int, alpha: float = 2.5, depth: int = 5) -> None:
     Race.of(ours, script, _TURNS).report(case)
 
 
+def sparse_limits() -> None:
+    """These have no peer: POT neither finds a bottleneck nor plays rounds."""
+    random = np.random.default_rng(0)
+    weights = random.lognormal(size=(3_000, 400)) * (random.random((3_000, 400)) < 0.005)
+    weights[np.arange(3_000), random.integers(400, size=3_000)] = 1 + random.random(3_000)
+    for epsilon, delta in ((1, 0), (0.5, 0), (0.95, 0), (0.5, 10)):
+        ours = partial(vcc.solve, weights, epsilon=epsilon, delta=delta)
+        assert ours().converged
+        case = f"3,000 × 400 with {np.mean(weights == 0):.1%} zeros, ε = {epsilon}, δ = {delta}"
+        print(f"{case}\n    {duration(seconds(ours))}", flush=True)
+
+
 def main() -> None:
     limits = [
         limit("10,000 lexicons of 5 × 5", 10_000, 5, 5),
@@ -88,8 +100,10 @@ def main() -> None:
     limit("One lexicon of 3 × 3", 3, 3, target=0.5)
     # POT's sweeps are quick or slow according to the costs, so there is a mean for each kind.
     for kind, costs in {"uniform costs": lexicon, "distances": distances, "surprisals": surprisals}.items():
-        races = [result for result in [*limits, *teacher_steps(kind, costs)] if result]
-        means = np.exp(np.log([result.ratios for result in races]).mean(0))
-        print(f"Geometric mean of {len(races)} cases, with {kind}\n    {spread(means.tolist(), 4)}", flush=True)
+        races = [*limits, *teacher_steps(kind, costs)]
+        if all(races):
+            means = np.exp(np.log([result.ratios for result in races]).mean(0))
+            print(f"Geometric mean of {len(races)} cases, with {kind}\n    {spread(means.tolist(), 4)}", flush=True)
     for shape in ((3, 3), (10_000, 5, 5), (2_000, 2_000)):
         speech_acts(*shape)
+    sparse_limits()
