@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from vcc_lightning.exact.memory import roomy
+from vcc_lightning.exact.memory import roomy, sparse_matrix
 
 _SPARSE_BELOW = 0.1
 _SPARSE_FROM_CELLS = 2_000
@@ -106,10 +106,7 @@ class _SparseLines(Lines):
 
     def matmul(self, entries: Tensor, crossing: Tensor) -> Tensor:
         cells, shape = torch.stack([self.line, self.crossing_line]), (self.count, crossing.shape[1])
-        matrices = (
-            torch.sparse_coo_tensor(cells, member[0], shape, device=cells.device, check_invariants=False)
-            for member in entries
-        )
+        matrices = (sparse_matrix(cells, member[0], shape) for member in entries)
         return torch.stack([matrix @ right for matrix, right in zip(matrices, crossing, strict=True)])
 
 

@@ -22,3 +22,10 @@ def roomy(operation: Callable[..., Tensor], entries: Tensor, other: Tensor | flo
     if entries.nbytes < _LARGE_BYTES or entries.requires_grad or getattr(other, "requires_grad", False):
         return operation(entries, other)
     return operation(entries, other, out=room_like(entries))
+
+
+def sparse_matrix(cells: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    """With `values` at `cells` [2, E], which are not checked."""
+    # torch 2.11 warns unless its global switch is set, whatever `check_invariants` says.
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        return torch.sparse_coo_tensor(cells, values, shape, device=cells.device)

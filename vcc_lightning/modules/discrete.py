@@ -14,6 +14,7 @@ from vcc_lightning.agents.networks import tell_apart
 from vcc_lightning.agents.stack import is_perceptron
 from vcc_lightning.datamodules.lexicon import LexiconDataModule
 from vcc_lightning.errors import InputError, require_positive
+from vcc_lightning.exact.memory import sparse_matrix
 from vcc_lightning.lexicons import Roster
 from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.members import Standing, map_members
@@ -226,4 +227,4 @@ def _zero_rows(tensor: Tensor, chosen: Tensor) -> None:
 def _sparse_identity(size: int, dtype: torch.dtype) -> Tensor:
     """A dense one would take gigabytes for a long lexicon."""
     diagonal = torch.arange(size).expand(2, -1)
-    return torch.sparse_coo_tensor(diagonal, torch.ones(size, dtype=dtype), check_invariants=False)
+    return sparse_matrix(diagonal, torch.ones(size, dtype=dtype), (size, size))
