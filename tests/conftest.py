@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shlex
@@ -15,6 +16,11 @@ from vcc_lightning.exact import scaling, sweeps
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all that torch and Lightning imported.
+    gc.freeze()
 
 
 @dataclass

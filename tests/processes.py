@@ -1,5 +1,6 @@
 """Commands in processes of their own: as a user starts them, or forked, which spares each the imports."""
 
+import gc
 import multiprocessing
 import os
 import shlex
@@ -68,6 +69,8 @@ class Forked:
 
 
 def _run_rank(line, variables, log, prepare):
+    # A collection would copy every page that the fork shares.
+    gc.freeze()
     os.environ.update({name: str(value) for name, value in variables.items()})
     with log.open("w") as file:
         for stream in (1, 2):

@@ -168,6 +168,7 @@ def test_every_phase_is_played_once_and_in_order(solved, pretrain, steps):
     assert end > steps - 3
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_joint_minimisation_finds_a_plan_with_both_marginals():
     lexicon, priors = random_game(5, 6, 4, 0.2)
     run = vcc.fit("discrete", table=lexicon, model={"minimisation": "joint", "delta": 1, **priors})
@@ -205,6 +206,7 @@ def test_a_word_or_a_meaning_without_links_is_left_out_by_name(recipe):
         run.teach(["x", "z"])
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_bottleneck_is_a_result_and_a_slow_limit_is_not_passed_off_as_one():
     narrow = vcc.fit("discrete", table=[[1, 2, 1], [0, 0, 1]], trainer=UNLOGGED)
     assert narrow.summary["converged"] and "No plan has both marginals" in said(narrow)
@@ -262,6 +264,7 @@ def test_a_table_from_python_is_saved_and_repeats():
     assert vcc.fit(run.folder / "config.yaml").summary == run.summary
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_configs_labels_stay_text_and_a_later_prior_replaces_an_earlier_one(vcc_command):
     Path("words.csv").write_text("word,1,yes\nNO,1,2\n007,3,1\n")
     Path("mine.yaml").write_text("model:\n  data_prior: {NO: 3, 007: 1}\n  hypothesis_prior: {1: 1e-1, yes: 0.4}\n")

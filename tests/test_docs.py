@@ -24,6 +24,7 @@ def example(page, language, containing=""):
     return block
 
 
+@pytest.mark.slow
 def test_the_readmes_penguins():
     commands = example("README.md", "sh", "penguins").replace(".venv/bin", str(Path(sys.executable).parent))
     done = subprocess.run(["sh", "-ec", commands], capture_output=True, text=True)
@@ -33,6 +34,7 @@ def test_the_readmes_penguins():
     assert summary["loss"] == pytest.approx(15.0605, abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_own_mixture(vcc_command):
     Path("own.yaml").write_text(example("docs/configuration.md", "yaml"))
     summary = vcc_command("fit --config own.yaml --trainer.max_steps 400").summary
@@ -40,6 +42,7 @@ def test_the_own_mixture(vcc_command):
     assert sorted(summary["data_prior"]) == pytest.approx([0.25, 0.75], abs=0.01)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_own_classes(vcc_command, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     Path("ring.py").write_text(example("docs/extending.md", "python"))
@@ -77,6 +80,7 @@ def test_the_readmes_lexicon(vcc_command):
         assert outcome.status == 0 and "the learner recovers the hypothesis" in outcome.out
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_networks_on_a_lexicon(vcc_command):
     Path("lexicon.csv").write_text("word,x,y\na,1,2\nb,0,1\nc,3,1\n")
     for line in example("docs/networks.md", "sh", "vcc fit").splitlines():

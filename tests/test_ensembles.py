@@ -74,6 +74,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(recipe):
     assert (broken.folder / "members.csv").read_bytes() == (unbroken.folder / "members.csv").read_bytes()
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_finished_member_stays_so_when_a_longer_run_goes_back_to_pretraining():
     first = members_of(fit("joint", {"recipe": "paper"}, max_steps=400).folder)["steps"].min()
     broken = fit("joint", {"recipe": "paper"}, max_steps=400, callbacks=[StopAt(first + 1)])
@@ -158,6 +159,7 @@ def test_what_one_repeat_and_one_scale_leave_open_is_null():
     assert (trend["std"], trend["slope"], trend["r_squared"]) == ([None], None, None) and trend["mean"][0] > 0
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_mixed_precision_trains_and_is_scored_in_full():
     trainer = {"precision": "bf16-mixed"}
     assert vcc.fit("discrete", data={"size": 4}, trainer=trainer).summary["l1_to_exact"] < 1e-5

@@ -42,7 +42,6 @@ def check(function, game, fixed, **varied):
     [
         ({}, {"delta": 0.7}),
         ({}, {"epsilon": 1.6, "delta": 0.7}),
-        ({}, {"epsilon": 0.6, "delta": 0.7}),
         ({}, {"epsilon": 0.6}),
         ({"rounds": 3}, {"epsilon": 1.0}),
         ({"rounds": 2, "start": "learner"}, {"epsilon": 0.6, "delta": 30.0}),
@@ -51,6 +50,11 @@ def check(function, game, fixed, **varied):
 )
 def test_solve(name, fixed, varied):
     check(vcc.solve, GAMES[name], fixed, **varied)
+
+
+@pytest.mark.parametrize("name", [pytest.param("dense", marks=pytest.mark.slow), "tall, with zeros", "bottleneck"])
+def test_solve_by_rounds_of_teacher_steps(name):
+    check(vcc.solve, GAMES[name], {}, epsilon=0.6, delta=0.7)
 
 
 @pytest.mark.parametrize(("epsilon", "delta"), [(0, 0), (0.6, math.inf), (1, math.inf), (1.6, math.inf)])

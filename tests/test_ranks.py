@@ -197,6 +197,7 @@ def test_mixed_precision_trains_on_two_processes():
     assert summary["loss"] - summary["best_gaussian_loss"] < 0.1
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_nodes():
     (first, said), (second, _) = map(finished, on_two_nodes(f"{PAPER} --name nodes"))
     assert (first, second) == (0, 0), said

@@ -37,7 +37,7 @@ def fit(vcc_command):
         pytest.param("gaussian1", 0.01, marks=slow),
         pytest.param("gaussian3 --model.covariance full", 0.01, marks=slow),
         pytest.param("gaussian5 --model.vocabulary_size 5 --model.covariance full", 0.01, marks=slow),
-        ("gaussian3 --model.covariance full --model.teacher.depth 1", 0.45),
+        pytest.param("gaussian3 --model.covariance full --model.teacher.depth 1", 0.45, marks=slow),
         pytest.param(f"gaussian3 --model.vocabulary_size 1 --model.covariance full {MIXTURE}", 0.02, marks=slow),
         pytest.param(
             "gaussian5 --model.vocabulary_size 5 --model.covariance full --model.teacher.depth 1", 0.15, marks=slow

@@ -18,11 +18,16 @@ from vcc_lightning.shipped import presets
 SHORT = {"max_steps": 400}
 
 
+def in_the_long_run(*cases):
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
+
+
 def said(run):
     return " ".join(run.summary["notes"])
 
 
 @pytest.mark.parametrize("preset", [name for name in presets() if read_config(name)["task"] != "lexicon"])
+@pytest.mark.usefixtures("no_figures")
 def test_every_continuous_preset_learns(vcc_command, clusters, preset):
     clusters.to_csv("c.csv", index=False)
     table = "--data.path c.csv" if preset == "points" else ""
@@ -77,7 +82,7 @@ def test_tied_covariance_in_one_dimension_under_mixed_precision(clusters):
     np.testing.assert_allclose(belief.stddev, (clusters["y"] - groups.transform("mean")).std(ddof=0), rtol=0.02)
 
 
-@pytest.mark.parametrize(("epsilon", "delta"), [(0, 0), (0, 2), (1, 300)])
+@pytest.mark.parametrize(("epsilon", "delta"), [(0, 0), *in_the_long_run((0, 2), (1, 300))])
 @pytest.mark.usefixtures("no_figures")
 def test_the_fast_recipe_serves_extreme_weights(epsilon, delta):
     model = {"epsilon": epsilon, "delta": delta, "teacher": {"width": 64}, "learner": {"width": 16}}
@@ -86,7 +91,7 @@ def test_the_fast_recipe_serves_extreme_weights(epsilon, delta):
     assert summary["loss"] < summary["best_gaussian_loss"] + 0.02
 
 
-@pytest.mark.parametrize(("depth", "width"), [(2, 16), pytest.param(8, 64, marks=pytest.mark.slow), (12, 32)])
+@pytest.mark.parametrize(("depth", "width"), [(2, 16), *in_the_long_run((8, 64), (12, 32))])
 @pytest.mark.usefixtures("no_figures")
 def test_the_fast_recipe_serves_shallow_and_deep_networks(depth, width):
     size = {"depth": depth, "width": width}
@@ -134,6 +139,7 @@ def test_column_names_stay_text(vcc_command, clusters):
     assert "rows of 007, NO from" in vcc_command("fit --config own.yaml --trainer.fast_dev_run true").out
 
 
+@pytest.mark.slow
 def test_a_users_own_teacher_learner_and_marginal():
     run = vcc.fit(
         model={"vocabulary_size": 4, "teacher": NearestCentre, "learner": "own_classes.LaplaceLearner"},
