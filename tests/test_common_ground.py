@@ -69,6 +69,7 @@ def test_a_learner_that_takes_steps_sees_each_datums_components_by_their_weights
     assert learner(torch.arange(2)).mean[:, 0].tolist() == pytest.approx([0, 1.5], abs=0.01)
 
 
+@pytest.mark.slow
 def test_one_datum_is_enough_for_three_gaussians_if_it_may_mean_three_things(vcc_command):
     learner = "--model.learner vcc_lightning.MixtureLearner --model.learner.components 3"
     flags = "--model.vocabulary_size 1 --model.covariance full --model.teacher.width 16 --trainer.max_steps 300"

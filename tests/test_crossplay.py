@@ -59,6 +59,7 @@ def test_every_loss_is_the_objectives_and_no_relabelling_is_better(seed):
         assert tuple(found.relabellings[teacher, learner]) == min(losses, key=losses.get)
 
 
+@pytest.mark.slow
 def test_two_seeds_speak_one_language_up_to_its_labels(vcc_command):
     model = {"covariance": "full", "teacher": {"width": 64}, "learner": {"depth": 1}}
     runs = [vcc.fit("gaussian3", model=model, trainer={"max_steps": 500}, seed=seed) for seed in (0, 1)]

@@ -38,12 +38,10 @@ IN_FULL = {
 NARROW = "--model.teacher.width 32 --model.learner.width 32"
 STUDY = f"fit --config perturbation --data.size 4 --data.repeats 3 --data.noise_scales [0.05,0.1] {NARROW} {EXACT}"
 FAST_RATES = "--model.teacher_learning_rate 3e-3 --model.learner_learning_rate 3e-3"
-ENSEMBLES = {
-    "least squares": f"{STUDY} --model.epsilon 0.9 --model.delta 0.5 --model.rounds 30",
-    "joint": f"{STUDY} --model.minimisation joint {FAST_RATES}",
-}
+ENSEMBLES = {"joint": f"{STUDY} --model.minimisation joint {FAST_RATES}"}
 BY_GRADIENTS = f"{STUDY} --model.recipe paper --model.rounds 2 --trainer.max_steps 60"
 STUDIES_IN_FULL = {
+    "least squares": f"{STUDY} --model.epsilon 0.9 --model.delta 0.5 --model.rounds 30",
     "the paper's recipe": BY_GRADIENTS,
     "the preset": f"fit --config perturbation {EXACT}",
     "the preset, joint": f"fit --config perturbation --model.minimisation joint {EXACT}",
@@ -192,6 +190,7 @@ def test_lightnings_own_checkpoints_hold_all_members():
         assert not torch.is_tensor(value) or torch.equal(value, best[name])
 
 
+@pytest.mark.slow
 def test_mixed_precision_trains_on_two_processes():
     summary = summary_of(run(f"{FAST} --trainer.precision bf16-mixed --trainer.max_steps 100", 2))
     assert summary["loss"] - summary["best_gaussian_loss"] < 0.1

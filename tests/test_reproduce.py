@@ -52,7 +52,6 @@ def test_the_report_stands_alone_and_its_numbers_are_the_runs(vcc_command):
     assert claims.loc[claims["says"].str.contains("floating point"), "verdict"].item() == "differs"
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_a_stopped_study_picks_up_and_another_is_refused(vcc_command, monkeypatch):
     show = StudyProgress.on_train_batch_end
 

@@ -18,10 +18,6 @@ from vcc_lightning.shipped import presets
 SHORT = {"max_steps": 400}
 
 
-def in_the_long_run(*cases):
-    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
-
-
 def said(run):
     return " ".join(run.summary["notes"])
 
@@ -82,8 +78,9 @@ def test_tied_covariance_in_one_dimension_under_mixed_precision(clusters):
     np.testing.assert_allclose(belief.stddev, (clusters["y"] - groups.transform("mean")).std(ddof=0), rtol=0.02)
 
 
-@pytest.mark.parametrize(("epsilon", "delta"), [(0, 0), *in_the_long_run((0, 2), (1, 300))])
+@pytest.mark.parametrize(("epsilon", "delta"), [(0, 0), (0, 2), (1, 300)])
 @pytest.mark.usefixtures("no_figures")
+@pytest.mark.slow
 def test_the_fast_recipe_serves_extreme_weights(epsilon, delta):
     model = {"epsilon": epsilon, "delta": delta, "teacher": {"width": 64}, "learner": {"width": 16}}
     summary = vcc.fit("gaussian3", model=model, trainer={"max_steps": 1000}).summary
@@ -91,8 +88,9 @@ def test_the_fast_recipe_serves_extreme_weights(epsilon, delta):
     assert summary["loss"] < summary["best_gaussian_loss"] + 0.02
 
 
-@pytest.mark.parametrize(("depth", "width"), [(2, 16), *in_the_long_run((8, 64), (12, 32))])
+@pytest.mark.parametrize(("depth", "width"), [(2, 16), (8, 64), (12, 32)])
 @pytest.mark.usefixtures("no_figures")
+@pytest.mark.slow
 def test_the_fast_recipe_serves_shallow_and_deep_networks(depth, width):
     size = {"depth": depth, "width": width}
     summary = vcc.fit("gaussian5", model={"teacher": size, "learner": size}, trainer={"max_steps": 1000}).summary
@@ -123,6 +121,7 @@ def test_a_wild_value_costs_one_datum_which_is_reported_unused():
 
 
 @pytest.mark.usefixtures("no_figures")
+@pytest.mark.slow
 def test_a_large_offset_costs_no_digits(clusters):
     settings = {"model": SMALL, "data": {"holdout": 0}, "trainer": SHORT}
     near, far = (vcc.fit(table=clusters.assign(x=clusters["x"] + offset), **settings) for offset in (0, 1e7))

@@ -36,7 +36,7 @@ def on_device(line, has_float64=True):
     return Forked(f"{line} {simulated_gpu.FLAGS}", 1, partial(simulated_gpu.install, has_float64=has_float64))
 
 
-@pytest.mark.parametrize("run", ["fast", "mixture", "joint", "alternating"])
+@pytest.mark.parametrize("run", ["fast", pytest.param("mixture", marks=pytest.mark.slow), "joint", "alternating"])
 def test_gradient_steps_give_the_cpus_answer_and_wait_only_to_log(vcc_command, run):
     line = f"{RUNS[run]} --trainer.precision 64-true"
     on_device(f"{line} --name device {NO_WAITING}").succeed()
@@ -48,6 +48,7 @@ def test_a_step_that_waits_is_noticed():
     assert job.statuses == [1] and "waits for the device" in job.outputs[0]
 
 
+@pytest.mark.slow
 def test_members_that_finish_between_logged_steps_end_as_on_the_cpu(vcc_command):
     line = "fit --config discrete --data.size 3 --data.repeats 2 --model.minimisation joint"
     on_device(f"{line} --name device {NO_WAITING}").succeed()

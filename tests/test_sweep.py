@@ -59,10 +59,16 @@ def hparams_of(folder):
     return {name: getattr(value, value.WhichOneof("kind")) for name, value in hparams.items()}
 
 
-def test_a_sweep_that_is_killed_ends_as_an_unbroken_one(vcc_command, clusters, monkeypatch, no_figures):
+@pytest.fixture
+def unbroken(vcc_command, clusters, no_figures):
+    """What a small sweep printed, and its folder."""
     clusters.to_csv("c.csv", index=False)
     Path("own.yaml").write_text(POINTS)
-    outcome, out = vcc_command("sweep --config own.yaml"), Path("logs/sweeps/own")
+    return vcc_command("sweep --config own.yaml"), Path("logs/sweeps/own")
+
+
+def test_a_sweeps_tables_and_report_are_its_runs(vcc_command, unbroken):
+    outcome, out = unbroken
     runs = runs_in(out)
     assert outcome.status == 0 and "4 of 4 runs done" in outcome.err
     assert runs[["model.delta", "seed", "model.teacher.width"]].values.tolist() == [
@@ -85,6 +91,11 @@ def test_a_sweep_that_is_killed_ends_as_an_unbroken_one(vcc_command, clusters, m
     last = out / runs["folder"][3]
     assert largest_difference(last, vcc_command(f"fit --config {last}/config.yaml").folder) < 1e-4
 
+
+@pytest.mark.slow
+def test_a_sweep_that_is_killed_ends_as_an_unbroken_one(vcc_command, clusters, monkeypatch, unbroken):
+    _, out = unbroken
+    runs = runs_in(out)
     Path("linger").touch()
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
     process = started("vcc_lightning sweep --config own.yaml --out broken")
