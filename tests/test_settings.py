@@ -177,6 +177,24 @@ def test_help_lists_the_tasks_flags(vcc_command, capsys, preset, shown, hidden):
     assert "--model.epsilon" in text and f"--data.{shown}" in text and f"--data.{hidden}" not in text
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("", "fit", "fit --config points", "fit --config discrete", "validate", "test", "predict"),
+        *("solve", "rsa", "calibrate", "sweep", "crossplay", "reproduce"),
+    ],
+)
+def test_help_names_its_command_and_fits_a_terminal_without_pythons_types(vcc_command, capsys, monkeypatch, line):
+    monkeypatch.setenv("COLUMNS", "80")
+    try:
+        text = vcc_command(f"{line} --help").out
+    except SystemExit:
+        text = capsys.readouterr().out
+    assert text.startswith(f"usage: vcc {line.partition(' ')[0]}")
+    assert max(map(len, text.splitlines())) <= 80
+    assert not any(noise in text for noise in ("type:", "Union[", "optimization routine"))
+
+
 def test_the_config_keeps_the_trainer_settings_that_help_leaves_out(vcc_command):
     flags = "--trainer.log_every_n_steps 3 --trainer.callbacks LearningRateMonitor --trainer.enable_progress_bar false"
     folder = vcc_command(f"fit --config discrete --data.size 3 --checkpoint_every 7 {flags}").folder

@@ -15,9 +15,9 @@ _COMMANDS = {
     "test": "score a checkpoint on new points",
     "predict": "write the teacher's choice for each hypothesis to a CSV file",
     "solve": "find the exact teacher and learner for a lexicon",
-    "rsa": "find the speaker and listener of Rational Speech Acts for a lexicon",
-    "calibrate": "estimate alpha and the other parameters from an experiment's choices",
-    "sweep": "train over a grid of settings and seeds, and write a report with figures",
+    "rsa": "find the speaker and the listener of Rational Speech Acts",
+    "calibrate": "estimate alpha and the other parameters from people's choices",
+    "sweep": "train over a grid of settings and seeds, and write a report",
     "crossplay": "score each run's teacher against each run's learner",
     "reproduce": "repeat the paper's experiments, and write a report on its claims",
 }
@@ -30,7 +30,8 @@ _HELP = "\n".join(
         *(f"  {name:<11}{purpose}" for name, purpose in _COMMANDS.items()),
         "",
         "`vcc COMMAND --help` lists its flags. Those of `fit` depend on the task:",
-        "see `vcc fit --config points --help` for a table of points, and `--config discrete` for a lexicon.",
+        "add `--config points` for a table of points, or `--config discrete` for a",
+        "lexicon, before `--help`.",
     ]
 )
 

@@ -4,22 +4,23 @@ from argparse import Namespace, RawDescriptionHelpFormatter
 
 from vcc_lightning.cli.parser import OneLineParser, expanded_path
 
-_EPILOG = """The games have a row for each pair, and may add the columns hypothesis_prior and cost.
-The choices have a row for each trial, and may add the columns count and participant.
+_EPILOG = """The games have a row for each pair, and may add hypothesis_prior and cost.
+The choices have a row for each trial, and may add count and participant.
 
   game,datum,hypothesis,weight        game,role,datum,hypothesis
   faces,glasses,spectacled,1          faces,learner,glasses,spectacled
   faces,glasses,hatted,1              faces,teacher,hat,hatted
   faces,hat,hatted,1
 
-A learner (listener) chose the hypothesis, given the datum. A teacher (speaker) chose the datum."""
+A learner (listener) chose the hypothesis, given the datum. A teacher (speaker)
+chose the datum."""
 
 
 def parse(arguments: list[str]) -> Namespace:
     parser = OneLineParser(
         prog="vcc calibrate",
         usage="%(prog)s --games FILE --choices FILE [flags]",
-        description="Fit Rational Speech Acts to people's choices by maximum likelihood, with 95% intervals.",
+        description="Fit Rational Speech Acts to people's choices by maximum likelihood.",
         epilog=_EPILOG,
         formatter_class=RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -32,7 +33,7 @@ def parse(arguments: list[str]) -> Namespace:
     add("--depth", type=int, metavar="N", help="levels above the literal listener (default: 1)", **several)
     add("--prior_at", metavar="WHERE", help="the listeners with the prior: every (default), pragmatic, last", **several)
     add("--free", metavar="NAME", help="what to estimate besides alpha: delta, cost, lapse", **several)
-    add = parser.add_argument_group("the intervals").add_argument
+    add = parser.add_argument_group("the 95% intervals").add_argument
     add("--bootstrap", type=int, default=200, metavar="N", help="how many samples; 0 skips them (default: 200)")
     add("--seed", type=int, default=0, metavar="N", help="the samples' seed (default: 0)")
     add = parser.add_argument_group("the output").add_argument

@@ -6,8 +6,8 @@ from pathlib import Path
 from vcc_lightning.cli.parser import OneLineParser
 
 _DESCRIPTIONS = {
-    "solve": "Alternate the teacher's and the learner's exact best responses, starting from a lexicon.",
-    "rsa": "Rational Speech Acts: the speaker (teacher) and the listener (learner) at a given depth.",
+    "solve": "Alternate the two agents' exact best responses, starting from a lexicon.",
+    "rsa": "Rational Speech Acts: the speaker (teacher) and the listener (learner).",
 }
 _EPILOG = """A wide lexicon has data (words) in rows and hypotheses (meanings) in columns:
 
@@ -16,7 +16,8 @@ _EPILOG = """A wide lexicon has data (words) in rows and hypotheses (meanings) i
   glasses,0,1,1
   hat,0,0,1
 
-NUMBERS is a list in the lexicon's order (2,1,1), one with labels (face=2,glasses=1,hat=1), or a file."""
+NUMBERS is a list in the lexicon's order (2,1,1), one with labels
+(face=2,glasses=1,hat=1), or a file."""
 
 
 def parse(command: str, arguments: list[str]) -> Namespace:

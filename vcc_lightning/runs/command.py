@@ -2,7 +2,7 @@
 
 import secrets
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 from jsonargparse import get_loader
 from lightning.pytorch import Trainer
@@ -18,7 +18,6 @@ from vcc_lightning.runs.launch import joined
 from vcc_lightning.runs.parser import BriefParser
 from vcc_lightning.runs.quiet import quiet_lightning
 from vcc_lightning.runs.tasks import TASKS
-from vcc_lightning.shipped import presets
 
 SEEDS = 2**32
 # These may differ from node to node.
@@ -48,10 +47,7 @@ class RunCommand(LightningCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """In the order of interest, which is that of --help."""
-        parser.epilog = (
-            f"--config takes a file or a preset: {', '.join(presets())}. "
-            "--print_config shows every setting, with the rest of the Trainer's."
-        )
+        cast(BriefParser, parser).command = self.invocation.command
         task = self.invocation.task
         parser.add_argument("--task", default=task, help=f"Where hypotheses come from: {', '.join(TASKS)}.")
         parser.add_argument("--name", default=task, help="The run goes to logs/NAME/version_N.")

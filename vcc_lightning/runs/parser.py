@@ -1,21 +1,13 @@
 """The parser, with one-line errors and a short --help."""
 
-import argparse
 import re
 from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
 from vcc_lightning.errors import InputError
+from vcc_lightning.runs.help import PlainFormatter, reword
 
-_TRAINER_FLAGS_IN_HELP = {
-    "max_steps": "The run's length. The learning rates follow it.",
-    "default_root_dir": "Where runs go, in place of logs/.",
-    "precision": "32-true, 64-true or bf16-mixed.",
-    "accelerator": "cpu or gpu.",
-    "devices": "How many to share the run: GPUs, or processes on a CPU. 1 if unset.",
-    "val_check_interval": "Steps between validations. If unset, a tenth of the run, and at least 250.",
-}
 _TYPE_WORDS = {
     "float": "a number",
     "int": "a whole number",
@@ -28,23 +20,17 @@ _NOISE = re.compile(r"Parser key|Does not validate|Subtypes:|Errors:|Given value
 
 
 class BriefParser(LightningArgumentParser):
+    command: str | None = None  # None for the parser of one class's arguments
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        usage = "vcc COMMAND [--config PRESET_OR_FILE] [flags]"
-        super().__init__(*args, allow_abbrev=False, prog="vcc", usage=usage, **kwargs)
+        super().__init__(*args, allow_abbrev=False, prog="vcc", formatter_class=PlainFormatter, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise InputError(_one_line(message)) from ex
 
     def format_help(self, *args: Any, **kwargs: Any) -> str:
-        """The Trainer's forty flags would bury the model's.
-
-        They are hidden no earlier than this, since jsonargparse also leaves a hidden flag out of the saved config.
-        """
-        for action in self._actions:
-            if action.dest == "ckpt_path":
-                action.help = "A checkpoint or a run's folder. Its settings come with it."
-            elif action.dest.startswith("trainer."):
-                action.help = _TRAINER_FLAGS_IN_HELP.get(action.dest.removeprefix("trainer."), argparse.SUPPRESS)
+        if self.command:
+            reword(self, self.command)
         return super().format_help(*args, **kwargs)
 
 
