@@ -103,6 +103,14 @@ def test_the_tour_prints_what_it_shows(vcc_command):
     assert failed == 0 and attempted > 10
 
 
+def test_a_terminal_gets_the_same_words_unbroken(vcc_command, monkeypatch):
+    piped = vcc_command("solve").out.split("\n\n")[-1]
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    shown = vcc_command("solve").out.split("\n\n")[-1]
+    assert shown.split() == piped.split() and max(map(len, shown.splitlines())) <= 40 < len(piped.splitlines()[0])
+
+
 def test_an_experiment_becomes_the_paragraph_shown(vcc_command, capsys):
     def words_and_numbers(text):
         number = r"-?\d+\.\d+"

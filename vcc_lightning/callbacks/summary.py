@@ -3,9 +3,6 @@
 import json
 import math
 import platform
-import shutil
-import sys
-import textwrap
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from importlib.metadata import version
@@ -19,6 +16,7 @@ from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.exact.search import SEARCH_POINTS
 from vcc_lightning.files import FORMAT_VERSION, require_known_format, write_json
 from vcc_lightning.marginals import PointCloud
+from vcc_lightning.reports.terminal import wrapped
 from vcc_lightning.reports.verdict import notes, score_table
 from vcc_lightning.scoring import Scorer
 from vcc_lightning.seeding import seeded_generator
@@ -55,7 +53,7 @@ class Summary(Callback, ABC):
         table, remarks = self.verdict(values, module)
         values |= {"notes": remarks, "versions": _versions()}
         write_json(values, self.folder / SUMMARY_FILE)
-        print("", table, "", *map(_wrapped, remarks), sep="\n")
+        print("", table, "", *map(wrapped, remarks), sep="\n")
         return values
 
 
@@ -94,10 +92,6 @@ def read_summary(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid JSON: {error}") from error
     require_known_format(summary.get("format_version"), path)
     return summary
-
-
-def _wrapped(note: str) -> str:
-    return textwrap.fill(note, shutil.get_terminal_size().columns) if sys.stdout and sys.stdout.isatty() else note
 
 
 def _versions() -> dict[str, str]:

@@ -13,6 +13,7 @@ from vcc_lightning.calibration.parameters import PARAMETERS
 from vcc_lightning.calibration.result import Calibration
 from vcc_lightning.errors import counted
 from vcc_lightning.files import FORMAT_VERSION
+from vcc_lightning.reports.terminal import wrapped
 
 # An AIC this near the lowest is commonly read as no evidence for either model.
 _CLOSE_AIC = 2.0
@@ -34,18 +35,14 @@ def _strict(value: Any) -> Any:
 def as_text(result: Calibration, settings: Mapping[str, Any]) -> str:
     people = f" by {counted(result.participants, 'participant')}" if result.participants else ""
     left_out = f", without {result.left_out:,.10g} that a zero rules out" if result.left_out else ""
-    lines = [
-        f"{result.choices:,.10g} choices{people} in {counted(result.games, 'game')}{left_out}",
-        "",
-        *_table(result),
-        "",
-    ]
+    title = f"{result.choices:,.10g} choices{people} in {counted(result.games, 'game')}{left_out}"
+    lines = []
     if settings["bootstrap"]:
         samples = counted(settings["bootstrap"], "bootstrap sample")
         lines.append(f"In brackets: 95% intervals, from {samples} of the {result.resampled} (seed {settings['seed']}).")
     if not result.models.filter(like="_status").isin([ESTIMATED, FIXED, UNUSED]).all(axis=None):
         lines.append("On a bound, or undetermined: the brackets also hold all that a likelihood ratio test allows.")
-    return "\n".join([*lines, _verdict(result)])
+    return "\n".join([title, "", *_table(result), "", *map(wrapped, [*lines, _verdict(result)])])
 
 
 def _table(result: Calibration) -> list[str]:

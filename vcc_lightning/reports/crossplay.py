@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from vcc_lightning.pairings import Pairings
 from vcc_lightning.reports.page import span
+from vcc_lightning.reports.terminal import wrapped
 from vcc_lightning.reports.verdict import NOTABLE_NATS
 
 _TITLES = ("As they are", "After the best relabelling of the data")
@@ -27,18 +28,17 @@ def crossplay_text(pairings: Pairings, names: Sequence[str], scored_on: str) -> 
         lines += ["", f"{title}:", table.to_string(float_format="{:z.4f}".format, col_space=10)]
     strangers = ~np.eye(len(names), dtype=bool)
     before, after = (gaps[strangers] for gaps in _gaps(pairings))
-    lines += [
-        "",
+    remarks = [
         f"Against self-play, a stranger's learner costs a teacher {span(before, 'z.4f')} nats as they are, and "
         f"{span(after, 'z.4f')} once relabelled.",
     ]
     if after.max() <= NOTABLE_NATS:
-        lines.append(
+        remarks.append(
             f"So up to the data's labels, every learner understands every teacher, within {NOTABLE_NATS} nats."
         )
     if np.isinf(before).any():
-        lines.append("A loss of inf means that the learner's zeros rule out something that the teacher says.")
-    return "\n".join(lines)
+        remarks.append("A loss of inf means that the learner's zeros rule out something that the teacher says.")
+    return "\n".join([*lines, "", *map(wrapped, remarks)])
 
 
 def crossplay_figure(pairings: Pairings, names: Sequence[str], scored_on: str) -> Figure:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from vcc_lightning.files import replacing
 from vcc_lightning.reports.saving import save_png
+from vcc_lightning.reports.terminal import wrapped
 from vcc_lightning.tables.writing import write_csv
 
 REPORT_FILE = "report.html"
@@ -47,7 +48,7 @@ class Claim:
         return "agrees" if all(self.cases) else "partly" if any(self.cases) else "differs"
 
     def __str__(self) -> str:
-        return f"{self.verdict:<9}{self.source}: {self.says}\n{'':<9}{self.measured}"
+        return wrapped(f"{self.verdict:<9}{self.source}: {self.says}\n{'':<9}{self.measured}", indent=9)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from vcc_lightning.errors import counted
+from vcc_lightning.reports.terminal import wrapped
 from vcc_lightning.solver.results import Solution, SpeechActs
 
 TABLES = ("teacher", "learner", "teacher_plan", "learner_plan")
@@ -26,8 +27,8 @@ def as_text(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> str:
         _table("Learner p(h|d)", result.learner, result.teacher_plan, "datum"),
     ]
     if isinstance(result, Solution):
-        parts.append("   ".join(f"{name} {getattr(result, name):z.4f}" for name in _METRICS))
-    return "\n\n".join([*parts, _verdict(result, settings)])
+        parts.append(wrapped("   ".join(f"{name} {getattr(result, name):z.4f}" for name in _METRICS)))
+    return "\n\n".join([*parts, wrapped(_verdict(result, settings))])
 
 
 def described(settings: Mapping[str, Any]) -> str:

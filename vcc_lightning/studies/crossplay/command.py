@@ -13,6 +13,7 @@ from vcc_lightning.files import require_writable, shown_path
 from vcc_lightning.pairings import Pairings, play
 from vcc_lightning.reports.crossplay import crossplay_figure, crossplay_text
 from vcc_lightning.reports.saving import save_png
+from vcc_lightning.reports.terminal import wrapped
 from vcc_lightning.runs.checkpoints import StoredRun
 from vcc_lightning.runs.folder import new_folder
 from vcc_lightning.runs.quiet import quiet_lightning
@@ -43,7 +44,7 @@ def crossplay(paths: Sequence[Path], out: Path | None) -> None:
     ]
     if len({(player.epsilon, player.delta) for player in ground.players}) > 1:
         notes.append("Each row is scored with its teacher's own ε and δ, which differ: compare only along a row.")
-    print(crossplay_text(pairings, names, ground.scored_on), *notes, sep="\n")
+    print(crossplay_text(pairings, names, ground.scored_on), *map(wrapped, notes), sep="\n")
     out = out or new_folder({"name": "crossplay", "trainer": {}})
     write_csv(_pairs(pairings, names, ground.data_labels), out / _PAIRS_FILE)
     save_png(crossplay_figure(pairings, names, ground.scored_on), out / _FIGURE_FILE)
