@@ -1,0 +1,92 @@
+"""Writes small runs, and what the installed release answers for them, into a folder.
+
+    PYTHONPATH=RELEASE:tests python tests/stored/write_runs.py FOLDER [RUN...]
+
+Commit 2ac7695 wrote `runs_1/` so, with checkpoints in format 1. Never rewrite a folder: give a new format a new one.
+"""
+
+import json
+import shutil
+import signal
+import sys
+import tempfile
+from contextlib import chdir, suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from lightning.pytorch import Callback
+
+import vcc_lightning as vcc
+
+NARROW = {"teacher": {"depth": 2, "width": 12}, "learner": {"depth": 2, "width": 12}}
+DOUBLE = {"max_steps": 60, "precision": "64-true"}
+# In format 1's release a logged step drew dropout's numbers twice, which later ones do not repeat.
+UNLOGGED = DOUBLE | {"log_every_n_steps": 100}
+POINTS = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 2)) + 4 * (np.arange(60) % 2)[:, None]).round(3)
+WORDS = pd.DataFrame([[1, 2, 0], [2, 1, 1], [0, 3, 1], [1, 1, 4]], list("abcd"), list("xyz"))
+STUDY = {"size": 3, "repeats": 2, "noise_scales": [0.05, 0.1]}
+OWN = {"vocabulary_size": 3, "teacher": "own_classes.NoisyTeacher", "learner": "own_classes.LaplaceLearner"}
+OWN_ON_A_LEXICON = {"teacher": "own_classes.NearestCentre", "learner": "own_classes.TableLearner", "rounds": 2}
+PAPER = NARROW | {"recipe": "paper", "rounds": 2}
+# The step at which each is stopped, its preset and its settings.
+RUNS = {
+    "mixture": (None, "gaussian3", {"model": NARROW | {"epsilon": 0.8}, "trainer": {"max_steps": 60}}),
+    "mixture_imitating": (7, "gaussian3", {"model": NARROW | {"delta": 2}, "trainer": DOUBLE}),
+    "mixture_paper": (25, "paper/gaussian3", {"model": NARROW | {"learn_data_prior": True}, "trainer": DOUBLE}),
+    "points": (
+        30,
+        "points",
+        {"table": POINTS, "model": NARROW | {"vocabulary_size": 2, "covariance": "full"}, "trainer": DOUBLE},
+    ),
+    "own_agents": (30, "gaussian3", {"model": OWN, "data": {"marginal": "own_classes.Square"}, "trainer": UNLOGGED}),
+    "lexicon": (None, "discrete", {"table": WORDS, "model": NARROW | {"hypothesis_prior": {"x": 2, "y": 1, "z": 1}}}),
+    "lexicon_least_squares": (6, "discrete", {"table": WORDS, "model": NARROW | {"epsilon": 0.8, "delta": 0.5}}),
+    "lexicon_paper": (28, "discrete", {"table": WORDS, "model": PAPER, "trainer": DOUBLE}),
+    "lexicon_own_agents": (28, "discrete", {"data": {"size": 3}, "model": OWN_ON_A_LEXICON, "trainer": DOUBLE}),
+    "ensemble": (None, "perturbation", {"data": STUDY, "model": NARROW}),
+    "ensemble_joint": (
+        20,
+        "perturbation",
+        {"data": STUDY, "model": NARROW | {"minimisation": "joint"}, "trainer": DOUBLE},
+    ),
+}
+
+
+class StopAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step + 1 == self.step:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def answers(run, is_lexicon):
+    if is_lexicon:
+        return {"teach": run.teach([0, 1, 2]).probs.tolist(), "infer": run.infer([0, 1]).probs.tolist()}
+    points = run.teach([[0.5, 0.25], [2.0, -1.0]]).probs
+    return {"teach": points.tolist(), "infer": run.infer([0, 1]).log_prob(points.new_tensor([0.5, 0.25])).tolist()}
+
+
+def write(name, out):
+    stop, preset, settings = RUNS[name]
+    is_lexicon = preset in ("discrete", "perturbation")
+    unbroken = vcc.fit(preset, **settings)
+    with suppress(RuntimeError):
+        vcc.fit(preset, **settings | {"trainer": settings.get("trainer", {}) | {"callbacks": StopAt(stop)}})
+    folder = unbroken.folder.with_name("version_1")
+    shutil.copytree(folder, out / name, ignore=shutil.ignore_patterns("events.*", "*.png", "exact_*"))
+    expected = {
+        "as_stored": answers(vcc.load(folder), is_lexicon),
+        "at_the_end": answers(unbroken, is_lexicon),
+        "summary": unbroken.summary,
+    }
+    (out / name / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1]).resolve()
+    for run_name in sys.argv[2:] or RUNS:
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            write(run_name, target)

@@ -1,0 +1,46 @@
+"""Runs that earlier releases wrote open, give the answers that they gave then, and resume to the same end."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import STORED
+from stored.write_runs import answers
+
+import vcc_lightning as vcc
+
+RUNS = sorted(path.parent.relative_to(STORED).as_posix() for path in STORED.glob("runs_*/*/expected.json"))
+pytestmark = [pytest.mark.usefixtures("no_figures"), pytest.mark.parametrize("name", RUNS)]
+
+
+def expected(name):
+    return json.loads((STORED / name / "expected.json").read_text())
+
+
+def is_lexicon(name):
+    return "members" in expected(name)["summary"]
+
+
+def assert_answers(agents, name, when):
+    # The one run in float32 may round differently on another processor.
+    tolerance = 1e-5 if name.endswith("/mixture") else 1e-8
+    for question, answer in answers(agents, is_lexicon(name)).items():
+        np.testing.assert_allclose(answer, expected(name)[when][question], rtol=0, atol=tolerance)
+
+
+def test_it_opens_and_gives_the_same_answers(name):
+    run = vcc.load(STORED / name)
+    assert_answers(run, name, "as_stored")
+    assert run.summary == (expected(name)["summary"] if (STORED / name / "summary.json").exists() else None)
+
+
+def test_it_resumes_and_ends_where_that_release_did(name):
+    run = vcc.fit(ckpt_path=Path(shutil.copytree(STORED / name, "run")))
+    assert_answers(run, name, "at_the_end")
+    summary = expected(name)["summary"]
+    assert run.summary.keys() >= summary.keys()
+    for key, value in summary.items():
+        if isinstance(value, float):
+            assert run.summary[key] == pytest.approx(value, abs=1e-5), key
