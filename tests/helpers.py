@@ -8,8 +8,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from vcc_lightning import GaussianMixture
-from vcc_lightning.callbacks import ensemble_summary, figures
+from vcc_lightning.callbacks import figures, plans
 from vcc_lightning.exact.em import GaussianProblem
+from vcc_lightning.objective import Objective
 from vcc_lightning.runs.configs import read_config
 
 SMALL = {"vocabulary_size": 3, "teacher": {"width": 16}, "learner": {"width": 16}}
@@ -32,7 +33,7 @@ def paper_mixture(components):
 
 def gaussian_problem(size, covariance, *, epsilon=1.0, delta=0.0, learn=False):
     uniform = torch.full((size,), -math.log(size), dtype=torch.float64)
-    return GaussianProblem(epsilon, delta, uniform, learn, covariance, 1e-6)
+    return GaussianProblem(Objective(epsilon, delta), uniform, learn, covariance, 1e-6)
 
 
 def cases(name):
@@ -110,7 +111,7 @@ def _is_weight(name):
 
 def skip_figures(replace=setattr):
     """Drawing takes most of a short run's time."""
-    for module in (figures, ensemble_summary):
+    for module in (figures, plans):
         replace(module, "record_figure", lambda *_: None)
 
 

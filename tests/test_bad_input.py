@@ -95,7 +95,6 @@ def mixture(covariance="[[1, 0], [0, 1]]", means="[[0, 0]]", weights="null"):
         ("fit --config discrete --model.learner.width 0", "the learner's width must be"),
         ("fit --config discrete --model.learner vcc_lightning.GaussianLearner", "covariance"),
         ("fit --config discrete --model.vocabulary_size 3", "--model.vocabulary_size"),
-        ("fit --config discrete --trainer.gradient_clip_val 1", "gradient_clip_val does not apply"),
         (f"{LEXICON} --data.size 3", "not both"),
         (f"{LEXICON} --data.long [word]", "data.long takes 2 or 3"),
         (f"{LEXICON} --model.data_prior 1,2,3", "data_prior needs 2 numbers"),

@@ -138,7 +138,7 @@ def test_the_papers_recipe_takes_gradient_steps_with_a_cosine_for_each_phase():
     rates = []
 
     class Rates(Callback):
-        def on_train_batch_end(self, trainer, *_):
+        def on_train_batch_start(self, trainer, *_):
             rates.append(trainer.optimizers[0].param_groups[0]["lr"])
 
     trainer = {"max_steps": 1000, "callbacks": [Rates()]}

@@ -6,7 +6,6 @@ from helpers import generator, paper_mixture
 from vcc_lightning import GaussianMixture
 from vcc_lightning.datamodules.mixture import MixtureDataModule
 from vcc_lightning.datamodules.points import PointsDataModule
-from vcc_lightning.tables.reading import as_table
 
 
 @pytest.mark.parametrize(("components", "entropy"), [(1, 2.837877), (3, 2.771045), (5, 4.124663)])
@@ -48,8 +47,7 @@ def test_scoring_points_depend_on_the_seed_alone_and_are_used_for_nothing_else()
 
 
 def test_held_out_rows_reach_neither_training_nor_the_reference():
-    data = PointsDataModule(holdout=0.2)
-    data.table = as_table(np.arange(50.0))
+    data = PointsDataModule(np.arange(50.0), holdout=0.2)
     data.load(seed=0)
     seen = torch.cat([data.batch(0), data.batch(1), data.sample(50, "start"), data.sample(50, "reference")])
     seen, held = set(seen.flatten().tolist()), set(data.scoring_points.flatten().tolist())

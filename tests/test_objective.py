@@ -11,7 +11,7 @@ from scipy.stats import entropy
 
 from vcc_lightning.agents.pair import Tables
 from vcc_lightning.metrics import ObjectiveMetric
-from vcc_lightning.objective import objective
+from vcc_lightning.objective import Objective, objective
 
 
 @given(st.integers(0, 10**6), st.integers(1, 6), st.integers(1, 6), st.floats(0, 5), st.floats(0, 50), st.booleans())
@@ -82,7 +82,7 @@ def test_a_batch_equals_its_members():
 def test_the_metric_takes_the_kl_of_the_accumulated_marginal():
     """Each batch uses one datum alone, and together they match μ."""
     prior = torch.tensor([0.25, 0.75]).log()
-    metric = ObjectiveMetric(2, epsilon=1, delta=10)
+    metric = ObjectiveMetric(2, Objective(1, 10))
     for datum, count in ((0, 1), (1, 3)):
         teacher = torch.eye(2)[datum, :, None].expand(2, count)
         metric.update(Tables(teacher.log(), torch.full((2, count), -2.0), prior), torch.full((count,), -1.0))
@@ -92,6 +92,6 @@ def test_the_metric_takes_the_kl_of_the_accumulated_marginal():
 
 
 def test_the_metric_has_no_cc_without_a_density_and_keeps_nan():
-    metric = ObjectiveMetric(1, epsilon=1, delta=0)
+    metric = ObjectiveMetric(1, Objective(1, 0))
     metric.update(Tables(torch.zeros(1, 2), torch.tensor([[0, torch.nan]]), torch.zeros(1)))
     assert "cc" not in metric.compute() and metric.compute()["loss"].isnan()

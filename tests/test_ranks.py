@@ -208,7 +208,7 @@ def test_vcc_fit_starts_its_own_processes(cloud, monkeypatch, capsys):
     for name, value in ON_LOOPBACK_CPU.items():
         monkeypatch.setenv(name, value)
     # As in a notebook.
-    for module in ("lightning.pytorch.trainer.connectors.accelerator_connector", "vcc_lightning.runs.strategy"):
+    for module in ("lightning.pytorch.trainer.connectors.accelerator_connector", "vcc_lightning.internals"):
         monkeypatch.setattr(f"{module}._IS_INTERACTIVE", True)
     model = SMALL | {"delta": 2, "teacher": {"class_path": "own_classes.NearestCentre"}}
     trainer = {"max_steps": 60, "precision": "64-true", "accelerator": "cpu"}

@@ -10,19 +10,40 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vcc_lightning.agents import CategoricalLearner, GaussianLearner, Learner, MixtureLearner, MLPTeacher, Teacher
     from vcc_lightning.calibration.api import calibrate
+    from vcc_lightning.callbacks.annealing import Anneal
+    from vcc_lightning.callbacks.figures import CodeFigure
+    from vcc_lightning.callbacks.plans import PerturbationMetrics, PlanDistance
+    from vcc_lightning.callbacks.stopping import SafeStop
+    from vcc_lightning.callbacks.summary import Summary
+    from vcc_lightning.datamodules.lexicon import LexiconDataModule
+    from vcc_lightning.datamodules.mixture import MixtureDataModule
+    from vcc_lightning.datamodules.points import PointsDataModule
     from vcc_lightning.marginals import GaussianMixture, Marginal
+    from vcc_lightning.modules.communication import CommunicationModule
+    from vcc_lightning.modules.lexicon import LexiconModule
     from vcc_lightning.runs.api import fit, load
     from vcc_lightning.solver.api import best_teacher, rsa, solve
 
 __version__ = "0.1.0"
 __all__ = [
+    "Anneal",
     "CategoricalLearner",
+    "CodeFigure",
+    "CommunicationModule",
     "GaussianLearner",
     "GaussianMixture",
     "Learner",
+    "LexiconDataModule",
+    "LexiconModule",
     "MLPTeacher",
     "Marginal",
+    "MixtureDataModule",
     "MixtureLearner",
+    "PerturbationMetrics",
+    "PlanDistance",
+    "PointsDataModule",
+    "SafeStop",
+    "Summary",
     "Teacher",
     "best_teacher",
     "calibrate",
@@ -42,6 +63,17 @@ _HOMES = {
     "calibrate": "calibration.api",
     "GaussianMixture": "marginals",
     "Marginal": "marginals",
+    "CommunicationModule": "modules.communication",
+    "LexiconModule": "modules.lexicon",
+    "LexiconDataModule": "datamodules.lexicon",
+    "MixtureDataModule": "datamodules.mixture",
+    "PointsDataModule": "datamodules.points",
+    "Anneal": "callbacks.annealing",
+    "CodeFigure": "callbacks.figures",
+    "PerturbationMetrics": "callbacks.plans",
+    "PlanDistance": "callbacks.plans",
+    "SafeStop": "callbacks.stopping",
+    "Summary": "callbacks.summary",
     "fit": "runs.api",
     "load": "runs.api",
     "best_teacher": "solver.api",

@@ -1,7 +1,7 @@
 """An ensemble's plans beside the exact solver's, member by member. Nothing here reaches training."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,21 +60,41 @@ class Comparison:
             self.lexicons.shape
         )
 
-    def members_of(self, ensemble: Ensemble, tables: tuple[Tensor, Tensor]) -> pd.DataFrame:
-        """A row for each member, from the `tables` of the networks' own forward passes."""
-        columns = ensemble.metrics(*tables)
-        plans = [plan.cpu() for plan in ensemble.plans(*tables)]
-        if not self.is_joint:
-            columns["l1_to_exact"], columns["learner_l1_to_exact"] = map(plan_gap, plans, self.exact_plans)
-        columns |= {f"exact_{name}": getattr(self.exact, name).reshape(-1) for name in _BESIDE}
+    def distances(self, plans: Sequence[Tensor], share: slice = slice(None)) -> dict[str, Tensor]:
+        """ℓ1 from the teacher's and the learner's `plans` [B, K, N] to the exact ones, for the members in `share`.
+
+        Joint minimisation has no single answer, and so no distances.
+        """
+        if self.is_joint:
+            return {}
+        gaps = (plan_gap(plan.cpu(), exact[share]) for plan, exact in zip(plans, self.exact_plans, strict=True))
+        return dict(zip(("l1_to_exact", "learner_l1_to_exact"), gaps, strict=True))
+
+    def exact_metrics(self) -> dict[str, Tensor]:
+        """Those that stand beside the networks', [B]."""
+        return {name: getattr(self.exact, name).reshape(-1) for name in _BESIDE}
+
+    def movements(self, teacher_plans: Tensor) -> dict[str, Tensor]:
+        """How far each member's plan, and its exact plan, are from those of its repeat without noise, [B]."""
         members = list(self.members.values())
-        if len(members) > 1 and any(member.noise_scale for member in members):
-            unperturbed = {member.repeat: at for at, member in enumerate(members) if not member.noise_scale}
-            bases = torch.tensor([unperturbed[member.repeat] for member in members])
-            for name, plan in (("distance", plans[0]), ("exact_distance", self.exact_plans[0])):
-                columns[name] = plan_gap(plan, plan[bases])
+        if len(members) == 1 or not any(member.noise_scale for member in members):
+            return {}
+        unperturbed = {member.repeat: at for at, member in enumerate(members) if not member.noise_scale}
+        bases = torch.tensor([unperturbed[member.repeat] for member in members])
+        plans = {"distance": teacher_plans, "exact_distance": self.exact_plans[0]}
+        return {name: plan_gap(plan, plan[bases]) for name, plan in plans.items()}
+
+    def table(self, columns: Mapping[str, Tensor]) -> pd.DataFrame:
+        """A row for each member, with its fields and its values in `columns`."""
         numbers = {name: values.cpu().numpy() for name, values in columns.items()}
-        return pd.DataFrame(members).assign(**numbers).set_axis(pd.Index(self.members, name="member"))
+        rows = pd.DataFrame(list(self.members.values())).assign(**numbers)
+        return rows.set_axis(pd.Index(self.members, name="member"))
+
+    def members_of(self, ensemble: Ensemble, tables: Sequence[Tensor]) -> pd.DataFrame:
+        """All that is known of each member, from the `tables` of the networks' own forward passes."""
+        plans = [plan.cpu() for plan in ensemble.plans(*tables)]
+        exact = {f"exact_{name}": values for name, values in self.exact_metrics().items()}
+        return self.table(ensemble.metrics(*tables) | self.distances(plans) | exact | self.movements(plans[0]))
 
     def distance_after(self, rounds: int) -> float:
         """How far exact best responses would be from their limit after so few rounds, as a mean ℓ1."""

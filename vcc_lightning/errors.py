@@ -31,6 +31,11 @@ def require_positive(name: str, value: float) -> None:
         raise InputError(f"{name} must be a finite number above 0; got {value}")
 
 
+def require_one_of(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {listed(choices)}; got {value!r}")
+
+
 def normalised_weights(name: str, weights: Sequence[float] | None, count: int, *, of: str) -> list[float]:
     """`count` weights that sum to 1, equal if none are given. `of` says what each one belongs to."""
     if weights is None:

@@ -12,14 +12,14 @@ import numpy as np
 
 from vcc_lightning.errors import InputError, RunError
 
-# Of checkpoints, config.yaml and summary.json. A change to any of them needs a migration.
+# Of config.yaml and the JSON files. A new key may be added, and any other change needs a migration.
 FORMAT_VERSION = 1
 
 
-def require_known_format(version: Any, path: Path) -> None:
-    if version != FORMAT_VERSION:
+def require_known_format(version: Any, path: Path | str, newest: int = FORMAT_VERSION) -> None:
+    if version not in range(1, newest + 1):
         raise InputError(
-            f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}: "
+            f"{path} has format_version {version}, and this release reads up to {newest}: "
             "if a newer one wrote it, upgrade vcc_lightning"
         )
 

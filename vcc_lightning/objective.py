@@ -7,10 +7,13 @@ Matrices hold data in rows and hypotheses in columns, [..., K, N]; leading dimen
 """
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from vcc_lightning.errors import InputError, require_non_negative
 
 # At δ = ∞, a marginal KL under this is the rounding of f_T = μ.
 _MET_CONSTRAINT = 1e-10
@@ -39,6 +42,39 @@ class Terms(NamedTuple):
     def cc(self, hypothesis_entropy: Tensor) -> Tensor:
         """cc = loss - H(ν), by the paper's Theorem 2.6."""
         return self.loss - hypothesis_entropy
+
+
+@dataclass
+class Objective:
+    """The ε and δ of a model in training. All its parts share this one object, so a change reaches them at once."""
+
+    epsilon: float = 1.0
+    delta: float = 0.0
+
+    def __setattr__(self, name: str, value: float) -> None:
+        if name == "delta" and value == math.inf:
+            raise InputError("model.delta must be finite for training: try a large one, such as 100")
+        require_non_negative(f"model.{name}", value)
+        super().__setattr__(name, float(value))
+
+    def __call__(
+        self, log_teacher: Tensor, log_learner: Tensor, log_data_prior: Tensor, hypothesis_prior: Tensor | None = None
+    ) -> Terms:
+        """Score log q(d|h) and log p(h|d), both [..., K, N], under log μ [..., K] and ν [..., N]."""
+        return self.terms(expectations(log_teacher, log_learner, log_data_prior, hypothesis_prior), log_data_prior)
+
+    def terms(self, parts: Expectations, log_data_prior: Tensor) -> Terms:
+        """The loss and its terms, from expectations that have been averaged over all the hypotheses."""
+        return combine(parts, log_data_prior, epsilon=self.epsilon, delta=self.delta)
+
+    def loss(self, distortion: Tensor, rate: Tensor, data_marginal: Tensor, log_data_prior: Tensor) -> Tensor:
+        """distortion + ε rate + δ KL(f_T | μ), without the work on a term of weight 0."""
+        marginal_kl = _divergence(data_marginal, log_data_prior) if self.delta else rate.new_zeros(())
+        return _total(Expectations(distortion, rate, data_marginal), marginal_kl, self.epsilon, self.delta)
+
+    def as_dict(self) -> dict[str, float]:
+        """ε and δ as they are now, under the names that the exact solver takes."""
+        return {"epsilon": self.epsilon, "delta": self.delta}
 
 
 def objective(
@@ -83,12 +119,6 @@ def combine(parts: Expectations, log_data_prior: Tensor, *, epsilon: float | Ten
     marginal_kl = _divergence(parts.data_marginal, log_data_prior)
     loss = _total(parts, marginal_kl, epsilon, delta)
     return Terms(loss, parts.distortion, parts.rate, parts.rate - marginal_kl, marginal_kl)
-
-
-def loss_alone(parts: Expectations, log_data_prior: Tensor, *, epsilon: float, delta: float) -> Tensor:
-    """`combine`'s loss, without the work on a term of weight 0."""
-    marginal_kl = _divergence(parts.data_marginal, log_data_prior) if delta else parts.rate.new_zeros(())
-    return _total(parts, marginal_kl, epsilon, delta)
 
 
 def entropy(log_prior: Tensor) -> Tensor:

@@ -27,6 +27,11 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
+    @property
+    def host_group(self) -> Any:
+        """The process group for tensors on the CPU."""
+        return _host_group(dist.group.WORLD) if self.size > 1 else None
+
     def say(self, text: str) -> None:
         if self.is_first:
             print(text, flush=True)
@@ -55,7 +60,7 @@ class Ranks:
         if self.size == 1:
             return number
         shared = torch.tensor(int(number))
-        dist.all_reduce(shared, dist.ReduceOp.MAX, _host_group(dist.group.WORLD))
+        dist.all_reduce(shared, dist.ReduceOp.MAX, self.host_group)
         return int(shared)
 
     def any(self, flag: bool) -> bool:
@@ -66,7 +71,7 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] | None = [None] * self.size if self.is_first else None
-        dist.gather_object(value, values, 0, _host_group(dist.group.WORLD))
+        dist.gather_object(value, values, 0, self.host_group)
         return values or [value]
 
     def joined(self, part: Tensor, count: int) -> Tensor:
@@ -84,7 +89,7 @@ class Ranks:
                 outcome[0] = work()
             except (InputError, RunError) as error:
                 outcome[1] = error
-        dist.broadcast_object_list(outcome, 0, _host_group(dist.group.WORLD))
+        dist.broadcast_object_list(outcome, 0, self.host_group)
         if outcome[1]:
             raise outcome[1]
         return outcome[0]

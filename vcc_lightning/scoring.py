@@ -64,10 +64,10 @@ class Scorer:
     def _with_best_teacher(
         self, log_learner: Callable[[Tensor], Tensor], log_data_prior: Tensor
     ) -> tuple[dict[str, float], bool]:
-        log_prior = log_data_prior.double().log_softmax(0)
+        objective, log_prior = self.problem.objective, log_data_prior.double().log_softmax(0)
         stride = 1 + len(self.points) * len(log_prior) // _RESPONSE_ENTRIES
         cost = -torch.cat([log_learner(batch) for batch in self.points[::stride].split(SCORING_BATCH)], 1).double()
-        response = best_response(cost, log_prior, epsilon=self.problem.epsilon, delta=self.problem.delta)
+        response = best_response(cost, log_prior, epsilon=objective.epsilon, delta=objective.delta)
 
         def tables(points: Tensor) -> Tables:
             log_beliefs = log_learner(points).double()
@@ -77,8 +77,7 @@ class Scorer:
         return {name: float(value) for name, value in metrics.items()}, response.converged
 
     def _accumulate(self, tables: Callable[[Tensor], Tables]) -> ObjectiveMetric:
-        problem = self.problem
-        metric = ObjectiveMetric(len(problem.log_data_prior), epsilon=problem.epsilon, delta=problem.delta)
+        metric = ObjectiveMetric(len(self.problem.log_data_prior), self.problem.objective)
         for batch in self.points.split(SCORING_BATCH):
             metric.update(tables(batch), self.marginal.log_density(batch))
         return metric

@@ -1,8 +1,14 @@
 """Independent random streams, each named by the run's seed and a purpose."""
 
 import hashlib
+import os
 
 import torch
+
+
+def global_seed() -> int:
+    """The seed that `seed_everything` was given. Without one it is 0, so that all ranks still agree."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 def derived_seed(seed: int, *purpose: str | int) -> int:

@@ -1,10 +1,15 @@
 """The interface that every teacher and learner follows."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
 
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution
 
+Role = Literal["teacher", "learner"]
+ROLES: tuple[Role, Role] = ("teacher", "learner")
 DEFAULT_VARIANCE_FLOOR = 1e-6
 
 
@@ -39,3 +44,19 @@ class Learner(Agent):
     @abstractmethod
     def forward(self, context: Tensor) -> Distribution:
         """Indices of data [B] in, B distributions with event shape [D] out."""
+
+
+def partner_of(role: Role) -> Role:
+    return "learner" if role == "teacher" else "teacher"
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a while. In training mode a user's agent might draw numbers, or update its statistics."""
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training

@@ -2,26 +2,23 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
-from vcc_lightning.agents.base import Agent
+from vcc_lightning.agents.base import Agent, Role
 from vcc_lightning.agents.stack import Stack, every_context, is_perceptron
 from vcc_lightning.devices import in_float64
 from vcc_lightning.errors import InputError
-from vcc_lightning.objective import Terms, entropy, objective, plan_gap, success
+from vcc_lightning.objective import Objective, Terms, entropy, plan_gap, success
 
-Role = Literal["teacher", "learner"]
-ROLES: tuple[Role, Role] = ("teacher", "learner")
 # Given a role, the number of contexts and the number of choices.
 AgentMaker = Callable[[Role, int, int], Agent]
 
 
 class Ensemble(nn.Module):
-    """B pairs that share ε, δ, the priors and the lexicon's zeros. Tables are logs in float64, [B, K, N]."""
+    """B pairs that share the objective, the priors and the lexicon's zeros. Tables are logs in float64, [B, K, N]."""
 
     support: Tensor
     log_data_prior: Tensor
@@ -34,12 +31,10 @@ class Ensemble(nn.Module):
         support: Tensor,
         log_data_prior: Tensor,
         log_hypothesis_prior: Tensor,
-        *,
-        epsilon: float,
-        delta: float,
+        objective: Objective,
     ) -> None:
         super().__init__()
-        self.epsilon, self.delta = epsilon, delta
+        self.objective = objective
         self.register_buffer("support", support)
         self.register_buffer("log_data_prior", log_data_prior)
         self.register_buffer("log_hypothesis_prior", log_hypothesis_prior)
@@ -51,9 +46,12 @@ class Ensemble(nn.Module):
                 torch.default_generator.manual_seed(seed)
                 teachers.append(make("teacher", hypotheses, data))
                 learners.append(make("learner", data, hypotheses))
-        _require_fit(teachers[0], hypotheses, data)
-        _require_fit(learners[0], data, hypotheses)
-        self.teacher, self.learner = Stack(teachers, hypotheses), Stack(learners, data)
+        _require_fit(teachers[0], "teacher", hypotheses, data)
+        _require_fit(learners[0], "learner", data, hypotheses)
+        self.teacher, self.learner = Stack(teachers, "teacher", hypotheses), Stack(learners, "learner", data)
+
+    def __len__(self) -> int:
+        return len(next(self.parameters()))
 
     def stack(self, role: Role) -> Stack:
         return self.teacher if role == "teacher" else self.learner
@@ -90,14 +88,7 @@ class Ensemble(nn.Module):
         return (log_teacher + self.log_hypothesis_prior).exp(), (log_learner + self.log_data_prior[:, None]).exp()
 
     def terms(self, log_teacher: Tensor, log_learner: Tensor) -> Terms:
-        return objective(
-            log_teacher,
-            log_learner,
-            self.log_data_prior,
-            epsilon=self.epsilon,
-            delta=self.delta,
-            hypothesis_prior=self.log_hypothesis_prior.exp(),
-        )
+        return self.objective(log_teacher, log_learner, self.log_data_prior, self.log_hypothesis_prior.exp())
 
     def metrics(self, log_teacher: Tensor, log_learner: Tensor) -> dict[str, Tensor]:
         """Every metric of every member, [B]. The tables may be those of more members than these."""
@@ -130,14 +121,14 @@ def require_room(make: AgentMaker, members: int, data: int, hypotheses: int) -> 
 
 
 @torch.no_grad()
-def _require_fit(agent: Agent, contexts: int, choices: int) -> None:
+def _require_fit(agent: Agent, role: Role, contexts: int, choices: int) -> None:
     """Refuse a user's agent of the wrong shape, which broadcasting could turn into a wrong loss."""
     if is_perceptron(agent):
         return
     name, weights = type(agent).__name__, [weight for weight in agent.parameters() if weight.requires_grad]
     if not weights:
         raise InputError(f"{name} has no parameters to train")
-    choice = agent(every_context(agent, contexts, weights[0]))
+    choice = agent(every_context(role, contexts, weights[0]))
     if not isinstance(choice, Categorical) or choice.logits.shape != (contexts, choices):
         raise InputError(
             f"on this lexicon {name} must return a Categorical with logits [{contexts}, {choices}]; got {choice!r:.80}"

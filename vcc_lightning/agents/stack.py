@@ -1,12 +1,13 @@
 """Many copies of one agent, each with its own weights, run as one batch."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, stack_module_state
 
-from vcc_lightning.agents.base import Agent, Teacher
+from vcc_lightning.agents.base import Agent, Role
 from vcc_lightning.agents.learner import CategoricalLearner
 from vcc_lightning.agents.teacher import MLPTeacher
 
@@ -16,9 +17,9 @@ def is_perceptron(agent: Agent) -> bool:
     return type(agent) in (MLPTeacher, CategoricalLearner)
 
 
-def every_context(agent: Agent, count: int, like: Tensor) -> Tensor:
+def every_context(role: Role, count: int, like: Tensor) -> Tensor:
     """A teacher sees one-hot hypotheses, and a learner the indices of data."""
-    if isinstance(agent, Teacher):
+    if role == "teacher":
         return torch.eye(count, dtype=like.dtype, device=like.device)
     return torch.arange(count, device=like.device)
 
@@ -26,9 +27,9 @@ def every_context(agent: Agent, count: int, like: Tensor) -> Tensor:
 class Stack(nn.Module):
     """Each of the agents' tensors gains a first dimension, B. Logits are [B, choices, contexts]."""
 
-    def __init__(self, agents: Sequence[Agent], contexts: int) -> None:
+    def __init__(self, agents: Sequence[Agent], role: Role, contexts: int) -> None:
         super().__init__()
-        self.contexts, self.is_perceptron = contexts, is_perceptron(agents[0])
+        self.role, self.contexts, self.is_perceptron = role, contexts, is_perceptron(agents[0])
         # In a tuple, so that its own weights are neither trained nor saved.
         self._template = (agents[0].eval(),)
         weights, buffers = stack_module_state([agent.eval() for agent in agents])
@@ -40,6 +41,12 @@ class Stack(nn.Module):
 
     def forward(self) -> Tensor:
         return self.output(self.features()) if self.is_perceptron else self._one_by_one()
+
+    def member(self, index: int) -> Agent:
+        """A copy of one of the agents, with the weights that it has now."""
+        agent = deepcopy(self._template[0]).to(next(self.parameters()))
+        agent.load_state_dict({name.replace("/", "."): own[index] for name, own in self.state_dict().items()}, False)
+        return agent
 
     @property
     def layers(self) -> list[tuple[Tensor, Tensor]]:
@@ -65,7 +72,7 @@ class Stack(nn.Module):
     def _one_by_one(self) -> Tensor:
         (template,) = self._template
         tensors = {name.replace("/", "."): tensor for name, tensor in self.state_dict(keep_vars=True).items()}
-        contexts = every_context(template, self.contexts, next(self.parameters()))
+        contexts = every_context(self.role, self.contexts, next(self.parameters()))
         members = zip(*(tensor.unbind() for tensor in tensors.values()), strict=True)
         choices = (functional_call(template, dict(zip(tensors, own, strict=True)), (contexts,)) for own in members)
         return torch.stack([choice.logits.T for choice in choices])

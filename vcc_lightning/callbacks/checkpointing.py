@@ -1,89 +1,56 @@
-"""Stopping at a loss that is not finite, and keeping the last checkpoint from before it."""
+"""Keeping last.ckpt whole and good: only weights with a finite loss go in, and the file is replaced in one step."""
 
 import io
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor
 
-from vcc_lightning.errors import RunError
+from vcc_lightning.callbacks.base import FolderCallback
+from vcc_lightning.checkpoints import LAST_CHECKPOINT
 from vcc_lightning.files import replacing
+from vcc_lightning.modules.base import AgentsModule
 
 CHECKPOINT_EVERY = 500
 
 
-class FiniteLoss(Callback):
-    """Notes every step's loss on its device, and reads the answer only on logged steps, to spare a GPU the wait."""
-
-    def __init__(self) -> None:
-        self.last_good: str | None = None
-        self._finite = torch.tensor(True)
-
-    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Tensor, index: int) -> None:
-        self._finite = self._finite & outputs["loss"].isfinite()
-        if module.is_logged(trainer.global_step):
-            self._require(bool(self._finite), trainer, module)
-
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        self.check_weights(trainer, module)
-
-    @torch.no_grad()
-    def check_weights(self, trainer: Trainer, module: Any) -> None:
-        """The last step may have ruined the weights after its own loss was taken, so try them."""
-        self._require(bool(self._finite) and bool(module.trial_loss().isfinite()), trainer, module)
-
-    def _require(self, finite: bool, trainer: Trainer, module: Any) -> None:
-        if module.ranks.any(not finite):
-            kept = f"The last good checkpoint is {self.last_good}." if self.last_good else "No checkpoint was written."
-            raise RunError(
-                f"the loss turned NaN or infinite by step {trainer.global_step}. {kept} Try a smaller "
-                "model.teacher_learning_rate and model.learner_learning_rate."
-            )
+def save_if_finite(trainer: Trainer, module: AgentsModule, path: Path) -> None:
+    """All ranks must call it."""
+    module.require_finite_loss()
+    trainer.save_checkpoint(path, weights_only=False)
+    module.last_good_checkpoint = f"{path}, from step {trainer.global_step}"
 
 
-class LastCheckpoint(Checkpoint):
-    """Writes `path` at the start, at intervals and at the end, whenever the weights give a finite loss."""
+class LastCheckpoint(FolderCallback, Checkpoint):
+    """Writes checkpoints/last.ckpt at the start, every so many steps and at the end."""
 
-    def __init__(self, path: Path, guard: FiniteLoss, every: int) -> None:
-        self.path, self._guard, self._every = path, guard, every
+    def __init__(self, every: int) -> None:
+        super().__init__()
+        self._every = every
         self._saved_step: int | None = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.save(trainer, module)
+        self._save(trainer, module)
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Tensor, index: int) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if trainer.global_step % self._every == 0:
-            self.save(trainer, module)
+            self._save(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        self.save(trainer, module)
+        self._save(trainer, module)
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         # Lightning skips the training hooks if a resumed run has no step left.
-        self.save(trainer, module)
+        self._save(trainer, module)
 
-    def save(self, trainer: Trainer, module: Any) -> None:
-        if self._saved_step == trainer.global_step:
-            return
-        self._guard.check_weights(trainer, module)
-        trainer.save_checkpoint(self.path, weights_only=False)
-        self._saved_step = trainer.global_step
-        self._guard.last_good = f"{self.path}, from step {trainer.global_step}"
-
-
-class CheckpointLabel(Callback):
-    """Adds `label` to every checkpoint, those of a user's own ModelCheckpoint included."""
-
-    def __init__(self, label: dict[str, Any]) -> None:
-        self._label = label
-
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(self._label)
+    def _save(self, trainer: Trainer, module: AgentsModule) -> None:
+        if self._saved_step != trainer.global_step:
+            save_if_finite(trainer, module, self.folder / LAST_CHECKPOINT)
+            self._saved_step = trainer.global_step
 
 
 class ReplacingCheckpointIO(TorchCheckpointIO):

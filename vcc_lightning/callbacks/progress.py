@@ -32,14 +32,16 @@ class StepProgress(ProgressBar):
         self._enabled = True
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._latest_step = trainer.global_step
         bound = "at most" if module.has_stopping_rule else ""
-        self._task = self._bar.add_task("", total=trainer.max_steps, completed=trainer.global_step, bound=bound)
+        self._task = self._bar.add_task("", total=module.total_steps, completed=trainer.global_step, bound=bound)
         if self._enabled:
             self._bar.start()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        step, steps = trainer.global_step, trainer.max_steps
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        step, steps = trainer.global_step, module.total_steps
         is_line = self._enabled and self._bar.disable and step % max(1, steps // _LINES_WITHOUT_TERMINAL) == 0
+        is_line, self._latest_step = is_line and step != self._latest_step, step
         if not is_line and step < steps and time.monotonic() < self._next_update:
             return
         self._next_update = time.monotonic() + _UPDATE_SECONDS

@@ -1,20 +1,20 @@
 """Stopping on a signal: at the end of a batch, on all ranks, with a checkpoint."""
 
-import shlex
-import shutil
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from vcc_lightning.callbacks.checkpointing import LastCheckpoint
+from vcc_lightning.callbacks.base import FolderCallback
+from vcc_lightning.callbacks.checkpointing import ReplacingCheckpointIO, save_if_finite
+from vcc_lightning.checkpoints import LAST_CHECKPOINT
 from vcc_lightning.errors import Stopped
+from vcc_lightning.internals import without_lightnings_signals
 
 # Lightning's SLURM scripts ask for SIGUSR1 before the time limit.
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -39,14 +39,17 @@ class StopSignals:
 
     def __init__(self, listener: Callable[[int], None] | None = None) -> None:
         self.received, self._listener, self._time = 0, listener, 0.0
+        self._entered: list[Any] = []
 
     def __enter__(self) -> Self:
-        self._handling = handling(_SIGNALS, self._note)
-        self._handling.__enter__()
+        """It may be entered again from within, and then keeps a signal that it has noted."""
+        self.received = self.received if self._entered else 0
+        self._entered.append(handling(_SIGNALS, self._note))
+        self._entered[-1].__enter__()
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self._handling.__exit__(None, None, None)
+        self._entered.pop().__exit__(None, None, None)
 
     def error(self, message: str) -> BaseException:
         """Ctrl-C must pass through a script's `except RuntimeError`."""
@@ -61,35 +64,59 @@ class StopSignals:
             raise KeyboardInterrupt
 
 
-class SafeStop(Callback):
-    """A signal may reach any one rank, so they compare notes after every batch."""
+class SafeStop(FolderCallback):
+    """On Ctrl-C, SIGTERM or SIGUSR1 to any one process, all finish the step, save it and raise a RuntimeError.
 
-    def __init__(self, signals: StopSignals, checkpoint: LastCheckpoint | None, *, has_launcher: bool) -> None:
-        self._signals, self._checkpoint, self._has_launcher = signals, checkpoint, has_launcher
+    The checkpoint is checkpoints/last.ckpt. A second Ctrl-C does not wait.
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        if module.ranks.largest(self._signals.received):
-            if self._checkpoint:
-                self._checkpoint.save(trainer, module)
-            # Lightning then leaves with a SIGTERMException, once it has logged this step.
-            trainer._signal_connector.received_sigterm = True
+    Args:
+        dirpath: The run's folder. By default, the Trainer's `log_dir`.
+    """
 
-    def raise_if_asked(self, trainer: Trainer, module: Any) -> None:
-        """After `fit`. A signal that came while the result was scored counts too: the caller may have more to run."""
-        if not (number := module.ranks.largest(self._signals.received)):
-            return
-        name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
-        stopped = f"stopped by {name} at step {trainer.global_step:,}"
-        if self._checkpoint is None:
-            raise Stopped(f"{stopped}. Nothing was saved, since checkpoints are off")
-        command = shlex.join([*_program(), "fit", "--ckpt_path", str(self._checkpoint.path.resolve())])
-        launcher = ", under the same launcher" if self._has_launcher else ""
-        raise Stopped(f"{stopped}, which is saved. To resume{launcher}:\n  {command}")
+    saves = True
 
+    def __init__(self, dirpath: str | None = None) -> None:
+        super().__init__(dirpath)
+        self.signals, self._exits = StopSignals(), ExitStack()
 
-def _program() -> list[str]:
-    """How to call this installation, whose environment may not be activated."""
-    script = Path(sys.executable).with_name("vcc")
-    if not script.is_file():
-        return [sys.executable, "-m", "vcc_lightning"]
-    return ["vcc" if shutil.which("vcc") == str(script) else str(script)]
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        super().setup(trainer, module, stage)
+        if stage == "fit":
+            self._agreed_signal = 0
+            self._exits.enter_context(self.signals)
+            self._exits.enter_context(without_lightnings_signals(trainer))
+            if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+                trainer.strategy.checkpoint_io = ReplacingCheckpointIO()
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # By now the step that was saved has been logged and validated, as it would be in an unbroken run.
+        self._raise_if_agreed(trainer)
+        self._step_before = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        # Accumulated gradients are not saved, so it waits for their step.
+        if trainer.global_step > self._step_before:
+            self._save_if_asked(trainer, module)
+
+    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if stage == "fit":
+            # A signal that came while the result was scored counts too: the caller may have more to run.
+            with self._exits:
+                self._save_if_asked(trainer, module)
+            self._raise_if_agreed(trainer)
+
+    def on_exception(self, *_: Any) -> None:
+        self._exits.close()
+
+    def _save_if_asked(self, trainer: Trainer, module: Any) -> None:
+        if not self._agreed_signal:
+            self._agreed_signal = module.ranks.largest(self.signals.received)
+            if self._agreed_signal and self.saves:
+                save_if_finite(trainer, module, self.folder / LAST_CHECKPOINT)
+
+    def _raise_if_agreed(self, trainer: Trainer) -> None:
+        if self._agreed_signal:
+            name = "Ctrl-C" if self._agreed_signal == signal.SIGINT else signal.Signals(self._agreed_signal).name
+            fate = f", which is saved in {self.folder / LAST_CHECKPOINT}"
+            fate = fate if self.saves else ". Nothing was saved, since checkpoints are off"
+            raise Stopped(f"stopped by {name} at step {trainer.global_step:,}{fate}")

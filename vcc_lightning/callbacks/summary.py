@@ -3,86 +3,129 @@
 import json
 import math
 import platform
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
+from torch import Tensor
 
 from vcc_lightning import __version__
+from vcc_lightning.agents.base import ROLES, evaluating
+from vcc_lightning.callbacks.base import FolderCallback, comparison_of, once
+from vcc_lightning.comparison import means
 from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.exact.search import SEARCH_POINTS
 from vcc_lightning.files import FORMAT_VERSION, require_known_format, write_json
 from vcc_lightning.marginals import PointCloud
+from vcc_lightning.modules.communication import CommunicationModule
+from vcc_lightning.modules.lexicon import LexiconModule
+from vcc_lightning.perturbation import trends
+from vcc_lightning.reports.ensembles import ensemble_notes, ensemble_table
 from vcc_lightning.reports.terminal import wrapped
 from vcc_lightning.reports.verdict import notes, score_table
 from vcc_lightning.scoring import Scorer
 from vcc_lightning.seeding import seeded_generator
+from vcc_lightning.tables.writing import write_csv, write_labelled
 
-SUMMARY_FILE = "summary.json"
+SUMMARY_FILE, MEMBERS_FILE = "summary.json", "members.csv"
 
 
-class Summary(Callback, ABC):
-    """Scores the run when it ends, prints the result and writes it, all on the first rank."""
+class Summary(FolderCallback):
+    """Scores the agents beside the exact references when the fit ends, prints the result and writes summary.json.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.values: dict[str, Any] = {}
+    `values` then holds the same, on every rank. On a lexicon it also writes the plans and members.csv.
 
-    @abstractmethod
-    def measure(self, trainer: Trainer, module: Any) -> dict[str, Any]:
-        """The metrics and their references."""
+    Args:
+        dirpath: Where to write. By default, the Trainer's `log_dir`.
+    """
 
-    @abstractmethod
-    def verdict(self, values: dict[str, Any], module: Any) -> tuple[str, list[str]]:
-        """A table to print, and the notes."""
+    values: dict[str, Any] | None = None
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
-        self.values = module.ranks.by_first(lambda: self._write(trainer, module))
+        if isinstance(module, LexiconModule):
+            *tables, stopped_at = map(module.of_all_members, (*module.ensemble.tables(), module.recipe.stopped_at))
+            self.values = module.ranks.by_first(lambda: self._of_ensemble(module, tables, stopped_at))
+        else:
+            self.values = module.ranks.by_first(lambda: self._of_pair(module))
 
-    def _write(self, trainer: Trainer, module: Any) -> dict[str, Any]:
-        seed = trainer.datamodule.seed  # type: ignore[attr-defined]
-        values = {"format_version": FORMAT_VERSION, "steps": trainer.global_step, "seed": seed}
-        values |= self.measure(trainer, module)
-        for name, value in values.items():
-            if isinstance(value, float) and not math.isfinite(value):
-                where = f" on the {values['scored_on']}" if "scored_on" in values else ""
-                raise RunError(f"the final {name} is {value}{where}, so no summary was written")
-        table, remarks = self.verdict(values, module)
-        values |= {"notes": remarks, "versions": _versions()}
+    def _of_pair(self, module: CommunicationModule) -> dict[str, Any]:
+        values = _checked(module, module.source.seed, pair_scores(module))
+        return self._write(values, score_table(values), notes(values, delta=module.delta))
+
+    def _of_ensemble(self, module: LexiconModule, tables: list[Tensor], stopped_at: Tensor) -> dict[str, Any]:
+        comparison, schedule, steps = comparison_of(module), module.schedule, module.global_step
+        members = comparison.members_of(module.ensemble, tables)
+        if members.isna().any(axis=None):
+            raise RunError("the networks' final plans hold NaN, so no summary was written")
+        scores = {
+            "l1_to_exact": None,
+            "learner_l1_to_exact": None,
+            **means(members),
+            "largest_l1_to_exact": None if module.is_joint else float(members["l1_to_exact"].max()),
+            "largest_cc": float(members["cc"].max()),
+            "members": len(members),
+            "minimisation": module.minimisation,
+            "recipe": module.recipe_name,
+            "solved_by_least_squares": list(schedule.solved),
+            "rounds": None if module.is_joint or module.frozen else schedule.rounds_played(steps),
+            "converged": bool(stopped_at.all()) if module.has_stopping_rule else None,
+            "references_converged": bool(comparison.exact.converged.all()),
+            "perturbation": trends(members),
+        }
+        values = _checked(module, module.data.seed, scores)
+
+        members = members.assign(steps=[int(own) or steps for own in stopped_at])
+        if module.has_stopping_rule:
+            members = members.assign(converged=stopped_at.numpy() > 0)
+        write_csv(members.reset_index(), self.folder / MEMBERS_FILE)
+        for prefix, plans in (("", module.ensemble.plans(*tables)), ("exact_", comparison.exact_plans)):
+            for role, plan in zip(ROLES, plans, strict=True):
+                write_labelled(module.data.labelled(plan[0]), self.folder / f"{prefix}{role}_plan.csv")
+        remarks = ensemble_notes(
+            values,
+            comparison.findings,
+            pretrained=module.pretrain or not module.starts_from_lexicon,
+            is_solvers_path=module.starts_from_lexicon and module.kept_objective,
+            unfinished=int((stopped_at == 0).sum()),
+            distance_after=comparison.distance_after,
+        )
+        return self._write(values, ensemble_table(values), remarks)
+
+    def _write(self, values: dict[str, Any], table: str, remarks: list[str]) -> dict[str, Any]:
+        values = values | {"notes": remarks, "versions": _versions()}
         write_json(values, self.folder / SUMMARY_FILE)
         print("", table, "", *map(wrapped, remarks), sep="\n")
         return values
 
 
-class PairSummary(Summary):
-    """For continuous hypotheses."""
+def pair_scores(module: CommunicationModule) -> dict[str, Any]:
+    """The metrics of the trained pair and of its two references, on the CPU."""
 
-    def measure(self, trainer: Trainer, module: Any) -> dict[str, Any]:
+    def scored() -> dict[str, Any]:
         print("Scoring, and searching for the reference…", flush=True)
-        data, pair = module.datamodule, module.pair.eval()
-        scorer = Scorer(data.scoring_points, data.marginal, module.problem)
-        generator = seeded_generator(data.seed, "reference starts")
+        source, pair = module.source, module.pair
+        scorer = Scorer(source.scoring_points, source.marginal, module.problem)
+        generator = seeded_generator(source.seed, "reference starts")
         trained = scorer.trained(pair)
         values = {
             **trained,
-            **scorer.references(pair, data.sample(SEARCH_POINTS, "reference"), generator),
-            "scored_on": data.scored_on,
-            "scored_points": len(data.scoring_points),
+            **scorer.references(pair, source.sample(SEARCH_POINTS, "reference"), generator),
+            "scored_on": source.scored_on,
+            "scored_points": len(source.scoring_points),
         }
-        if isinstance(data.marginal, PointCloud):
+        if isinstance(source.marginal, PointCloud):
             # A small holdout would make data look unused by chance.
-            rows = data.marginal.rows
+            rows = source.marginal.rows
             fitted = trained if rows is scorer.points else replace(scorer, points=rows).trained(pair)
             values |= {f"training_{name}": fitted[name] for name in ("loss", "mutual_information")}
             values |= {name: fitted[name] for name in ("data_use", "distinct_data")}
-            values["dropped_rows"] = data.points.dropped
+            values["dropped_rows"] = source.dropped_rows
         return values
 
-    def verdict(self, values: dict[str, Any], module: Any) -> tuple[str, list[str]]:
-        return score_table(values), notes(values, delta=module.delta)
+    with evaluating(module.pair):
+        return once(module, scored)
 
 
 def read_summary(path: Path) -> dict[str, Any]:
@@ -92,6 +135,16 @@ def read_summary(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid JSON: {error}") from error
     require_known_format(summary.get("format_version"), path)
     return summary
+
+
+def _checked(module: CommunicationModule | LexiconModule, seed: int, scores: dict[str, Any]) -> dict[str, Any]:
+    """`scores`, if they are finite, with what made the run."""
+    for name, value in scores.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            where = f" on the {scores['scored_on']}" if "scored_on" in scores else ""
+            raise RunError(f"the final {name} is {value}{where}, so no summary was written")
+    run = {"format_version": FORMAT_VERSION, "steps": module.global_step, "seed": seed}
+    return run | scores | module.objective.as_dict() | {"frozen": module.frozen}
 
 
 def _versions() -> dict[str, str]:

@@ -1,79 +1,148 @@
-"""What the mixture and the point cloud share: an endless seeded stream to train on, and fixed points to score."""
+"""What the three DataModules share: one seed, input that is read once, and batches that follow from their number."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
-from vcc_lightning.devices import exact_device
-from vcc_lightning.errors import require_positive
-from vcc_lightning.marginals import Marginal
+from vcc_lightning.errors import InputError
+from vcc_lightning.internals import batches_taken
 from vcc_lightning.ranks import Ranks
-from vcc_lightning.scoring import SCORING_BATCH
-from vcc_lightning.seeding import seeded_generator
+from vcc_lightning.seeding import global_seed
 
-_ENTRIES_AHEAD = 50_000
+# A command line can only name a file. Python may give a Path, a DataFrame or an array too.
+if TYPE_CHECKING:
+    PathOrTable = Any
+else:
+    PathOrTable = str
+
+# Lightning validates and saves at an epoch's end, and a validation costs as much as dozens of steps.
+USUAL_EPOCH = 250
 
 
-class HypothesisDataModule(LightningDataModule, ABC):
-    """Batches are float64 hypotheses [N, D] in the data's own units. Every rank draws all, and keeps its share."""
+class SeededDataModule(LightningDataModule, ABC):
+    """All that it draws follows from the seed of `seed_everything`, or from 0 if that was not called."""
 
-    ranks = Ranks()
     seed: int
-    marginal: Marginal  # ν, as training sees it
-    coordinates: list[str]
-    scoring_points: Tensor  # those of validation and of the summary
-    scored_on: str  # what they are, in words
-    fingerprint: str | None = None  # of a table
-
-    def __init__(self, batch_size: int) -> None:
-        super().__init__()
-        require_positive("data.batch_size", batch_size)
-        self.batch_size = batch_size
+    batches_per_pass: int | None = None  # None if the data have no end
+    fingerprint: str | None = None  # of the user's own table
+    table: Any = None  # one that was given in place of a path
+    _is_fitting = False
 
     @abstractmethod
     def load(self, seed: int) -> None:
-        """Read and check the input, and set the attributes above. This comes before any folder is made."""
+        """Read and check the input, and set the attributes above."""
 
-    def require_trainable(self, vocabulary_size: int) -> None:
-        """Refuse input on which training cannot give an answer."""
+    @abstractmethod
+    def batches(self, first: int) -> Iterator[Any]:
+        """This rank's training batches, without end, from the one with that number."""
 
-    def sample(self, size: int, purpose: str) -> Tensor:
-        """Up to `size` hypotheses in random order, drawn apart from those for any other purpose."""
-        return self.marginal.sample(size, seeded_generator(self.seed, purpose))
+    @abstractmethod
+    def scoring_in_words(self) -> str:
+        """What validation takes its metrics on."""
 
-    def batch(self, step: int) -> Tensor:
-        whole = self.marginal.sample(self.batch_size, seeded_generator(self.seed, "step", step))
-        return whole[self.ranks.share(len(whole))]
+    def save_table(self, path: Path) -> None:
+        """Write `table` as a CSV file."""
+        raise NotImplementedError
 
-    def transfer_batch_to_device(self, batch: Tensor, device: torch.device, dataloader_idx: int) -> Tensor:
-        return super().transfer_batch_to_device(batch, exact_device(device), dataloader_idx)
+    def settings_taken(self) -> dict[str, Any]:
+        """The arguments that make a later run read the table, or its saved copy, as this one did."""
+        return {}
 
-    def train_dataloader(self) -> "_Stream":
-        return _Stream(self)
+    def prepare_scoring(self, state: dict[str, Any]) -> tuple[str, ...]:
+        """Get ready to score a run whose DataModule had `state`. Returns the settings that must be that run's."""
+        return ()
 
-    def val_dataloader(self) -> DataLoader:
-        return self.in_batches(self.scoring_points)
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.trainer.global_rank, self.trainer.world_size) if self.trainer else Ranks()
 
-    def in_batches(self, points: Tensor) -> DataLoader:
-        """Lightning's own sampler would repeat rows to make the ranks' shares equal."""
-        return DataLoader(points[self.ranks.share(len(points))].split(SCORING_BATCH), batch_size=None)
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether an epoch is a pass over the data. It is not in a run that only counts steps."""
+        return self.trainer is None or self.trainer.max_epochs not in (None, -1)
+
+    def setup(self, stage: str | None = None) -> None:
+        self._is_fitting = stage == "fit"
+        self.require_loaded()
+
+    def require_loaded(self) -> None:
+        if not hasattr(self, "seed"):
+            self.load(global_seed())
+
+    def train_dataloader(self) -> "Batches":
+        self.require_loaded()
+        if self.trainer is None or self.counts_epochs:
+            return Epoch(self, self.batches_per_pass or USUAL_EPOCH)
+        if isinstance(self.trainer.val_check_interval, int):
+            return Batches(self)
+        whole_run = self.trainer.max_steps * self.trainer.accumulate_grad_batches
+        usual = USUAL_EPOCH * self.trainer.accumulate_grad_batches
+        return Epoch(self, min(usual, whole_run) if whole_run > 0 else usual)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Lets a resume draw what the run would have, and tell whether it was given the same table."""
+        return {"fingerprint": self.fingerprint, "seed": self.seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.require_loaded()
+        if self._is_fitting:
+            self.require_same_input(state_dict)
+        if state_dict["seed"] != self.seed:
+            self.load(state_dict["seed"])
+
+    def require_same_input(self, state: dict[str, Any]) -> None:
+        if self.fingerprint != state["fingerprint"]:
+            source = getattr(self, "path", None) or "the table"
+            raise InputError(f"{source} does not hold the rows that the checkpoint was trained on")
 
 
-class _Stream:
-    """One batch a step. It starts at the trainer's step, so a resumed run sees what an unbroken one would."""
+class Batches:
+    """One endless epoch. It starts at the Trainer's batch, so a resumed run sees what an unbroken one would."""
 
-    def __init__(self, datamodule: HypothesisDataModule) -> None:
-        self._datamodule = datamodule
+    def __init__(self, datamodule: SeededDataModule) -> None:
+        self._datamodule, self._next = datamodule, 0
 
-    def __iter__(self) -> Iterator[Tensor]:
-        trainer = self._datamodule.trainer
-        batches = map(self._datamodule.batch, count(trainer.global_step if trainer else 0))
-        ahead = max(1, _ENTRIES_AHEAD // (self._datamodule.batch_size * len(self._datamodule.coordinates)))
-        while True:
-            # Drawn one after another, they take a third of the time that they take between steps.
-            yield from list(islice(batches, ahead))
+    def __iter__(self) -> Iterator[Any]:
+        trainer: Any = self._datamodule.trainer
+        if trainer:
+            self._next = 0 if trainer.overfit_batches else batches_taken(trainer)
+        for batch in self._datamodule.batches(self._next):
+            self._next += 1
+            yield batch
+
+
+class Epoch(Batches):
+    """The same batches, `length` at a time."""
+
+    def __init__(self, datamodule: SeededDataModule, length: int) -> None:
+        super().__init__(datamodule)
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(super().__iter__(), self._length)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tells Lightning that an epoch can be resumed midway. The Trainer's own count is all that takes."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+def own_share(batches: Any) -> DataLoader:
+    """A loader of one rank's `batches`, which Lightning would otherwise split again, and pad with repeats."""
+    return DataLoader(batches, batch_size=None, sampler=DistributedSampler(batches, 1, 0, shuffle=False))
+
+
+def path_or_table(given: Any) -> tuple[str | None, Any]:
+    """What was given as `path`, as a file's name and a table, of which one is None."""
+    return (os.fspath(given), None) if isinstance(given, str | os.PathLike) else (None, given)

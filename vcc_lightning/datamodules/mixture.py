@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vcc_lightning.datamodules.base import HypothesisDataModule
+from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, numbered_coordinates
 from vcc_lightning.errors import InputError
 from vcc_lightning.marginals import Marginal
 
@@ -20,6 +20,8 @@ class MixtureDataModule(HypothesisDataModule):
 
     def __init__(self, marginal: Marginal, batch_size: int = 600) -> None:
         super().__init__(batch_size)
+        if not isinstance(marginal, Marginal):
+            raise InputError(f"data.marginal must be a GaussianMixture or a Marginal; got {type(marginal).__name__}")
         self.marginal = marginal
 
     def load(self, seed: int) -> None:
@@ -31,13 +33,14 @@ class MixtureDataModule(HypothesisDataModule):
         if not points.isfinite().all():
             raise InputError(f"{name}.sample returned values that are not finite")
         self.scoring_points, self.scored_on = points, "fresh points"
-        self.coordinates = [f"h{index + 1}" for index in range(points.shape[1])]
+        self.dimension, self.coordinates = points.shape[1], numbered_coordinates(points.shape[1])
 
-    def sample(self, size: int, purpose: str) -> Tensor:
-        return super().sample(size, purpose).double()
+    def test_points(self) -> Tensor:
+        self.require_loaded()
+        return self.sample(_SCORING_POINTS, "test")
 
     def test_dataloader(self) -> DataLoader:
-        return self.in_batches(self.sample(_SCORING_POINTS, "test"))
+        return self.in_batches(self.test_points())
 
     def predict_dataloader(self) -> DataLoader:
         return self.test_dataloader()

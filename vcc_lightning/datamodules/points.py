@@ -1,37 +1,39 @@
 """Hypotheses from the rows of a user's table."""
 
+import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vcc_lightning.datamodules.base import HypothesisDataModule
-from vcc_lightning.errors import InputError
+from vcc_lightning.datamodules.base import PathOrTable, path_or_table
+from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, require_spread
+from vcc_lightning.errors import InputError, counted
 from vcc_lightning.files import fingerprint
 from vcc_lightning.marginals import PointCloud
 from vcc_lightning.seeding import seeded_generator
 from vcc_lightning.tables.points import select_points
-from vcc_lightning.tables.reading import Table, read_table
+from vcc_lightning.tables.reading import as_table, read_table
+from vcc_lightning.tables.writing import write_csv
 
 
 class PointsDataModule(HypothesisDataModule):
     """Hypotheses from the rows of a table.
 
     Args:
-        path: A text table, an .xlsx workbook or an .npy array.
+        path: A text table, an .xlsx workbook or an .npy array. In Python, also a DataFrame or an array.
         columns: The columns to use, as in '[length,mass]'. By default, every numeric column.
         holdout: The share of the rows that is kept from training and scored. With 0, all rows do both.
-        batch_size: The number of rows in each step, drawn with replacement.
+        batch_size: The number of rows in each batch. They are drawn with replacement, unless the run counts epochs.
     """
 
     marginal: PointCloud
 
     def __init__(
         self,
-        path: str | None = None,
+        path: PathOrTable | None = None,
         columns: list[str] | None = None,
         holdout: float = 0.1,
         batch_size: int = 600,
@@ -39,54 +41,61 @@ class PointsDataModule(HypothesisDataModule):
         super().__init__(batch_size)
         if not 0 <= holdout < 1:
             raise InputError(f"data.holdout is a share, at least 0 and below 1; got {holdout}")
-        self.path, self.columns, self.holdout = path, columns, holdout
-        self.table: Table | None = None  # stands in for `path`
+        self.path, table = path_or_table(path)
+        self.table = None if table is None else as_table(table)
+        self.columns, self.holdout = None if columns is None else [str(column) for column in columns], holdout
 
     def load(self, seed: int) -> None:
         if self.table is None and self.path is None:
             raise InputError("the points task needs a table: add --data.path FILE")
-        self.seed = seed
-        self.points = select_points(self.table or read_table(Path(str(self.path))), self.columns)
-        self.coordinates = self.points.columns
-        self.fingerprint = fingerprint(self.points.values)
+        points = self.points = select_points(self.table or read_table(Path(str(self.path))), self.columns)
+        self.seed, self.fingerprint, self.dropped_rows = seed, fingerprint(points.values), points.dropped
+        self.coordinates, self.dimension = points.columns, len(points.columns)
         self.hold_out(self.holdout)
+        self.ranks.say(f"Read {len(points.values):,} rows of {', '.join(points.columns)} from {points.source}.")
+        if points.dropped:
+            self.ranks.say(f"Dropped {counted(points.dropped, 'row')} with missing values.")
 
     def hold_out(self, share: float) -> None:
         rows = torch.from_numpy(self.points.values)
-        if share == 0:
-            self.marginal, self.scoring_points, self.scored_on = PointCloud(rows), rows, "rows"
-            return
-        order = torch.randperm(len(rows), generator=seeded_generator(self.seed, "holdout"))
-        held, kept = order.tensor_split([max(1, round(share * len(rows)))])
-        self.marginal, self.scoring_points, self.scored_on = PointCloud(rows[kept]), rows[held], "held-out rows"
+        self.marginal, self.scoring_points, self.scored_on = PointCloud(rows), rows, "rows"
+        if share:
+            order = torch.randperm(len(rows), generator=seeded_generator(self.seed, "holdout"))
+            held, kept = order.tensor_split([max(1, round(share * len(rows)))])
+            self.marginal, self.scoring_points, self.scored_on = PointCloud(rows[kept]), rows[held], "held-out rows"
+        self.batches_per_pass = math.ceil(len(self.marginal.rows) / self.batch_size)
+        self._pass: tuple[int, Tensor] | None = None  # the latest epoch, and its rows in their order
 
     def require_trainable(self, vocabulary_size: int) -> None:
-        rows, source = self.marginal.rows, self.points.source
         where = " outside the holdout" if self.holdout else ""
-        # A sample settles it for nearly every large table, without a sort of all its rows.
-        if all(len(np.unique(part.numpy(), axis=0)) < vocabulary_size for part in (rows[:10_000], rows)):
-            distinct = len(np.unique(rows.numpy(), axis=0))
-            raise InputError(
-                f"{source} has {distinct} distinct rows{where}, fewer than model.vocabulary_size, {vocabulary_size}"
-            )
-        for name, column in zip(self.coordinates, rows.T, strict=True):
-            if column.min() == column.max():
-                raise InputError(
-                    f"{source}, column {name!r} is constant{where} ({column[0]:g}): leave it out of data.columns"
-                )
-            if not 0 < column.var() < torch.inf:
-                raise InputError(f"{source}, column {name!r} is too large or small to take its variance: rescale it")
+        require_spread(self.marginal.rows, self.coordinates, vocabulary_size, self.points.source, where)
 
-    def sample(self, size: int, purpose: str) -> Tensor:
-        rows = self.marginal.rows
-        return rows[torch.randperm(len(rows), generator=seeded_generator(self.seed, purpose))[:size]]
+    def batch(self, number: int) -> Tensor:
+        if not self.counts_epochs:
+            return super().batch(number)
+        epoch, position = divmod(number, self.batches_per_pass or 1)
+        if self._pass is None or self._pass[0] != epoch:
+            self._pass = epoch, self.sample(len(self.marginal.rows), f"epoch {epoch}")
+        return self._pass[1][position * self.batch_size :][: self.batch_size]
 
     def test_dataloader(self) -> DataLoader:
         return self.val_dataloader()
 
     def predict_dataloader(self) -> DataLoader:
+        self.require_loaded()
         return self.in_batches(torch.from_numpy(self.points.values))
 
-    def state_dict(self) -> dict[str, Any]:
-        """Lets a later command tell whether it was given the rows that the run was."""
-        return {"fingerprint": self.fingerprint}
+    def save_table(self, path: Path) -> None:
+        frame = self.table.frame
+        write_csv(frame.astype(dict.fromkeys(frame.select_dtypes("floating"), "float64")), path)
+
+    def settings_taken(self) -> dict[str, Any]:
+        # A column that is added later then changes nothing.
+        return {"columns": self.coordinates}
+
+    def prepare_scoring(self, state: dict[str, Any]) -> tuple[str, ...]:
+        if self.fingerprint != state["fingerprint"]:
+            self.ranks.say("These are not the rows of the run, so all of them are used.")
+            self.hold_out(0)
+        # Another split would pass training rows off as held out.
+        return ("seed_everything", "data.holdout") if self.scored_on == "held-out rows" else ()

@@ -4,25 +4,26 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from vcc_lightning.exact.gaussians import Covariance, Gaussians
 from vcc_lightning.exact.mixtures import Mixtures, by_component, refitted
 from vcc_lightning.exact.sampled import best_response
-from vcc_lightning.objective import objective
+from vcc_lightning.objective import Objective, objective
 
 # With δ > 0 a smaller ε makes each teacher step far dearer, and barely moves the learner.
 _SMALLEST_COUPLED_EPSILON = 0.05
 _TEACHER_TOLERANCE = 1e-3
 _ROUNDS_PER_CHECK = 10
+_MIXTURE_ROUNDS = 100
 _SETTLED_NATS_PER_ROUND = 1e-5
 
 
 @dataclass(frozen=True)
 class GaussianProblem:
-    """The objective's settings, and the family that the learner comes from."""
+    """The objective, and the family that the learner comes from."""
 
-    epsilon: float
-    delta: float
+    objective: Objective
     log_data_prior: Tensor  # [K]
     learn_data_prior: bool
     covariance: Covariance
@@ -36,7 +37,7 @@ class GaussianProblem:
     @property
     def acting_delta(self) -> float:
         """Under exact steps a learned μ follows f_T, which leaves δ nothing to act on."""
-        return 0.0 if self.learn_data_prior else self.delta
+        return 0.0 if self.learn_data_prior else self.objective.delta
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def start_from(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> Gau
 def alternate(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:
     """Alternate on `points` [N, D] until every start's loss settles, or for `rounds` rounds."""
     delta = problem.acting_delta
-    epsilon = max(problem.epsilon, _SMALLEST_COUPLED_EPSILON) if delta else problem.epsilon
+    epsilon = max(problem.objective.epsilon, _SMALLEST_COUPLED_EPSILON if delta else 0.0)
     learner, log_prior, potentials = fits.learner, fits.log_data_prior, fits.potentials
     previous_loss = torch.full_like(fits.loss, torch.inf)
     for done in range(rounds + 1):
@@ -88,13 +89,24 @@ def alternate(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, r
         potentials = response.potentials
         if done % _ROUNDS_PER_CHECK == 0 or done == rounds:
             log_teacher = response.log_teacher(cost)
-            loss = objective(log_teacher, -cost, log_prior, epsilon=problem.epsilon, delta=delta).loss
+            loss = objective(log_teacher, -cost, log_prior, epsilon=problem.objective.epsilon, delta=delta).loss
             settled = (previous_loss - loss).abs() < _SETTLED_NATS_PER_ROUND * _ROUNDS_PER_CHECK
             previous_loss = loss
             if done == rounds or bool(settled.all()):
                 break
         learner, log_prior = learner_step(by_component(response.teacher(cost), shares), points, problem)
     return GaussianFits.of(learner, log_prior, potentials, loss, settled)
+
+
+def best_learner(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> Mixtures:
+    """The learner that answers a fixed q(d|h) [K, N]. Mixtures get there by EM, from slices across each datum."""
+    order = points[:, 0].argsort()
+    mass_before = (teacher[:, order].cumsum(1) / teacher.sum(1, keepdim=True).clamp_min(1e-300))[:, order.argsort()]
+    slices = one_hot((mass_before * problem.components).long().clamp_max(problem.components - 1), problem.components)
+    learner, _ = learner_step((teacher.unsqueeze(1) * slices.mT).flatten(0, 1), points, problem)
+    for _ in range(_MIXTURE_ROUNDS if problem.components > 1 else 0):
+        learner, _ = learner_step(by_component(teacher, learner.explain(points)[1]), points, problem)
+    return learner
 
 
 def learner_step(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> tuple[Mixtures, Tensor]:

@@ -1,39 +1,380 @@
-"""What both modules share: their ranks, and what goes to which device."""
+"""What both modules share: the objective, the optimiser, the start, and what a checkpoint holds."""
 
+import inspect
+import io
+import math
+import os
 from abc import ABC, abstractmethod
-from typing import Any, Self, cast
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
+from vcc_lightning.agents.base import ROLES, Learner, Role, Teacher
+from vcc_lightning.checkpoints import (
+    CHECKPOINT_FORMAT,
+    checkpoint_path,
+    is_on_lexicon,
+    read_checkpoint,
+    require_same_shapes,
+    upgrade,
+)
 from vcc_lightning.devices import exact_device, has_float64
+from vcc_lightning.errors import InputError, RunError, require_one_of, require_positive
+from vcc_lightning.factories import describe_the_same, description_of, factory_of, plain
+from vcc_lightning.modules.optimizers import RecipeRates, hand_over, scheduler_config
+from vcc_lightning.objective import Objective
 from vcc_lightning.ranks import Ranks
+from vcc_lightning.recipes import RECIPES
+from vcc_lightning.recipes.base import PeakRates
+
+_BASES = {"teacher": Teacher, "learner": Learner, "optimizer": Optimizer, "lr_scheduler": LRScheduler}
 
 
 class AgentsModule(LightningModule, ABC):
-    ranks = Ranks()  # set before the agents are built
-    shares_weights: bool  # whether all ranks train the same ones
+    """A teacher and a learner. They are built when the data or a checkpoint have given their shapes."""
 
-    @abstractmethod
-    def move_weights(self, device: torch.device) -> None:
-        """Move all that is trained, and nothing else."""
+    shares_weights: ClassVar[bool]  # whether all ranks train the same ones
+    is_on_lexicon: ClassVar[bool]
+    usual_steps: ClassVar[int]  # the schedules' length, in a run whose own is not known
+    fixed_settings: ClassVar[tuple[str, ...]]  # those that must be a checkpoint's, if it is to be loaded
+
+    def __init__(
+        self,
+        *,
+        epsilon: float,
+        delta: float,
+        teacher: Any,
+        learner: Any,
+        recipe: str,
+        teacher_learning_rate: float | None,
+        learner_learning_rate: float | None,
+        optimizer: OptimizerCallable | None,
+        lr_scheduler: LRSchedulerCallable | None,
+        init_from: str | None,
+        frozen: Role | None,
+    ) -> None:
+        super().__init__()
+        self.objective = Objective(epsilon, delta)
+        self._initial_objective = self.objective.as_dict()
+        self._peaks = PeakRates(*plain([teacher_learning_rate, learner_learning_rate], "model"))
+        for role, rate in self._peaks._asdict().items():
+            if rate is not None:
+                require_positive(f"model.{role}_learning_rate", rate)
+                if optimizer is not None:
+                    raise InputError(f"model.{role}_learning_rate is for the recipe: give model.optimizer its own lr")
+        require_one_of("model.recipe", recipe, list(RECIPES))
+        if frozen is not None:
+            require_one_of("model.frozen", frozen, ROLES)
+            if init_from is None:
+                raise InputError(f"model.frozen needs model.init_from, the run whose {frozen} is to stay fixed")
+        self.init_from, self.frozen = None if init_from is None else Path(init_from).expanduser(), frozen
+        self._factories = {"teacher": teacher, "learner": learner, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
+        self.save_hyperparameters(ignore=[role for role in ROLES if isinstance(self._factories[role], nn.Module)])
+        self._make_hyperparameters_plain()
+
+        self.ranks, self.is_built, self.is_logged_step = Ranks(), False, False
+        self.last_good_checkpoint: str | None = None  # for the message, should the loss turn NaN
+        self._trained: tuple[Role, ...] = ()  # the agents whose weights are not random
+        # A stock LightningCLI makes its --optimizer before there are agents, and torch refuses an empty one.
+        self._placeholder = nn.Parameter(torch.empty(0))
 
     @property
+    def epsilon(self) -> float:
+        """ε. It may be set at any time, and counts from the next step."""
+        return self.objective.epsilon
+
+    @epsilon.setter
+    def epsilon(self, value: float) -> None:
+        self.objective.epsilon = value
+        self.hparams.update(self.objective.as_dict())
+
+    @property
+    def delta(self) -> float:
+        """δ. It may be set at any time, and counts from the next step."""
+        return self.objective.delta
+
+    @delta.setter
+    def delta(self, value: float) -> None:
+        self.objective.delta = value
+        self.hparams.update(self.objective.as_dict())
+
+    @property
+    def teacher(self) -> nn.Module:
+        """The network for q(d|h)."""
+        return self.network("teacher")
+
+    @property
+    def learner(self) -> nn.Module:
+        """The network for p(h|d)."""
+        return self.network("learner")
+
     @abstractmethod
+    def network(self, role: Role) -> nn.Module: ...
+
+    @property
     def has_stopping_rule(self) -> bool:
         """Whether the run can be found to have converged, and so finish before the last step."""
+        return False
+
+    @cached_property
+    def known_steps(self) -> int | None:
+        """The run's length in steps, or None if only the clock or a callback can end it."""
+        steps = self.trainer.estimated_stepping_batches
+        return max(1, int(steps)) if 0 <= steps < math.inf else None
+
+    @property
+    def total_steps(self) -> int:
+        """The length that schedules follow."""
+        return self.known_steps or self.usual_steps
+
+    def require_built(self) -> None:
+        if not self.is_built:
+            raise InputError(f"this {type(self).__name__} has no agents yet: fit it, or load a checkpoint")
+
+    def setup(self, stage: str) -> None:
+        trainer = self.trainer
+        if trainer.precision not in ("32-true", "64-true", "16-mixed", "bf16-mixed"):
+            raise InputError(f"precision {trainer.precision} is too coarse for the objective: use a mixed one")
+        if trainer.world_size > 1 and not isinstance(trainer.strategy, DDPStrategy):
+            raise InputError(f"on several devices the strategy must be ddp; got {type(trainer.strategy).__name__}")
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self._is_started, self._finite = False, torch.tensor(True)
+        vars(self).pop("known_steps", None)
+
+    @abstractmethod
+    def start(self, *, is_resumed: bool) -> None:
+        """The work before a fit's first step, once any checkpoint is loaded."""
+
+    def on_fit_start(self) -> None:
+        if not self._is_started:
+            self._is_started = True
+            is_resumed = bool(self.trainer.ckpt_path or (self.trainer.global_step and self._trained))
+            self.load_initial_agents()
+            self.start(is_resumed=is_resumed)
+            self._trained = ROLES
+
+    def on_validation_start(self) -> None:
+        self.load_initial_agents()
+
+    on_test_start = on_predict_start = on_validation_start
+
+    @abstractmethod
+    def copy_agents(self, checkpoint: dict[str, Any], roles: tuple[Role, ...], source: Path) -> None:
+        """Take the weights of `roles` from another run's checkpoint, with all that they depend on."""
+
+    def load_initial_agents(self) -> None:
+        """Those of `init_from`. A checkpoint of this run's own comes first, so the other run may be gone by then."""
+        if self.init_from is None or self._trained:
+            return
+        path = checkpoint_path(self.init_from)
+        checkpoint, roles = read_checkpoint(path), (self.frozen,) if self.frozen else ROLES
+        self._require_own_kind(checkpoint, path)
+        self.copy_agents(checkpoint, roles, path)
+        for role in roles:
+            theirs, ours = (hparams.get(role) for hparams in (checkpoint["hyper_parameters"], self.hparams))
+            # Weights of the same shapes may still belong to another function.
+            if theirs and ours and not describe_the_same(ours, theirs):
+                raise InputError(f"model.{role} is {ours}, but {path} was trained with {theirs}")
+        self._trained = roles
+
+    @abstractmethod
+    def recipe_optimizer(self, *, fused: bool) -> Optimizer:
+        """Adam at the recipe's peak rates, with the teacher's weights in the first group and the learner's next."""
+
+    @abstractmethod
+    def recipe_rates(self) -> Sequence[float]:
+        """Those of its groups, for the coming step."""
+
+    def configure_optimizers(self) -> Any:
+        # Lightning calls this hook first, and the warm start is what finds the recipe's rates.
+        AgentsModule.on_fit_start(self)
+        if self._factories["optimizer"] is None:
+            # Lightning cannot clip a fused optimiser's gradients under mixed precision.
+            fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
+            optimizer = self.recipe_optimizer(fused=fused)
+        else:
+            weights = [weight for weight in self.parameters() if weight.requires_grad]
+            optimizer = self.factory("optimizer", OptimizerCallable)(weights)
+        if self._factories["lr_scheduler"] is not None:
+            scheduler = self.factory("lr_scheduler", LRSchedulerCallable)(optimizer)
+        elif self._factories["optimizer"] is None:
+            scheduler = RecipeRates(optimizer, self.recipe_rates)
+        else:
+            return optimizer
+        return {"optimizer": optimizer, "lr_scheduler": scheduler_config(scheduler, self.trainer)}
+
+    def on_train_start(self) -> None:
+        # Only now does a resumed Trainer know its step.
+        for config in self.trainer.lr_scheduler_configs:
+            if isinstance(config.scheduler, RecipeRates):
+                config.scheduler.step()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        # self.log is dear, so it is called only on steps that are written, or that a monitor may read.
+        trainer, steps_taken = cast(Any, self.trainer), self.global_step + 1
+        is_written = trainer.log_every_n_steps and steps_taken % trainer.log_every_n_steps == 0
+        self.is_logged_step = bool(is_written or trainer.is_last_batch or steps_taken == trainer.max_steps)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        # The answer is read only on logged steps, to spare a GPU the wait.
+        self._finite = self._finite & outputs["loss"].isfinite()
+        if self.is_logged_step:
+            self._require_finite(bool(self._finite))
+
+    def on_train_end(self) -> None:
+        self.require_finite_loss()
 
     @abstractmethod
     def trial_loss(self) -> Tensor:
         """The loss that this rank's weights give now. It changes nothing."""
 
-    def is_logged(self, steps_taken: int) -> bool:
-        return steps_taken % cast(Any, self.trainer).log_every_n_steps == 0
+    @torch.no_grad()
+    def require_finite_loss(self) -> None:
+        """The last step may have ruined the weights after its own loss was taken, so try them."""
+        self._require_finite(bool(self._finite) and bool(self.trial_loss().isfinite()))
 
-    def to(self, device: torch.device) -> Self:  # type: ignore[override]
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["format_version"] = CHECKPOINT_FORMAT
+        checkpoint["initial_objective"] = self._initial_objective
+        checkpoint["unsaved_agents"] = [role for role in ROLES if role not in self.hparams]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        upgrade(checkpoint, "the checkpoint")
+        self._require_own_kind(checkpoint, "the checkpoint")
+        saved = checkpoint["hyper_parameters"]
+        for name in self.fixed_settings:
+            if name in saved and plain(saved[name], name) != self.hparams[name]:
+                raise InputError(
+                    f"model.{name} is {self.hparams[name]}, but the checkpoint was trained with {saved[name]}"
+                )
+        # The script that began a run resumes it at the values that it had reached. Other values are the user's wish.
+        self._initial_objective = checkpoint["initial_objective"]
+        for name, value in self.objective.as_dict().items():
+            setattr(self, name, saved[name] if value == self._initial_objective[name] else value)
+
+    @abstractmethod
+    def fit_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Build the agents for `state` if there are none, and give them its precision. Returns this rank's part."""
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if not self.is_built:
+            self._require_own_kind({"state_dict": state_dict}, "the state")
+        state_dict = self.fit_state(state_dict)
+        if strict:
+            require_same_shapes(state_dict, self.state_dict(), "the checkpoint")
+        self._trained = ROLES
+        return super().load_state_dict(state_dict, strict, assign)
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Lightning's own, which here also takes a run's folder, and the checkpoints of earlier releases.
+
+        An agent that was given as an object or a lambda is not in the checkpoint, and must be given again.
+        """
+        if isinstance(checkpoint_path, str | os.PathLike) and "://" not in str(checkpoint_path):
+            checkpoint_path = cls._upgraded(checkpoint_path, kwargs, weights_only is not False)
+        return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
+
+    @abstractmethod
+    def move_weights(self, device: torch.device) -> None:
+        """Move all that is trained, and nothing else."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
         """A device without float64 gets the weights alone. All else stays on `self.device`, the CPU."""
-        super().to(exact_device(device))
-        if not has_float64(device):
-            self.move_weights(device)
+        target = args[0] if len(args) == 1 and not kwargs else None
+        if not isinstance(target, str | torch.device) or has_float64(torch.device(target)):
+            return super().to(*args, **kwargs)
+        super().to(exact_device(torch.device(target)))
+        self.move_weights(torch.device(target))
         return self
+
+    def record(self, values: dict[str, Any]) -> None:
+        """Put plain `values` among the hyperparameters, both the present and the initial ones that loggers get."""
+        self.save_hyperparameters(values)
+
+    def factory(self, name: str, kind: Any) -> Callable[..., Any]:
+        """The constructor's argument of that name, as a callable of that `kind`."""
+        self._factories[name] = factory_of(self._factories[name], kind, name)
+        return self._factories[name]
+
+    def agent(self, role: Role, kind: Any, *shapes: Any) -> Any:
+        """The network that the user gave, or a new one from the factory."""
+        given = self._factories[role]
+        return given if isinstance(given, nn.Module) else self.factory(role, kind)(*shapes)
+
+    def finish_building(self) -> None:
+        """Once the agents are made."""
+        if not self.is_built:
+            del self._placeholder
+        self.is_built = True
+        if "configure_optimizers" in vars(self):
+            hand_over(self.configure_optimizers(), [weight for weight in self.parameters() if weight.requires_grad])
+
+    def logged_settings(self) -> dict[str, float]:
+        groups = self.trainer.optimizers[0].param_groups
+        rates = {"teacher_learning_rate": groups[0]["lr"], "learner_learning_rate": groups[len(groups) > 1]["lr"]}
+        return {f"train/{name}": value for name, value in (self.objective.as_dict() | rates).items()}
+
+    def _make_hyperparameters_plain(self) -> None:
+        """Objects, Paths or NumPy numbers among them would break `weights_only` loading."""
+        values = dict(self.hparams) | self.objective.as_dict()
+        for name, base in _BASES.items():
+            if values.get(name) is not None and (described := description_of(values.pop(name), base)):
+                values[name] = described
+        for name, value in values.items():
+            # A subclass answers for its own arguments.
+            with suppress(InputError):
+                values[name] = plain(value, name)
+        if type(self).__init__.__module__.startswith(f"{__package__}."):
+            # These constructors take descriptions as they are, and need no parser to be loaded.
+            values.pop("_instantiator", None)
+        self.hparams.clear()
+        self.record(values)
+
+    @classmethod
+    def _upgraded(cls, run: str | os.PathLike[str], given: Mapping[str, Any], weights_only: bool) -> io.BytesIO:
+        path, file = checkpoint_path(run), io.BytesIO()
+        checkpoint = read_checkpoint(path, weights_only=weights_only)
+        cls._require_own_kind(checkpoint, path)
+        takes = inspect.signature(cls).parameters
+        if missing := [role for role in checkpoint.get("unsaved_agents", ()) if role in takes and role not in given]:
+            raise InputError(
+                f"the {missing[0]} of {path} was given as an object or a function, which a checkpoint cannot hold: "
+                f"pass it again, as in {cls.__name__}.load_from_checkpoint(path, {missing[0]}=...)"
+            )
+        torch.save(checkpoint, file)
+        file.seek(0)
+        return file
+
+    @classmethod
+    def _require_own_kind(cls, checkpoint: Mapping[str, Any], source: Path | str) -> None:
+        if is_on_lexicon(checkpoint) != cls.is_on_lexicon:
+            other = "CommunicationModule" if cls.is_on_lexicon else "LexiconModule"
+            raise InputError(f"{source} is that of a {other}, and does not fit a {cls.__name__}")
+
+    def _require_finite(self, finite: bool) -> None:
+        if self.ranks.any(not finite):
+            kept = f" The last good checkpoint is {self.last_good_checkpoint}." if self.last_good_checkpoint else ""
+            rates = "model.teacher_learning_rate and model.learner_learning_rate"
+            raise RunError(
+                f"the loss turned NaN or infinite by step {self.global_step}.{kept} Try a smaller "
+                f"{rates if self._factories['optimizer'] is None else 'lr in model.optimizer'}."
+            )

@@ -1,5 +1,7 @@
 """The exact teacher that the fast recipe leans on."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ from vcc_lightning.exact.em import GaussianProblem
 from vcc_lightning.exact.gaussians import Gaussians, has_correlations
 from vcc_lightning.exact.mixtures import Mixtures
 from vcc_lightning.exact.sampled import best_response, log_teacher
+from vcc_lightning.objective import Objective
 
 # Imitating a harder teacher drives the logits so far apart that the objective's gradient vanishes.
 SMALLEST_EPSILON = 0.05
@@ -15,7 +18,7 @@ _CHUNK = 10_000
 
 
 class Guide(nn.Module):
-    """The best response to the learner as the warm start left it. It works in the agents' units."""
+    """The best response to the learner and the objective as the warm start left them, in the agents' units."""
 
     mean: Tensor
     spread: Tensor
@@ -26,7 +29,7 @@ class Guide(nn.Module):
 
     def __init__(self, problem: GaussianProblem, dimension: int) -> None:
         super().__init__()
-        self.epsilon, self.delta = max(problem.epsilon, SMALLEST_EPSILON), problem.delta
+        self.solved_for = replace(problem.objective)
         size, count = len(problem.log_data_prior), problem.gaussian_count
         spread = (count, dimension, dimension) if has_correlations(problem.covariance) else (count, dimension)
         vectors = dict.fromkeys(("log_data_prior", "potentials", "data_marginal"), (size,))
@@ -36,8 +39,13 @@ class Guide(nn.Module):
         weights = torch.zeros(size, problem.components, dtype=torch.float64)
         self.register_buffer("log_weights", weights, persistent=problem.components > 1)
 
-    def answer(self, learner: Mixtures, log_data_prior: Tensor, points: Tensor) -> None:
+    @property
+    def epsilon(self) -> float:
+        return max(self.solved_for.epsilon, SMALLEST_EPSILON)
+
+    def answer(self, learner: Mixtures, log_data_prior: Tensor, points: Tensor, objective: Objective) -> None:
         """Become the best response to `learner`, and measure f_T on `points`, a large sample of ν."""
+        self.solved_for = replace(objective)
         matrices = learner.components.covariance_matrix
         self.mean.copy_(learner.components.mean)
         self.spread.copy_(matrices if self.spread.ndim == 3 else matrices.diagonal(dim1=1, dim2=2))
@@ -45,7 +53,7 @@ class Guide(nn.Module):
         self.log_data_prior.copy_(log_data_prior)
         cost = self._cost(points[: _RESPONSE_ENTRIES // len(log_data_prior)])
         self.potentials.copy_(
-            best_response(cost, self.log_data_prior, epsilon=self.epsilon, delta=self.delta).potentials
+            best_response(cost, self.log_data_prior, epsilon=self.epsilon, delta=objective.delta).potentials
         )
         self.data_marginal.copy_(
             torch.stack([self(chunk).sum(1) for chunk in points.split(_CHUNK)]).sum(0) / len(points)

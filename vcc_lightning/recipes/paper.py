@@ -13,5 +13,9 @@ def paper_rate(progress: float, peak: float | None = None) -> float:
 class PaperRecipe(Recipe):
     adam_betas = (0.9, 0.999)
 
+    @property
+    def peak_rates(self) -> Rates:
+        return self.rates(0, 1)
+
     def rates(self, step: int, steps: int) -> Rates:
         return Rates(*(paper_rate(step / steps, peak) for peak in (*self.peaks, None)))

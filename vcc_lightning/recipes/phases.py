@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from vcc_lightning.agents.ensemble import ROLES, Role
+from vcc_lightning.agents.base import ROLES, Role
 
 Minimisation = Literal["alternating", "joint"]
 
@@ -17,7 +17,7 @@ class Phase(NamedTuple):
     start: int
     length: int
     solved: bool  # by least squares, in one step
-    round: int = 0  # from 1, under alternation
+    round: int = 0  # from 1, if the agents take turns
 
 
 def usual_rounds(shape: Sequence[int]) -> int:
@@ -34,8 +34,12 @@ class Schedule:
     solved: Collection[Role]
     rounds: int | None  # None, if both agents are solved: until nothing changes
     steps: int
+    newcomer: Role | None = None  # the only agent that moves, if the other is frozen
 
     def at(self, step: int) -> Phase:
+        if self.newcomer:
+            is_solved = self.newcomer in self.solved
+            return Phase(self.newcomer, step, 1, True) if is_solved else Phase(self.newcomer, 0, self.steps, False)
         teacher, learner = (1 if role in self.solved else self._trained_length for role in ROLES)
         start = teacher if self.pretrain else 0
         if step < start:

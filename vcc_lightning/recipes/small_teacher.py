@@ -43,7 +43,7 @@ def search_with_teacher(
 
     Half of the copies start from the best `unrestricted` pair, and the others from random cells.
     """
-    few, epsilon = points[:_SCREENING_POINTS], max(problem.epsilon, SMALLEST_EPSILON)
+    few, epsilon = points[:_SCREENING_POINTS], max(problem.objective.epsilon, SMALLEST_EPSILON)
     count = affordable_starts(points.shape[1], problem) // 3 + 1
     cost, shares = unrestricted.learner.explain(few)
     best = by_component(log_teacher(cost, unrestricted.potentials, unrestricted.log_data_prior, epsilon).exp(), shares)
@@ -106,7 +106,7 @@ def _alternate(
 ) -> GaussianFits:
     """For each share, a gradient step of the teachers and then a step of EM for the learners."""
     learner, log_prior = fits.learner, fits.log_data_prior
-    epsilon, delta = max(problem.epsilon, SMALLEST_EPSILON), problem.acting_delta
+    epsilon, delta = max(problem.objective.epsilon, SMALLEST_EPSILON), problem.acting_delta
     for share in shares_of_rate:
         (cost, shares), log_choices = learner.explain(points), copies(points)
         losses = objective(log_choices, -cost, log_prior, epsilon=epsilon, delta=delta).loss

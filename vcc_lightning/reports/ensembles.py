@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from vcc_lightning.agents.base import partner_of
 from vcc_lightning.errors import counted
 from vcc_lightning.recipes.discrete import SOLVED_CC
 from vcc_lightning.reports.trends import series_name
@@ -39,21 +40,40 @@ def ensemble_notes(
     findings: Sequence[str],
     *,
     pretrained: bool,
+    is_solvers_path: bool,
     unfinished: int,
     distance_after: Callable[[int], float],
 ) -> list[str]:
-    """`distance_after` gives the ℓ1 that exact best responses have left after a number of rounds."""
-    if summary["minimisation"] == "joint":
+    """`distance_after` gives the ℓ1 that exact best responses have left after a number of rounds.
+
+    `is_solvers_path` says that the run started from the lexicon and kept its ε and δ, as the exact solver does.
+    """
+    if summary["frozen"]:
+        notes = list(_newcomer(summary, unfinished))
+    elif summary["minimisation"] == "joint":
         notes = list(_joint(summary, pretrained, unfinished))
     else:
-        notes = list(_alternating(summary, unfinished, distance_after))
+        notes = list(_alternating(summary, unfinished, distance_after if is_solvers_path else None))
     notes += [f"{finding[0].upper()}{finding[1:]}." for finding in findings]
     if not summary["references_converged"]:
         notes.append("The exact solver did not converge, so the distances to its plans are not reliable.")
     return notes
 
 
-def _alternating(summary: Mapping[str, Any], unfinished: int, distance_after: Callable[[int], float]) -> Iterator[str]:
+def _newcomer(summary: Mapping[str, Any], unfinished: int) -> Iterator[str]:
+    frozen = summary["frozen"]
+    if summary["converged"]:
+        yield f"Least squares made the {partner_of(frozen)} the best response to the frozen {frozen}."
+    elif summary["converged"] is None:
+        yield f"Gradient steps trained the {partner_of(frozen)} against the frozen {frozen}."
+    else:
+        yield f"{_who(summary, unfinished)} NOT reached the best response to the frozen {frozen}."
+    yield "Exact alternation moves both agents, so the distance to it is partly the frozen agent's."
+
+
+def _alternating(
+    summary: Mapping[str, Any], unfinished: int, distance_after: Callable[[int], float] | None
+) -> Iterator[str]:
     solved, rounds, largest = summary["solved_by_least_squares"], summary["rounds"], summary["largest_l1_to_exact"]
     played = counted(rounds, "round")
     trained = [role for role in ("teacher", "learner") if role not in solved]
@@ -73,6 +93,9 @@ def _alternating(summary: Mapping[str, Any], unfinished: int, distance_after: Ca
         yield f"Gradient steps played {played}."
     which = "The furthest" if summary["members"] > 1 else "The"
     yield f"{which} teacher's plan is {largest:.1e} from the exact one in ℓ1."
+    if distance_after is None:
+        yield "The exact solver starts from the lexicon with the final ε and δ. This run did not, so they may differ."
+        return
     if summary["converged"] and largest > _NOTABLE_L1:
         yield "So the networks have NOT found the exact solver's limit: their rounding led to another fixed point."
     if trained and summary["l1_to_exact"] > _NOTABLE_L1:

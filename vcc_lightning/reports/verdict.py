@@ -8,6 +8,7 @@ from vcc_lightning.usage import unused_data
 # Gaps below this are within what two searches, or two samples, differ by.
 NOTABLE_NATS = 0.02
 _SILENT_NATS = 0.01
+_OTHER_ROWS = ("held-out rows", "validation rows")
 
 
 def score_table(summary: Mapping[str, Any]) -> str:
@@ -26,7 +27,7 @@ def score_table(summary: Mapping[str, Any]) -> str:
         lines.append(f"  {label:<32}" + "".join(f"{_shown(summary[prefix + name]):>10}" for name in names))
     terms = ("distortion", "rate", "mutual_information", "marginal_kl")
     lines.append("  " + ", ".join(f"{name} {_shown(summary[name])}" for name in terms))
-    if summary["scored_on"] == "held-out rows":
+    if summary["scored_on"] in _OTHER_ROWS:
         lines.append(f"  loss on the training rows {_shown(summary['training_loss'])}")
     return "\n".join(lines)
 
@@ -39,8 +40,8 @@ def notes(summary: Mapping[str, Any], *, delta: float) -> list[str]:
 def _gaps(summary: Mapping[str, Any], delta: float) -> Iterator[str]:
     teacher_gap = summary["loss"] - summary["best_teacher_loss"]
     learner_gap = summary["best_teacher_loss"] - summary["best_gaussian_loss"]
-    few_rows = summary["scored_on"] == "held-out rows" and summary["scored_points"] < 1_000
-    chance = f" On {summary['scored_points']} held-out rows, chance alone can do that." if few_rows else ""
+    few_rows = summary["scored_on"] in _OTHER_ROWS and summary["scored_points"] < 1_000
+    chance = f" On {summary['scored_points']} {summary['scored_on']}, chance alone can do that." if few_rows else ""
     sampled = summary["scored_on"] != "rows"
     bias = delta * (len(summary["data_use"]) - 1) / (2 * summary["scored_points"]) if sampled else 0
     if teacher_gap > NOTABLE_NATS and teacher_gap < 3 * bias:

@@ -8,27 +8,20 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch import Callback
 
-from vcc_lightning.errors import InputError, require_distinct
-from vcc_lightning.runs.checkpoints import StoredRun
+from vcc_lightning.errors import InputError
+from vcc_lightning.factories import plain, plain_prior
 from vcc_lightning.runs.command import listed
 from vcc_lightning.runs.configs import PRIORS, anchored
-from vcc_lightning.runs.continuous import ContinuousEvaluation, ContinuousFit
-from vcc_lightning.runs.discrete import DiscreteEvaluation, DiscreteFit
 from vcc_lightning.runs.evaluating import EvaluateCommand
 from vcc_lightning.runs.fitting import Extras, FitCommand
 from vcc_lightning.runs.invocation import Argument, resolve
 from vcc_lightning.runs.launch import follow_parent
 from vcc_lightning.runs.parser import BriefParser
-from vcc_lightning.runs.run import ContinuousRun, DiscreteRun, Run
+from vcc_lightning.runs.run import Run
+from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.runs.tasks import TASKS
 
 Config = str | os.PathLike[str]
-_FITS: dict[str, type[FitCommand]] = {"mixture": ContinuousFit, "points": ContinuousFit, "lexicon": DiscreteFit}
-_EVALUATIONS: dict[str, type[EvaluateCommand]] = {
-    "mixture": ContinuousEvaluation,
-    "points": ContinuousEvaluation,
-    "lexicon": DiscreteEvaluation,
-}
 
 
 def fit(
@@ -67,7 +60,7 @@ def fit(
     configs = [config] if isinstance(config, str | os.PathLike) else config
     arguments: list[Argument] = [f"--config={os.fspath(item)}" for item in configs]
 
-    trainer, data = dict(trainer or {}), _plain(data or {}, "data")
+    trainer, data = dict(trainer or {}), plain(data or {}, "data")
     callbacks = listed(trainer.pop("callbacks", None))
     if described := [callback for callback in callbacks if not isinstance(callback, Callback)]:
         trainer["callbacks"] = described
@@ -85,46 +78,41 @@ def fit(
         "checkpoint_every": checkpoint_every,
         "ckpt_path": ckpt_path,
     }
-    settings = {key: _plain(value, key) for key, value in given.items() if value is not None and value != {}}
+    settings = {key: plain(value, key) for key, value in given.items() if value is not None and value != {}}
 
     invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd())])
-    if invocation.task == "lexicon" and (priors := _labelled_priors(model or {})):
+    series = {name: model[name] for name in PRIORS if model and isinstance(model.get(name), pd.Series)}
+    if invocation.task == "lexicon" and series:
+        priors = {name: plain_prior(prior, f"model.{name}") for name, prior in series.items()}
         invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd()), {"model": priors}])
     if table is not None and invocation.task == "mixture":
         raise InputError(
             "a table needs the points task or the lexicon task: call fit('points' or 'discrete', table=...)"
         )
     objects = [callback for callback in callbacks if isinstance(callback, Callback)]
-    command = _FITS[invocation.task](invocation, Extras(table, objects))
-    return load(command.folder) if command.is_delegated and command.folder else command.result()
+    command = FitCommand(invocation, Extras(table, objects))
+    if command.is_delegated and command.folder:
+        return load(command.folder)
+    return Run(command.model, command.folder, command.summary.values)
 
 
 def load(path: Config) -> Run:
     """Open a run's folder or a checkpoint, on the CPU and in its own precision. The run's data are not needed."""
-    stored = StoredRun.open(Path(path))
-    module = restored_module(stored)
-    if stored.settings["task"] == "lexicon":
-        tables = module.ensemble.first_tables()
-        return DiscreteRun(tables, stored.checkpoint["labels"], stored.folder, stored.summary)
-    return ContinuousRun(module.pair, module.coordinates, stored.folder, stored.summary)
-
-
-def restored_module(stored: StoredRun) -> Any:
-    module = _instantiated(TASKS[stored.settings["task"]].module, stored.settings["model"], "model")
-    module.restore(stored.checkpoint)
-    return module
+    stored = StoredRun.open(path)
+    return Run(stored.load_module(), stored.folder, stored.summary)
 
 
 def loaded_data(stored: StoredRun) -> Any:
-    """The run's data module, with its input read again."""
-    data = _instantiated(TASKS[stored.settings["task"]].datamodule, stored.settings["data"], "data")
+    """The run's DataModule, with its input read again."""
+    parser = BriefParser()
+    parser.add_lightning_class_args(TASKS[stored.settings["task"]].datamodule, "data")
+    data = parser.instantiate(parser.parse_object({"data": stored.settings["data"]})).data
     data.load(stored.settings["seed_everything"])
     return data
 
 
 def fit_with(arguments: Sequence[Argument], extras: Extras) -> FitCommand:
-    invocation = resolve("fit", arguments)
-    return _FITS[invocation.task](invocation, extras)
+    return FitCommand(resolve("fit", arguments), extras)
 
 
 def run_command(command: str, flags: Sequence[str]) -> None:
@@ -133,40 +121,4 @@ def run_command(command: str, flags: Sequence[str]) -> None:
     if command == "fit":
         fit_with(flags, Extras())
     else:
-        invocation = resolve(command, flags)
-        _EVALUATIONS[invocation.task](invocation)
-
-
-def _instantiated(cls: Any, settings: dict[str, Any], key: str) -> Any:
-    parser = BriefParser()
-    parser.add_lightning_class_args(cls, key)
-    return parser.instantiate(parser.parse_object({key: settings}))[key]
-
-
-def _labelled_priors(model: Mapping[str, Any]) -> dict[str, Any]:
-    """On a lexicon a Series is matched by label, unless it has only the default numbering."""
-    series = {name: model[name] for name in PRIORS if isinstance(model.get(name), pd.Series)}
-    labelled = {name: prior for name, prior in series.items() if not isinstance(prior.index, pd.RangeIndex)}
-    for name, prior in labelled.items():
-        require_distinct(f"model.{name}", list(prior.index))
-    return _plain({name: prior.to_dict() for name, prior in labelled.items()}, "model")
-
-
-def _plain(value: Any, key: str) -> Any:
-    """`value` as YAML can hold it."""
-    if isinstance(value, Mapping):
-        return {str(name): _plain(item, f"{key}.{name}") for name, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [_plain(item, key) for item in value]
-    if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist(), key)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise InputError(
-        f"{key} cannot be a {type(value).__name__} object, which config.yaml could not repeat: "
-        "give {'class_path': TheClass, 'init_args': {...}}"
-    )
+        EvaluateCommand(resolve(command, flags))

@@ -10,6 +10,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from vcc_lightning.callbacks.checkpointing import CHECKPOINT_EVERY
 from vcc_lightning.errors import InputError, require_positive
+from vcc_lightning.internals import attach
 from vcc_lightning.ranks import Ranks
 from vcc_lightning.runs.configs import by_flag
 from vcc_lightning.runs.folder import run_settings
@@ -27,17 +28,19 @@ _LOCAL_SETTINGS = ("data.path", "trainer.default_root_dir", "trainer.devices", "
 class RunCommand(LightningCLI):
     """Parses, checks and runs one invocation. Subclasses make the Trainer and act."""
 
+    model: Any
+    datamodule: Any
+
     def __init__(self, invocation: Invocation) -> None:
-        self.invocation = invocation
+        self.invocation, self.task = invocation, TASKS[invocation.task]
         with quiet_lightning():
             super().__init__(
-                TASKS[invocation.task].module,
-                TASKS[invocation.task].datamodule,
+                self.task.module,
+                self.task.datamodule,
                 save_config_callback=None,
                 seed_everything_default=0,
                 parser_class=BriefParser,
                 auto_configure_optimizers=False,
-                load_from_checkpoint_support=False,
             )
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
@@ -47,17 +50,18 @@ class RunCommand(LightningCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """In the order of interest, which is that of --help."""
-        cast(BriefParser, parser).command = self.invocation.command
+        self._command_parser = cast(BriefParser, parser)
+        self._command_parser.command = self.invocation.command
         task = self.invocation.task
         parser.add_argument("--task", default=task, help=f"Where hypotheses come from: {', '.join(TASKS)}.")
         parser.add_argument("--name", default=task, help="The run goes to logs/NAME/version_N.")
         parser.add_argument(
             "--checkpoint_every", type=int, default=CHECKPOINT_EVERY, help="Steps between writes of last.ckpt."
         )
-        parser.add_lightning_class_args(TASKS[task].module, "model")
-        parser.add_lightning_class_args(TASKS[task].datamodule, "data")
+        parser.add_lightning_class_args(self.task.module, "model")
+        parser.add_lightning_class_args(self.task.datamodule, "data")
         parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults({f"trainer.{name}": value for name, value in TASKS[task].trainer.items()})
+        parser.set_defaults({f"trainer.{name}": value for name, value in self.task.trainer.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.invocation.arguments)
@@ -70,14 +74,19 @@ class RunCommand(LightningCLI):
         self.checkpoint_every = config.checkpoint_every
 
     def before_instantiate_classes(self) -> None:
-        dump = self._parser(self.subcommand).dump(self.config[self.invocation.command], skip_unset=False)
+        dump = self._command_parser.dump(self.config[self.invocation.command], skip_unset=False)
         self.settings = run_settings(get_loader("yaml")(dump))
         if self.invocation.stored:
             self.invocation.stored.require_same(self.settings, ("model", "trainer.precision"))
 
-    def share_among(self, trainer: Trainer) -> None:
-        """Tell the model and the data which rank this is. It comes before either is built."""
-        self.ranks = self.model.ranks = self.datamodule.ranks = Ranks(trainer.global_rank, trainer.world_size)
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.trainer.global_rank, self.trainer.world_size)
+
+    def set_up_data(self, stage: str) -> None:
+        attach(self.trainer, self.model, self.datamodule)
+        self.datamodule.setup(stage)
+        self.settings["data"] |= self.datamodule.settings_taken()
 
     def with_other_ranks(self) -> AbstractContextManager[None]:
         stored = self.invocation.stored
@@ -86,14 +95,8 @@ class RunCommand(LightningCLI):
         return joined(self.trainer, self.ranks, shared)
 
     @property
-    def rows_changed(self) -> bool:
-        """Whether the table's rows are other than those of the checkpoint's run."""
-        stored = self.invocation.stored
-        return stored is not None and self.datamodule.fingerprint != stored.fingerprint
-
-    @property
     def trainer_settings(self) -> dict[str, Any]:
-        settings = dict(vars(self._get(self.config_init, "trainer")))
+        settings = dict(vars(self.config_init[self.invocation.command].trainer))
         return settings | {"callbacks": listed(settings["callbacks"])}
 
 

@@ -66,6 +66,8 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         texts = {name: model[name] for name in PRIORS if isinstance(model.get(name), str)}
         priors = {name: read_numbers(f"model.{name}", text, folder) for name, text in texts.items()}
         settings = settings | {"model": model | priors}
+        if isinstance(model.get("init_from"), str):
+            settings["model"]["init_from"] = str((folder / Path(model["init_from"]).expanduser()).resolve())
     return settings
 
 

@@ -15,7 +15,6 @@ from vcc_lightning.files import FORMAT_VERSION, replacing
 
 CONFIG_FILE = "config.yaml"
 TABLE_FILE = "table.csv"
-LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 
 
 def new_folder(settings: dict[str, Any]) -> Path:

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from vcc_lightning.errors import InputError
-from vcc_lightning.runs.checkpoints import StoredRun
 from vcc_lightning.runs.configs import DEFAULT_PRESET, PRIORS, anchored, column_names, read_config
 from vcc_lightning.runs.folder import as_yaml
+from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.runs.tasks import TASKS
 
 _OPENED_HERE = (
-    *("--config", "-c", "--ckpt_path", "--task"),
-    *("--data.columns", "--data.long", "--data.path", "--model.delta"),
+    *("--config", "-c", "--ckpt_path", "--task", "--optimizer", "--lr_scheduler"),
+    *("--data.columns", "--data.long", "--data.path", "--model.delta", "--model.init_from"),
+    "--trainer.max_epochs",
 )
 _PRIOR_FLAGS = tuple(f"--model.{name}" for name in PRIORS)
 
@@ -59,6 +60,9 @@ def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
         opened = list(_opened(opened, _PRIOR_FLAGS))
     if tasks == ["mixture"]:
         opened.insert(0, {"data": {"marginal": {"class_path": "vcc_lightning.GaussianMixture"}}})
+    if _counts_epochs(opened):
+        # The task's usual number of steps would cut the epochs short.
+        opened.insert(0, {"trainer": {"max_steps": -1}})
     for config in configs:
         _read_infinite_delta(config)
     words = [item if isinstance(item, str) else f"--config={as_yaml(item)}" for item in opened if item != {}]
@@ -84,6 +88,12 @@ def _opened(arguments: Sequence[Argument], flags: Sequence[str]) -> Iterator[Arg
                 yield anchored({"model": {flag.removeprefix("--model."): None if value == "null" else value}}, Path())
             case "--data.path":
                 yield {"data": {"path": str(Path(value).expanduser().resolve())}}
+            case "--model.init_from":
+                yield anchored({"model": {"init_from": None if value == "null" else value}}, Path())
+            case "--trainer.max_epochs":
+                yield {"trainer": {"max_epochs": None if value == "null" else value}}
+            case "--optimizer" | "--lr_scheduler":
+                raise InputError(f"{flag} is a setting of the model here: write --model.{flag.removeprefix('--')}")
             case "--model.delta":
                 yield {"model": {"delta": value}}
             case _:
@@ -93,6 +103,13 @@ def _opened(arguments: Sequence[Argument], flags: Sequence[str]) -> Iterator[Arg
 def _for_scoring(settings: dict[str, Any]) -> dict[str, Any]:
     """Of the trainer, only the precision bears on a score. The run's devices may not exist here."""
     return settings | {"trainer": {key: value for key, value in settings["trainer"].items() if key == "precision"}}
+
+
+def _counts_epochs(arguments: Sequence[Argument]) -> bool:
+    trainers = [
+        item["trainer"] for item in arguments if isinstance(item, dict) and isinstance(item.get("trainer"), dict)
+    ]
+    return [None, *(trainer["max_epochs"] for trainer in trainers if "max_epochs" in trainer)][-1] is not None
 
 
 def _names_a_table(config: dict[str, Any]) -> bool:

@@ -1,7 +1,6 @@
 """The Trainer of a run: the settings that it refuses, and those that it fills in."""
 
 import os
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -11,43 +10,32 @@ from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from vcc_lightning.callbacks.checkpointing import ReplacingCheckpointIO
+from vcc_lightning.datamodules.base import USUAL_EPOCH
 from vcc_lightning.devices import has_float64
 from vcc_lightning.errors import InputError
 from vcc_lightning.runs.launch import starts_processes
-from vcc_lightning.runs.strategy import SharedRunStrategy
+from vcc_lightning.strategy import SharedRunStrategy
 
-_NO_EPOCHS = "a run has no epochs, and each batch is one step. Set its length with trainer.max_steps"
-_EPOCH_SETTINGS = {
-    "max_epochs": None,
-    "min_epochs": None,
-    "limit_train_batches": None,
-    "overfit_batches": 0,
-    "accumulate_grad_batches": 1,
-    "check_val_every_n_epoch": 1,
-}
-_PRECISIONS = {"32-true": torch.float32, "64-true": torch.float64, "bf16-mixed": torch.float32}
+# They mean nothing in the one endless epoch of a run that counts steps.
+_EPOCH_SETTINGS = {"min_epochs": None, "limit_train_batches": None, "overfit_batches": 0, "check_val_every_n_epoch": 1}
+_PRECISIONS = ("32-true", "64-true", "bf16-mixed")
 _DDP_NAMES = [name for name in StrategyRegistry if name.startswith("ddp")]
 _WHEN_UNSET = {"num_sanity_val_steps": 0, "enable_model_summary": False}
-# A validation costs as much as dozens of steps.
-_VALIDATIONS, _LEAST_STEPS_APART = 10, 250
+_VALIDATIONS = 10
 
 
 def build_trainer(settings: dict[str, Any]) -> Trainer:
-    for name, neutral in _EPOCH_SETTINGS.items():
-        if settings[name] != neutral:
-            raise InputError(f"trainer.{name} does not apply: {_NO_EPOCHS}")
-    for name in ("max_steps", "val_check_interval", "log_every_n_steps"):
-        if settings[name] is not None and not (isinstance(settings[name], int) and settings[name] >= 1):
-            raise InputError(f"trainer.{name} must be a whole number of steps, 1 or more; got {settings[name]}")
-    interval = max(_LEAST_STEPS_APART, (settings["max_steps"] or 0) // _VALIDATIONS)
-    defaults = _WHEN_UNSET | {"val_check_interval": interval}
-    settings = settings | {name: value for name, value in defaults.items() if settings[name] is None}
-    settings |= _processes(settings) | {"use_distributed_sampler": False}
+    settings = settings | {name: value for name, value in _WHEN_UNSET.items() if settings[name] is None}
+    settings |= _length(settings) | _processes(settings) | {"enable_autolog_hparams": False}
     # Apple's GPUs are used only on request, since all float64 work would go back and forth to the CPU.
     if settings["accelerator"] == "auto" and not torch.cuda.is_available():
         settings["accelerator"] = "cpu"
     try:
-        trainer = _with_own_strategy(settings)
+        trainer = Trainer(**settings | {"strategy": _strategy(settings)})
+        if TorchElasticEnvironment.detect():
+            TorchElasticEnvironment().validate_settings(trainer.num_devices, trainer.num_nodes)
+        elif isinstance(trainer.strategy, DDPStrategy) and trainer.strategy.cluster_environment:
+            trainer.strategy.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"trainer: {error}") from error
     if trainer.precision not in _PRECISIONS:
@@ -60,8 +48,27 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
             "or add --trainer.num_nodes 1"
         )
     trainer.strategy.checkpoint_io = ReplacingCheckpointIO()
-    _drop_lightnings_signals(trainer)
     return trainer
+
+
+def _length(settings: dict[str, Any]) -> dict[str, Any]:
+    """Check how long the run is, and say when it validates."""
+    by_epochs = settings["max_epochs"] is not None
+    counts = {name: settings[name] for name in ("max_epochs", "log_every_n_steps", "accumulate_grad_batches")}
+    if not by_epochs or settings["max_steps"] != -1:
+        counts["max_steps"] = settings["max_steps"]
+    interval = settings["val_check_interval"]
+    for name, count in (counts if by_epochs else counts | {"val_check_interval": interval}).items():
+        if count is not None and not (isinstance(count, int) and count >= 1):
+            raise InputError(f"trainer.{name} must be a whole number, 1 or more; got {count}")
+    if by_epochs:
+        # A number of batches then runs on across the epochs.
+        return {"check_val_every_n_epoch": None} if isinstance(interval, int) else {}
+    for name, neutral in _EPOCH_SETTINGS.items():
+        if settings[name] != neutral:
+            raise InputError(f"trainer.{name} needs trainer.max_epochs: under trainer.max_steps a run has no epochs")
+    steps_apart = max(USUAL_EPOCH, settings["max_steps"] // _VALIDATIONS)
+    return {"val_check_interval": interval or steps_apart * settings["accumulate_grad_batches"]}
 
 
 def _processes(settings: dict[str, Any]) -> dict[str, Any]:
@@ -74,30 +81,20 @@ def _processes(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: number for name, number in started.items() if unset[name]}
 
 
-def _with_own_strategy(settings: dict[str, Any]) -> Trainer:
-    # A strategy that is given as an object can serve only one Trainer.
-    asked: Any = "auto" if settings["strategy"] in _DDP_NAMES else deepcopy(settings["strategy"])
-    trainer = Trainer(**settings | {"strategy": asked})
-    given = trainer.strategy
-    if type(given) is DDPStrategy and given.cluster_environment:
-        given.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)
-        own: Any = SharedRunStrategy.in_place_of(given) if trainer.world_size > 1 else "auto"
-        return Trainer(**settings | {"strategy": own})
-    if trainer.world_size > 1:
-        raise ValueError(f"on several devices the strategy must be ddp; got {type(given).__name__}")
-    if TorchElasticEnvironment.detect():
-        TorchElasticEnvironment().validate_settings(trainer.num_devices, trainer.num_nodes)
-    return trainer
-
-
-def _drop_lightnings_signals(trainer: Any) -> None:
-    """SafeStop takes their place, and Lightning has no switch for them.
-
-    Its handlers talk to the other ranks in the middle of a step, which deadlocks, and its poll waits for the GPU.
-    """
-    trainer._signal_connector.register_signal_handlers = lambda: None
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
-
-
-def weight_dtype(trainer: Trainer) -> torch.dtype:
-    return _PRECISIONS[trainer.precision]
+def _strategy(settings: dict[str, Any]) -> Any:
+    """Any form of ddp becomes ours on several devices, and none on one."""
+    asked, devices = settings["strategy"], settings["devices"]
+    # As text they are a number, or a list such as "0,2".
+    named = (
+        [name for name in devices.split(",") if name.strip()]
+        if isinstance(devices, str) and "," in devices
+        else devices
+    )
+    is_single = settings["num_nodes"] == 1 and (len(named) == 1 if isinstance(named, list) else str(named) == "1")
+    if asked == "auto" or asked in _DDP_NAMES or type(asked) is DDPStrategy:
+        given = asked if isinstance(asked, DDPStrategy) else DDPStrategy()
+        return "auto" if is_single else SharedRunStrategy.in_place_of(given)
+    if not is_single:
+        name = asked if isinstance(asked, str) else type(asked).__name__
+        raise ValueError(f"on several devices the strategy must be ddp; got {name}")
+    return asked

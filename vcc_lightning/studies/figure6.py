@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from vcc_lightning.callbacks.ensemble_summary import MEMBERS_FILE
+from vcc_lightning.callbacks.summary import MEMBERS_FILE
 from vcc_lightning.perturbation import by_scale
 from vcc_lightning.reports.page import Claim, Picture, Section, Table, span
 from vcc_lightning.reports.trends import four_panels

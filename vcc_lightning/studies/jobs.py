@@ -11,8 +11,9 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from vcc_lightning.callbacks.summary import SUMMARY_FILE, read_summary
+from vcc_lightning.checkpoints import LAST_CHECKPOINT
 from vcc_lightning.runs.api import fit
-from vcc_lightning.runs.folder import LAST_CHECKPOINT, versions
+from vcc_lightning.runs.folder import versions
 
 
 @dataclass(frozen=True)

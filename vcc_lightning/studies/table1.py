@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from vcc_lightning.callbacks.ensemble_summary import MEMBERS_FILE, PLANS_FIGURE
+from vcc_lightning.callbacks.figures import PLANS_FIGURE
+from vcc_lightning.callbacks.summary import MEMBERS_FILE
 from vcc_lightning.reports.page import Claim, Picture, Section, Table, span
 from vcc_lightning.studies.jobs import Job, preset_for
 

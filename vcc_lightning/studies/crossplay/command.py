@@ -14,9 +14,9 @@ from vcc_lightning.pairings import Pairings, play
 from vcc_lightning.reports.crossplay import crossplay_figure, crossplay_text
 from vcc_lightning.reports.saving import save_png
 from vcc_lightning.reports.terminal import wrapped
-from vcc_lightning.runs.checkpoints import StoredRun
 from vcc_lightning.runs.folder import new_folder
 from vcc_lightning.runs.quiet import quiet_lightning
+from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.studies.crossplay.ground import common_ground
 from vcc_lightning.tables.writing import write_csv
 

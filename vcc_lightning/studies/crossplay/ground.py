@@ -10,9 +10,9 @@ from torch import Tensor
 from vcc_lightning.agents.pair import Pair, Tables
 from vcc_lightning.errors import InputError, listed
 from vcc_lightning.pairings import Player
-from vcc_lightning.runs.api import loaded_data, restored_module
-from vcc_lightning.runs.checkpoints import StoredRun
+from vcc_lightning.runs.api import loaded_data
 from vcc_lightning.runs.configs import by_flag, differing
+from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.scoring import SCORING_BATCH
 
 _SPACES = {"mixture": "a marginal's points", "points": "a table's rows", "lexicon": "a lexicon's hypotheses"}
@@ -29,7 +29,7 @@ class Ground(NamedTuple):
 def common_ground(runs: Mapping[str, StoredRun]) -> Ground:
     """`runs` are keyed by the names that errors use."""
     _require_same("hypothesis spaces", {name: _SPACES[run.settings["task"]] for name, run in runs.items()})
-    modules = {name: restored_module(run) for name, run in runs.items()}
+    modules = {name: run.load_module() for name, run in runs.items()}
     is_lexicon = next(iter(runs.values())).settings["task"] == "lexicon"
     return _on_a_lexicon(runs, modules) if is_lexicon else _on_points(runs, modules)
 
@@ -88,8 +88,8 @@ def _on_a_lexicon(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> 
             )
         log_teacher, log_learner = (table[rows][:, columns] for table in ensemble.first_tables())
         tables = Tables(log_teacher, log_learner, ensemble.log_data_prior[rows])
-        players.append(Player(partial(_columns_of, tables), ensemble.epsilon, ensemble.delta))
-        if len(next(ensemble.parameters())) > 1:
+        players.append(Player(partial(_columns_of, tables), modules[name].epsilon, modules[name].delta))
+        if len(ensemble) > 1:
             notes.append(f"{name} is an ensemble, and its first member plays.")
     batch = torch.arange(len(priors[0])), priors[0]
     return Ground(players, [batch], f"all {len(priors[0]):,} hypotheses", data_labels, notes)

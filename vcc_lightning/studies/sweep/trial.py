@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vcc_lightning.callbacks.summary import SUMMARY_FILE, read_summary
+from vcc_lightning.checkpoints import LAST_CHECKPOINT
 from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.files import FORMAT_VERSION, shown_path, write_json
 from vcc_lightning.runs.api import fit_with
 from vcc_lightning.runs.configs import by_flag, differing, read_config
 from vcc_lightning.runs.fitting import Extras
-from vcc_lightning.runs.folder import CONFIG_FILE, LAST_CHECKPOINT
+from vcc_lightning.runs.folder import CONFIG_FILE
 from vcc_lightning.studies.sweep.grid import Cell
 
 OUTPUT_FILE = "output.txt"

@@ -5,9 +5,9 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch.strategies import DDPStrategy
 
+from vcc_lightning.internals import is_interactive, timeout_of
 from vcc_lightning.ranks import Ranks
 
 
@@ -16,9 +16,9 @@ class SharedRunStrategy(DDPStrategy):
     def in_place_of(cls, given: DDPStrategy) -> "SharedRunStrategy":
         return cls(
             process_group_backend=given.process_group_backend,
-            timeout=given._timeout,
+            timeout=timeout_of(given),
             # Lightning allows no other in a notebook, where `vcc.fit` hands the run to a command and nothing forks.
-            start_method="fork" if _IS_INTERACTIVE else "popen",
+            start_method="fork" if is_interactive() else "popen",
             # The buffers are constants, and ranks may have unequal numbers of batches to validate.
             broadcast_buffers=False,
         )

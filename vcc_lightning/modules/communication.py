@@ -1,0 +1,360 @@
+"""Finitely many data for hypotheses that are points."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from copy import deepcopy
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution
+from torch.optim import Optimizer
+
+from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
+from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Role, evaluating
+from vcc_lightning.agents.pair import Pair
+from vcc_lightning.checkpoints import require_same_shapes
+from vcc_lightning.datamodules.hypotheses import HypothesisSource
+from vcc_lightning.datamodules.loaders import LoaderSource, hypotheses_in, own_datamodule, require_finite
+from vcc_lightning.errors import InputError, normalised_weights, require_one_of, require_positive
+from vcc_lightning.exact.em import GaussianProblem
+from vcc_lightning.exact.gaussians import Covariance
+from vcc_lightning.exact.search import SEARCH_POINTS
+from vcc_lightning.factories import plain
+from vcc_lightning.metrics import ObjectiveMetric
+from vcc_lightning.modules.base import AgentsModule
+from vcc_lightning.modules.queries import as_indices, as_points
+from vcc_lightning.objective import expectations
+from vcc_lightning.recipes import RECIPES, RecipeName
+from vcc_lightning.recipes.base import Rates
+from vcc_lightning.seeding import seeded_generator
+
+TeacherCallable = Callable[[int, int], Teacher]
+LearnerCallable = Callable[[int, int, Covariance], Learner]
+# A run of unknown length keeps the small rates that the recipe has this far into its usual one.
+_OPEN_END = 0.9
+
+
+class CommunicationModule(AgentsModule):
+    """A teacher and a learner that minimise distortion + ε · rate + δ · marginal_kl.
+
+    A batch is hypotheses [N, D], or a tuple or list that starts with them.
+
+    Args:
+        vocabulary_size: K, the number of data that the teacher chooses from.
+        epsilon: ε, the weight of the rate. Below 1 codes grow sharp; above 1 they fade into silence.
+        delta: δ, the weight that holds the teacher's use of the data to the data prior.
+        covariance: The form of the learner's covariance.
+        data_prior: μ, as K positive weights. Uniform by default.
+        learn_data_prior: Whether μ is trained too.
+        teacher: The network for q(d|h). Size it with --model.teacher.depth and --model.teacher.width.
+        learner: The network for p(h|d). Size it with --model.learner.depth and --model.learner.width.
+        recipe: How to train: from an exact warm start, or as in the paper.
+        standardise: Whether the networks see hypotheses with mean 0 and variance 1. Results are in the
+            data's own units either way.
+        teacher_learning_rate: Replaces the recipe's peak rate for the teacher.
+        learner_learning_rate: Replaces the recipe's peak rate for the learner.
+        optimizer: Replaces the recipe's Adam and its rates, as in SGD with --model.optimizer.lr 0.01.
+        lr_scheduler: Replaces the recipe's schedule. It counts steps under max_steps, and otherwise epochs.
+        init_from: A run's folder or a checkpoint, whose agents training starts from.
+        frozen: The agent of init_from that stays fixed. The other starts afresh.
+        hypothesis_shape: [D]. By default it comes from the data.
+    """
+
+    shares_weights, is_on_lexicon, usual_steps = True, False, 2_000
+    fixed_settings = ("vocabulary_size", "covariance", "data_prior", "learn_data_prior", "recipe")
+    source: HypothesisSource  # while it is being fitted
+
+    def __init__(
+        self,
+        vocabulary_size: int = 10,
+        epsilon: float = 1.0,
+        delta: float = 0.0,
+        covariance: Covariance = "diagonal",
+        data_prior: list[float] | None = None,
+        learn_data_prior: bool = False,
+        teacher: TeacherCallable = MLPTeacher,
+        learner: LearnerCallable = GaussianLearner,
+        recipe: RecipeName = "fast",
+        standardise: bool = True,
+        teacher_learning_rate: float | None = None,
+        learner_learning_rate: float | None = None,
+        optimizer: OptimizerCallable | None = None,
+        lr_scheduler: LRSchedulerCallable | None = None,
+        init_from: str | None = None,
+        frozen: Role | None = None,
+        hypothesis_shape: list[int] | None = None,
+    ) -> None:
+        super().__init__(
+            epsilon=epsilon,
+            delta=delta,
+            teacher=teacher,
+            learner=learner,
+            recipe=recipe,
+            teacher_learning_rate=teacher_learning_rate,
+            learner_learning_rate=learner_learning_rate,
+            optimizer=optimizer,
+            lr_scheduler=lr_scheduler,
+            init_from=init_from,
+            frozen=frozen,
+        )
+        require_positive("model.vocabulary_size", vocabulary_size)
+        require_one_of("model.covariance", covariance, get_args(Covariance))
+        prior = normalised_weights("model.data_prior", plain(data_prior, "data_prior"), vocabulary_size, of="datum")
+        if 0 in prior:
+            raise InputError(
+                f"model.data_prior[{prior.index(0)}] is 0, which rules that datum out: lower model.vocabulary_size"
+            )
+        self.vocabulary_size, self.covariance, self.standardise = int(vocabulary_size), covariance, standardise
+        self.learn_data_prior, self._recipe_class = learn_data_prior, RECIPES[recipe]
+        self._log_prior = torch.tensor(prior, dtype=torch.float64).log()
+        self.coordinates: list[str] | None = None  # their names, if the data had any
+        self._metrics: dict[int, ObjectiveMetric] = {}  # one for each loader that is being scored
+        if hypothesis_shape is not None:
+            if len(hypothesis_shape) != 1 or hypothesis_shape[0] < 1:
+                raise InputError(f"model.hypothesis_shape must be [D], for D coordinates; got {hypothesis_shape}")
+            self._build(int(hypothesis_shape[0]), self.dtype)
+
+    def forward(self, hypotheses: Tensor) -> Categorical:
+        """q(d|h) for hypotheses [N, D], with its gradient."""
+        self.require_built()
+        return self.pair.teach(hypotheses)
+
+    def teach(self, hypotheses: Any) -> Categorical:
+        """q(d|h) for hypotheses [N, D] in the data's own units, so `.probs` is [N, K].
+
+        A DataFrame's columns are matched by name, if those of the training data had names.
+        """
+        self.require_built()
+        points = as_points(hypotheses, self.dimension, self.coordinates).to(self.device)
+        with evaluating(self.pair), torch.set_grad_enabled(points.requires_grad):
+            return self.pair.teach(points)
+
+    @torch.no_grad()
+    def infer(self, data: Any) -> Distribution:
+        """p(h|d) for indices of data [B], in the data's own units, with batch shape [B]."""
+        self.require_built()
+        with evaluating(self.pair):
+            return self.pair.infer(as_indices(data, "data", self.vocabulary_size).to(self.pair.data_logits.device))
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        hypotheses, pair, recipe, ranks = self._hypotheses(batch), self.pair, self.recipe, self.ranks
+        if recipe.is_imitating(self.global_step):
+            return self._reaching_every_weight(recipe.imitation_loss(pair, hypotheses, ranks))
+        tables = pair(hypotheses)  # log q(d|h), log p(h|d) and log μ(d)
+        # These are means over all devices, since the KL of one device's f_T would be another objective.
+        distortion, rate, data_marginal = ranks.pooled(len(hypotheses), *expectations(*tables))
+        data_marginal = recipe.control_variate(data_marginal, pair, hypotheses, ranks)
+        loss = self.objective.loss(distortion, rate, data_marginal, tables.log_data_prior)
+        return self._reaching_every_weight(loss + recipe.outlier_penalty(tables, ranks))
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._update_metric(self._finite_hypotheses(batch), dataloader_idx)
+
+    test_step = validation_step
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """q(d|h), [N, K]."""
+        return self(self._finite_hypotheses(batch)).probs
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        data = own_datamodule(self.trainer, stage)
+        self._marginal = data.marginal if data else None
+        if data or stage == "fit" or not self.is_built:
+            source = data or LoaderSource(self.trainer, stage)
+            dtype = torch.float64 if self.trainer.precision == "64-true" else self.dtype
+            if not self.is_built:
+                self._build(source.dimension, dtype)
+            elif not self._trained:
+                self._cast(dtype)
+            given = source.dimension, source.coordinates
+            _require_same_coordinates(given, (self.dimension, self.coordinates), "the model")
+            self.coordinates = self.coordinates or source.coordinates
+            if stage == "fit":
+                source.require_trainable(self.vocabulary_size)
+                self.source, self._latest, self._were_finite = source, source.sample(2, "trial"), torch.tensor(True)
+
+    def start(self, *, is_resumed: bool) -> None:
+        """The warm start. It runs on the first rank's CPU, so that it is the same whatever the devices are."""
+        if self.learn_data_prior and self.delta:
+            self.ranks.say("With a learned data prior, μ follows the teacher: model.delta does not change the optimum.")
+        if is_resumed:
+            return
+        steps, sample = self.total_steps, partial(self.source.sample, purpose="start")
+
+        def started() -> list[dict[str, Any]]:
+            pair, recipe = self.pair, self.recipe
+            if not pair.data_logits.is_cpu:
+                pair, recipe = deepcopy(pair).cpu(), deepcopy(recipe).cpu()
+            if self.standardise and not self._trained:
+                pair.units.standardise(sample(SEARCH_POINTS), isotropic=self.covariance == "spherical")
+            with evaluating(pair) if self._trained else nullcontext():
+                generator = seeded_generator(self.source.seed, "starts")
+                recipe.start(pair, sample, generator, steps=steps, trained=self._trained)
+            return [pair.state_dict(), recipe.state_dict()]
+
+        for part, state in zip((self.pair, self.recipe), self.ranks.by_first(started), strict=True):
+            part.load_state_dict(state)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        # To look at a batch on a GPU is to wait for it, so there the answer is read only on logged steps.
+        self._latest = self._finite_hypotheses(batch) if self.device.type == "cpu" else self._hypotheses(batch)
+        if not self._latest.is_cpu:
+            self._were_finite = self._were_finite & self._latest.isfinite().all()
+            if self.is_logged_step and not self._were_finite:
+                raise InputError(f"a batch up to step {self.global_step + 1:,} has NaN or infinite hypotheses")
+        if self.frozen:
+            self.network(self.frozen).eval()
+        if self.is_logged_step:
+            with torch.no_grad(), evaluating(self.pair):
+                self._update_metric(self._latest, 0)
+            self._log_metrics("train")
+            self.log_dict(self.logged_settings(), batch_size=1)
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        # An optimiser would count a resting agent's zero gradients as steps.
+        if self.ranks.size > 1 and self.recipe.is_imitating(self.global_step):
+            self.pair.learner.zero_grad()
+            self.pair.data_logits.grad = None
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_metrics("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_metrics("test")
+
+    def teardown(self, stage: str) -> None:
+        vars(self).pop("source", None)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["coordinates"] = self.coordinates
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._take_coordinates(checkpoint, "the checkpoint")
+
+    def network(self, role: Role) -> nn.Module:
+        if not self.is_built and isinstance(self._factories[role], nn.Module):
+            return self._factories[role]
+        self.require_built()
+        return getattr(self.pair, role)
+
+    @cached_property
+    def known_steps(self) -> int | None:
+        steps, epochs, batches = super().known_steps, self.trainer.max_epochs or 0, self.source.batches_per_pass
+        if steps is None and epochs > 0 and batches:
+            # An IterableDataset does not tell its length, but the warm start's sample has reached its end.
+            steps = epochs * math.ceil(batches / self.trainer.accumulate_grad_batches)
+        return steps
+
+    def recipe_optimizer(self, *, fused: bool) -> Optimizer:
+        weights = (self.pair.teacher.parameters(), self.pair.learner.parameters(), [self.pair.data_logits])
+        groups = [{"params": group, "lr": rate} for group, rate in zip(weights, self.recipe.peak_rates, strict=True)]
+        return torch.optim.Adam(groups, betas=self.recipe.adam_betas, fused=fused)
+
+    def recipe_rates(self) -> Rates:
+        last = self.known_steps - 1 if self.known_steps else int(_OPEN_END * self.total_steps)
+        return self.recipe.rates(min(self.global_step, last), self.total_steps)
+
+    def trial_loss(self) -> Tensor:
+        with evaluating(self.pair):
+            return self.objective(*self.pair(self._latest.to(self.device))).loss
+
+    def copy_agents(self, checkpoint: dict[str, Any], roles: tuple[Role, ...], source: Path) -> None:
+        self._take_coordinates(checkpoint, source)
+        kept = tuple(f"pair.{part}" for part in (*roles, "units", "data_logits"))
+        theirs, ours = (
+            {name: value for name, value in state.items() if name.startswith(kept)}
+            for state in (checkpoint["state_dict"], self.state_dict())
+        )
+        require_same_shapes(theirs, ours, source)
+        if not self.learn_data_prior:
+            del theirs["pair.data_logits"]
+        self.pair.load_state_dict({name.removeprefix("pair."): value for name, value in theirs.items()}, strict=False)
+
+    def fit_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "pair.data_logits" in state:
+            dtype = state["pair.data_logits"].dtype
+            self._cast(dtype) if self.is_built else self._build(len(state["pair.units.centre"]), dtype)
+        return state
+
+    def move_weights(self, device: torch.device) -> None:
+        self.pair.teacher.to(device)
+        self.pair.learner.to(device)
+        self.pair.data_logits = nn.Parameter(self.pair.data_logits.detach().to(device), self.learn_data_prior)
+
+    def _build(self, dimension: int, dtype: Any) -> None:
+        size, self.dimension = self.vocabulary_size, dimension
+        teacher = self.agent("teacher", TeacherCallable, dimension, size).to(dtype)
+        learner = self.agent("learner", LearnerCallable, size, dimension, self.covariance).to(dtype)
+        log_prior = self._log_prior.to(dtype, copy=True)
+        self.pair = Pair(teacher, learner, log_prior, learn_data_prior=self.learn_data_prior, dimension=dimension)
+        self.pair.require_agents_fit()
+        if self.frozen:
+            getattr(self.pair, self.frozen).requires_grad_(False)
+        floor = getattr(learner, "variance_floor", DEFAULT_VARIANCE_FLOOR)
+        self.problem = GaussianProblem(
+            self.objective, self._log_prior, self.learn_data_prior, self.covariance, floor, self.pair.components
+        )
+        self.recipe = self._recipe_class(self.problem, dimension, self._peaks)
+        self.record({"hypothesis_shape": [dimension]})
+        self.finish_building()
+
+    def _cast(self, dtype: Any) -> None:
+        """The weights alone, since the units stay in float64. μ is taken afresh, to have all its digits."""
+        if dtype != self.pair.data_logits.dtype:
+            self.pair.teacher.to(dtype)
+            self.pair.learner.to(dtype)
+            self.pair.data_logits.data = self._log_prior.to(self.pair.data_logits.device, dtype, copy=True)
+
+    def _take_coordinates(self, checkpoint: dict[str, Any], source: Path | str) -> None:
+        names, dimension = checkpoint["coordinates"], len(checkpoint["state_dict"]["pair.units.centre"])
+        if self.is_built:
+            _require_same_coordinates((self.dimension, self.coordinates), (dimension, names), source)
+        self.coordinates = self.coordinates or names
+
+    def _hypotheses(self, batch: Any) -> Tensor:
+        return hypotheses_in(batch, self.dimension).to(self.device)
+
+    def _finite_hypotheses(self, batch: Any) -> Tensor:
+        hypotheses = self._hypotheses(batch)
+        require_finite(hypotheses, "batch")
+        return hypotheses
+
+    def _reaching_every_weight(self, loss: Tensor) -> Tensor:
+        """DDP wants a gradient for every weight. Its search for unused ones would wait for the GPU."""
+        return loss if self.ranks.size == 1 else loss + 0 * sum(weight.sum() for weight in self.parameters())
+
+    def _update_metric(self, hypotheses: Tensor, loader: int) -> None:
+        if loader not in self._metrics:
+            metric = ObjectiveMetric(self.vocabulary_size, self.objective, over_ranks=self.ranks.size > 1)
+            self._metrics[loader] = metric.to(self.device)
+        log_density = self._marginal.log_density(hypotheses.cpu()) if self._marginal else None
+        self._metrics[loader].update(self.pair(hypotheses), log_density)
+
+    def _log_metrics(self, stage: str) -> None:
+        metrics, self._metrics = self._metrics, {}
+        for loader, metric in metrics.items():
+            suffix = f"/dataloader_idx_{loader}" if len(metrics) > 1 else ""
+            # Lightning reads the progress bar's values again at every step, so they must not stay on a GPU.
+            for name, value in metric.compute().items():
+                is_shown = stage == "train" and name in ("loss", "cc")
+                self.log(f"{stage}/{name}{suffix}", value.cpu(), prog_bar=is_shown, batch_size=1)
+
+
+def _require_same_coordinates(
+    given: tuple[int, list[str] | None], trained: tuple[int, list[str] | None], source: Path | str
+) -> None:
+    """Each is a number of coordinates, and their names if they have any. Other names are allowed, another order not."""
+    (count, names), (trained_count, trained_names) = given, trained
+    is_reordered = names and trained_names and names != trained_names and set(names) == set(trained_names)
+    if count != trained_count or is_reordered:
+        theirs, ours = (", ".join(own) if own else f"shape [N, {size}]" for size, own in (given, trained))
+        raise InputError(f"the hypotheses have {theirs}, but {source} was trained on {ours}")

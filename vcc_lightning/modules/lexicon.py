@@ -1,0 +1,446 @@
+"""Finitely many data for finitely many hypotheses, in one pair of networks or an ensemble."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from torch import Tensor, nn
+from torch.distributions import Categorical
+from torch.optim import Optimizer
+
+from vcc_lightning.agents import CategoricalLearner, Learner, MLPTeacher, Teacher
+from vcc_lightning.agents.base import ROLES, Agent, Role, partner_of
+from vcc_lightning.agents.ensemble import Ensemble, require_room
+from vcc_lightning.agents.networks import tell_apart
+from vcc_lightning.agents.stack import is_perceptron
+from vcc_lightning.checkpoints import require_same_shapes
+from vcc_lightning.datamodules.lexicon import LexiconDataModule
+from vcc_lightning.devices import has_float64
+from vcc_lightning.errors import InputError, require_one_of, require_positive
+from vcc_lightning.exact.memory import sparse_matrix
+from vcc_lightning.factories import plain_prior
+from vcc_lightning.internals import data_source
+from vcc_lightning.lexicons import Member, Roster
+from vcc_lightning.metrics import MemberMetric
+from vcc_lightning.modules.base import AgentsModule
+from vcc_lightning.modules.members import clip_each_member, map_members, map_moments, zero_members
+from vcc_lightning.modules.queries import rows_for
+from vcc_lightning.ranks import Ranks
+from vcc_lightning.recipes import RecipeName
+from vcc_lightning.recipes.discrete import DiscreteRecipe
+from vcc_lightning.recipes.phases import Minimisation, Schedule, usual_rounds
+from vcc_lightning.recipes.rates import learning_rate, peak_rate
+from vcc_lightning.solver.api import game_of
+from vcc_lightning.solver.problem import Problem
+from vcc_lightning.strategy import SharedRunStrategy
+
+TeacherCallable = Callable[[int, int], Teacher]
+LearnerCallable = Callable[[int, int], Learner]
+# Least squares can finish before Lightning's first interval is over.
+_EARLY_INTERVAL = 4
+_SAVED = ("labels", "starts_from_lexicon", "kept_objective")
+
+
+class LexiconModule(AgentsModule):
+    """A teacher and a learner that minimise distortion + ε · rate + δ · marginal_kl on a lexicon.
+
+    It takes a LexiconDataModule. Its networks are in float64, unless `.float()` or a mixed precision asks otherwise.
+
+    Args:
+        epsilon: ε, the weight of the rate.
+        delta: δ, the weight that holds the teacher's use of the data to the data prior.
+        data_prior: μ, as weights in the lexicon's order (2,1), with labels (a=2,b=1), or in a file. Uniform
+            by default.
+        hypothesis_prior: ν, in the same forms.
+        minimisation: Whether the agents move in turn, or both at every step.
+        pretrain: Whether the teacher is first fitted to the lexicon. If not, the first learner phase faces
+            the lexicon itself.
+        rounds: How many rounds to alternate. By default, until nothing changes if least squares solves the
+            phases, and 10 or 25 if gradient steps do.
+        teacher: The network for q(d|h). Size it with --model.teacher.depth and --model.teacher.width.
+        learner: The network for p(h|d). Size it with --model.learner.depth and --model.learner.width.
+        recipe: How to solve a phase: by least squares where that applies, or by gradient steps alone.
+        teacher_learning_rate: Replaces the recipe's peak rate for the teacher.
+        learner_learning_rate: Replaces the recipe's peak rate for the learner.
+        member: Train only this member of the ensemble, by its number in members.csv.
+        optimizer: Replaces the recipe's Adam and its rates, in the phases that take gradient steps.
+        lr_scheduler: Replaces the recipe's schedule. It counts steps under max_steps, and otherwise epochs.
+        init_from: A run's folder or a checkpoint, whose agents training starts from.
+        frozen: The agent of init_from that stays fixed. The other starts afresh.
+    """
+
+    shares_weights, is_on_lexicon, usual_steps = False, True, 20_000
+    fixed_settings = ("data_prior", "hypothesis_prior", "minimisation", "pretrain", "recipe", "member")
+    labels: dict[str, list[str]]  # of the data and of the hypotheses
+    member_count: int  # over all ranks
+    share: slice  # this rank's members
+    data: LexiconDataModule  # while a Trainer runs the module
+
+    def __init__(
+        self,
+        epsilon: float = 1.0,
+        delta: float = 0.0,
+        data_prior: list[float] | dict[str, float] | None = None,
+        hypothesis_prior: list[float] | dict[str, float] | None = None,
+        minimisation: Minimisation = "alternating",
+        pretrain: bool = True,
+        rounds: int | None = None,
+        teacher: TeacherCallable = MLPTeacher,
+        learner: LearnerCallable = CategoricalLearner,
+        recipe: RecipeName = "fast",
+        teacher_learning_rate: float | None = None,
+        learner_learning_rate: float | None = None,
+        member: int | None = None,
+        optimizer: OptimizerCallable | None = None,
+        lr_scheduler: LRSchedulerCallable | None = None,
+        init_from: str | None = None,
+        frozen: Role | None = None,
+    ) -> None:
+        super().__init__(
+            epsilon=epsilon,
+            delta=delta,
+            teacher=teacher,
+            learner=learner,
+            recipe=recipe,
+            teacher_learning_rate=teacher_learning_rate,
+            learner_learning_rate=learner_learning_rate,
+            optimizer=optimizer,
+            lr_scheduler=lr_scheduler,
+            init_from=init_from,
+            frozen=frozen,
+        )
+        require_one_of("model.minimisation", minimisation, get_args(Minimisation))
+        if rounds is not None:
+            require_positive("model.rounds", rounds)
+            if minimisation == "joint" or frozen:
+                case = "a frozen agent" if frozen else "joint minimisation"
+                raise InputError(f"model.rounds does not apply to {case}: set trainer.max_steps")
+        priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
+        self._priors = {name: plain_prior(prior, f"model.{name}") for name, prior in priors.items()}
+        self.record(self._priors)
+        self.minimisation, self.pretrain, self.recipe_name = minimisation, pretrain, recipe
+        self._rounds, self._member, self._resumed_from = rounds, member, 0
+        self.starts_from_lexicon = True  # and not from agents that were trained before
+        self.kept_objective = True  # whether ε and δ have been the same at every step
+        self.is_joint = minimisation == "joint" and not frozen
+        # Joint minimisation ends where its start leads it, so both recipes keep the paper's start and steps.
+        self._is_tuned = recipe == "fast" and not self.is_joint
+        moving = (partner_of(frozen),) if frozen else ROLES[:1] if self.is_joint else ROLES
+        self.may_solve: tuple[Role, ...] = () if recipe == "paper" else moving
+        self._set_up_for: tuple[int, int] | None = None
+        self.double()
+
+    def teach(self, hypotheses: Any) -> Categorical:
+        """The first member's q(d|h) for indices or labels of hypotheses [N], so `.probs` is [N, K]."""
+        self.require_built()
+        return rows_for(hypotheses, "hypotheses", self.labels["hypotheses"], self.ensemble.first_tables()[0].T)
+
+    def infer(self, data: Any) -> Categorical:
+        """The first member's p(h|d) for indices or labels of data [B], so `.probs` is [B, N]."""
+        self.require_built()
+        return rows_for(data, "data", self.labels["data"], self.ensemble.first_tables()[1])
+
+    def training_step(self, batch: int, batch_idx: int) -> Tensor:
+        ensemble, recipe, phase = self.ensemble, self.recipe, self._phase
+        if phase.aim == "pretraining" and not phase.solved:
+            return recipe.total(recipe.pretraining_loss())
+        log_teacher, log_learner = recipe.tables(phase, faces_lexicon=self._faces_lexicon)
+        terms = self.objective(log_teacher, log_learner, ensemble.log_data_prior, ensemble.log_hypothesis_prior.exp())
+        if phase.aim == "joint":
+            recipe.stop_solved_members(terms, self.global_step)
+        return recipe.total(terms.loss)
+
+    def validation_step(self, batch: int, batch_idx: int) -> None:
+        self.log_dict(self._mean_metrics("val"), batch_size=1)
+
+    def test_step(self, batch: int, batch_idx: int) -> None:
+        self.log_dict(self._mean_metrics("test"), batch_size=1)
+
+    def predict_step(self, batch: int, batch_idx: int) -> Tensor:
+        """The first member's q(d|h), [N, K]."""
+        return self.ensemble.first_tables()[0].exp().T
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        trainer = self.trainer
+        data = getattr(data_source(trainer, stage), "instance", None)
+        if not isinstance(data, LexiconDataModule):
+            raise InputError("a LexiconModule sums over a whole lexicon, and takes no loader: give a LexiconDataModule")
+        if stage == "fit" and trainer.world_size > 1 and not isinstance(trainer.strategy, SharedRunStrategy):
+            raise InputError(
+                "Lightning's own ddp would overwrite each device's members of the ensemble with those of the first: "
+                "use one device, or vcc fit --trainer.devices N, which splits them"
+            )
+        if (stage == "fit" or not self.is_built) and self._set_up_for != (id(trainer), id(data)):
+            data.require_loaded()
+            self._build_for(data, self.ranks if stage == "fit" else Ranks())
+            self._set_up_for = (id(trainer), id(data)) if stage == "fit" else None
+        self.data = data
+
+    def start(self, *, is_resumed: bool) -> None:
+        if not is_resumed:
+            self.starts_from_lexicon, self.kept_objective, self._resumed_from = not self._trained, True, 0
+            self._latest_objective = self.objective.as_dict()
+        self._set_up_for, self._begun_step = None, -1
+        lexicons = self.data.lexicons(list(self.members_of(self.data).values())[self.share])
+        solved = self.recipe.prepare(lexicons, self.priors_on(self.data), self.ranks)
+        if unsolved := [role for role in self.may_solve if role not in solved]:
+            # The run is then a hundred times longer, which should not come as a surprise.
+            self.ranks.say(
+                f"Least squares does not apply to the {' or the '.join(unsolved)}: gradient steps take over."
+            )
+        rounds = self._rounds or (None if len(solved) == len(ROLES) else usual_rounds(self.ensemble.support.shape))
+        pretrain, newcomer = self.pretrain and self.starts_from_lexicon, self.frozen and partner_of(self.frozen)
+        self.schedule = Schedule(self.minimisation, pretrain, solved, rounds, self.total_steps, newcomer)
+        if self._latest_objective == self.objective.as_dict():
+            self._stop_if_finished(self._resumed_from)
+
+    def on_train_batch_start(self, batch: int, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        self.is_reported_step, step = False, self.global_step
+        # Under gradient accumulation a step has several batches, all alike.
+        if step == self._begun_step:
+            return
+        self._begun_step, self._phase = step, self.schedule.at(step)
+        self._faces_lexicon = self.starts_from_lexicon and not self.pretrain and self._phase.round == 1
+        self.recipe.is_steady = self._latest_objective == self.objective.as_dict()
+        if not self.recipe.is_steady:
+            self._latest_objective, self.kept_objective = self.objective.as_dict(), False
+            self.recipe.follow_objective()
+        if step == self._phase.start:
+            self.trainer.optimizers[0].state.clear()
+        if self._phase.solved:
+            self.recipe.solve(self._phase, faces_lexicon=self._faces_lexicon)
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
+        if gradients and gradient_clip_algorithm == "value":
+            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        elif gradients and gradient_clip_val:
+            clip_each_member(gradients, gradient_clip_val)
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        """A member that has finished stays still, whatever momentum or weight decay would do to it."""
+        is_own = self._phase.aim == "joint" and not self._has_recipe_optimizer
+        before = [(weight, weight.detach().clone()) for weight in self.parameters()] if is_own else []
+        super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        for weight, kept in before:
+            active, now = self.recipe.active.to(weight.device), weight.detach().movedim(0, -1)
+            now.copy_(torch.where(active, now, kept.movedim(0, -1)))
+        self._end_step(self.global_step + 1)
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        # For the recipe's Adam it is enough, and far quicker, to take the momentum from those that have just finished.
+        if self._phase.aim == "joint" and self._has_recipe_optimizer:
+            finished = (self.recipe.stopped_at == self.global_step).to(self.ensemble.network_device)
+            for state in optimizer.state.values():
+                zero_members(state["exp_avg"], finished)
+
+    def teardown(self, stage: str) -> None:
+        del self.data
+        if stage == "fit" and len(self.ensemble) < self.member_count:
+            # Every rank is left with all members, as if it had loaded the checkpoint.
+            joined = map_members(self.state_dict(), self._joined)
+            state = self.ranks.by_first(lambda: joined)
+            self._build_like(state)
+            self.load_state_dict(state)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint |= {name: getattr(self, name) for name in _SAVED}
+        if len(self.ensemble) < self.member_count:
+            checkpoint["state_dict"] = map_members(checkpoint["state_dict"], self._joined)
+            map_moments(checkpoint, self._joined)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        for name in _SAVED:
+            setattr(self, name, checkpoint[name])
+        self._latest_objective = {name: checkpoint["hyper_parameters"][name] for name in self.objective.as_dict()}
+        # The Trainer learns its step only after the start.
+        self._resumed_from = checkpoint["global_step"]
+        if self.is_built and len(self.ensemble) < self.member_count:
+            map_moments(checkpoint, lambda whole: whole[self.share].clone())
+
+    def network(self, role: Role) -> nn.Module:
+        """A copy of the first member's, which takes one-hot hypotheses or indices of data, and knows no zeros."""
+        self.require_built()
+        return self.ensemble.stack(role).member(0)
+
+    @property
+    def has_stopping_rule(self) -> bool:
+        return self.epsilon >= 1 if self.is_joint else len(self.schedule.solved) == (1 if self.frozen else len(ROLES))
+
+    def members_of(self, data: LexiconDataModule) -> dict[int, Member]:
+        """The members that this module has on `data`, by their numbers."""
+        roster = self._roster(data)
+        if self._member is not None and not 0 <= self._member < len(roster):
+            raise InputError(f"model.member must be from 0 to {len(roster) - 1}; got {self._member}")
+        return {number: roster[number] for number in (range(len(roster)) if self._member is None else [self._member])}
+
+    def priors_on(self, data: LexiconDataModule) -> dict[str, Tensor]:
+        """The weights of μ and ν in the order of the lexicon, under the names that the exact solver takes."""
+        return {name: prior[0] for name, prior in self._first_problem(data).vectors.items()}
+
+    def of_all_members(self, values: Tensor) -> Tensor:
+        """Every member's values [B, ...], in float64 on the CPU, from those of this rank's. All ranks must ask."""
+        metric = MemberMetric(self.member_count, values.shape[1:], self.ranks)
+        metric.update(self.share, values)
+        # torchmetrics squeezes a single number.
+        return metric.compute().view(self.member_count, *values.shape[1:])
+
+    def report(self, values: Mapping[str, float], shown: Sequence[str] = ()) -> None:
+        """Log `values` at the step just taken, whether or not Lightning writes that one."""
+        for name, value in values.items():
+            # As a tensor, or Lightning would move it to the GPU and read it back at every step.
+            self.log(name, torch.tensor(value), prog_bar=name in shown, logger=False, batch_size=1)
+        for logger in self.trainer.loggers:
+            logger.log_metrics(dict(values), self._begun_step + 1)
+
+    def recipe_optimizer(self, *, fused: bool) -> Optimizer:
+        stacks = map(self.ensemble.stack, ROLES)
+        groups = [
+            {"params": stack.parameters(), "lr": peak_rate(stack, peak=peak, tuned=self._is_tuned)}
+            for stack, peak in zip(stacks, self._peaks, strict=True)
+        ]
+        self._has_recipe_optimizer = True
+        return torch.optim.Adam(groups, fused=fused)
+
+    def recipe_rates(self) -> list[float]:
+        phase = self.schedule.at(self.global_step)
+        progress = min(1.0, (self.global_step - phase.start) / max(1, phase.length))
+        stacks = zip(map(self.ensemble.stack, ROLES), self._peaks, strict=True)
+        return [learning_rate(stack, progress, peak=peak, tuned=self._is_tuned) for stack, peak in stacks]
+
+    def trial_loss(self) -> Tensor:
+        return self.ensemble.terms(*self.ensemble.tables()).loss.mean()
+
+    def copy_agents(self, checkpoint: dict[str, Any], roles: tuple[Role, ...], source: Path | str) -> None:
+        """Member for member, or from a single pair to every member."""
+        state, support = checkpoint["state_dict"], self.ensemble.support
+        if checkpoint["labels"] != self.labels or not torch.equal(state["ensemble.support"], support.cpu()):
+            raise InputError(f"{source} was trained on a lexicon with other labels, another shape or other zeros")
+        if (count := len(state["recipe.stopped_at"])) not in (1, self.member_count):
+            raise InputError(f"{source} has {count:,} members, where this run needs 1 or {self.member_count:,}")
+        state = map_members(state, lambda whole: whole.expand(self.member_count, *whole.shape[1:])[self.share])
+        for role in roles:
+            prefix = f"ensemble.{role}."
+            theirs = {name: value for name, value in state.items() if name.startswith(prefix)}
+            require_same_shapes(theirs, self.ensemble.stack(role).state_dict(prefix=prefix), source)
+            self.ensemble.stack(role).load_state_dict({name.removeprefix(prefix): theirs[name] for name in theirs})
+
+    def fit_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not self.is_built:
+            self._build_like(state)
+        if (count := len(state["recipe.stopped_at"])) != self.member_count:
+            raise InputError(f"the checkpoint has {count:,} members, and this run has {self.member_count:,}")
+        for role in ROLES:
+            self.ensemble.stack(role).to(_weight_dtype(state))
+        return map_members(state, lambda whole: whole[self.share])
+
+    def move_weights(self, device: torch.device) -> None:
+        for role in ROLES:
+            self.ensemble.stack(role).to(device)
+
+    def _build_for(self, data: LexiconDataModule, ranks: Ranks) -> None:
+        """Make this rank's share of the ensemble. Agents that were trained before keep their weights."""
+        trainer = self.trainer
+        earlier = {"state_dict": self.state_dict(), "labels": self.labels} if self._trained else None
+        is_single = "mixed" in trainer.precision or not has_float64(trainer.strategy.root_device)
+        dtype: Any = torch.float32 if is_single else torch.float64 if trainer.precision == "64-true" else self.dtype
+        count = len(self._roster(data)) if self._member is None else 1
+        require_room(partial(self._agent, dtype=dtype), count, len(data.data_labels), len(data.hypothesis_labels))
+        members = self.members_of(data)
+        game, _ = game_of(self._first_problem(data))
+        self.labels, self.member_count, self.share = data.all_labels, len(members), ranks.share(len(members))
+        self._build(
+            [member.weight_seed(data.seed) for member in members.values()][self.share],
+            game.teaching.layout.unpack(game.log_lexicon, -torch.inf)[0].isfinite(),
+            [game.teaching.log_data_prior[0].clone(), game.teaching.log_hypothesis_prior[0].clone()],
+            dtype,
+        )
+        if earlier:
+            self.copy_agents(earlier, self._trained, "this model")
+        each = f" for each of {len(members):,} members" if len(members) > 1 else ""
+        self.ranks.say(f"{len(data.data_labels):,} data and {len(data.hypothesis_labels):,} hypotheses{each}.")
+        if len(members) < ranks.size:
+            self.ranks.say("There are more devices than members, so each trains them all, and no time is saved.")
+
+    def _roster(self, data: LexiconDataModule) -> Roster:
+        return Roster(data.repeats, data.scales, both_pairings=self.minimisation == "joint")
+
+    def _first_problem(self, data: LexiconDataModule) -> Problem:
+        """One lexicon alone, so that errors name its labels. All members share its zeros and its priors."""
+        first = data.labelled(data.lexicons([self._roster(data)[self._member or 0]])[0])
+        return Problem.of("lexicon", first, self._priors, self.objective.as_dict())
+
+    def _build_like(self, state: Mapping[str, Any]) -> None:
+        """Make the whole ensemble of a checkpoint's `state`. The lexicon is not needed."""
+        support, self.member_count = state["ensemble.support"], len(state["recipe.stopped_at"])
+        self.share = slice(0, self.member_count)
+        if not hasattr(self, "labels"):
+            self.labels = {"data": [*map(str, range(len(support)))], "hypotheses": [*map(str, range(len(support.T)))]}
+        priors = [state[f"ensemble.log_{name}"].cpu().clone() for name in self._priors]
+        self._build(range(self.member_count), support.cpu().clone(), priors, _weight_dtype(state))
+
+    def _build(self, seeds: Sequence[int], support: Tensor, log_priors: list[Tensor], dtype: torch.dtype) -> None:
+        data_prior, hypothesis_prior = log_priors
+        make = partial(self._agent, dtype=dtype)
+        self.ensemble = Ensemble(make, seeds, support, data_prior, hypothesis_prior, self.objective)
+        self.recipe = DiscreteRecipe(self.ensemble, may_solve=self.may_solve)
+        self._has_recipe_optimizer = False
+        if self.frozen:
+            self.ensemble.stack(self.frozen).requires_grad_(False)
+        self.finish_building()
+
+    def _agent(self, role: Role, contexts: int, choices: int, *, dtype: torch.dtype) -> Agent:
+        kind = TeacherCallable if role == "teacher" else LearnerCallable
+        agent = self.agent(role, kind, contexts, choices)
+        if agent is self._factories[role]:
+            # Every member starts from the weights of a ready network.
+            return deepcopy(agent).to(dtype)
+        agent = agent.to(dtype)
+        if self._is_tuned and is_perceptron(agent):
+            tell_apart(list(agent.network)[:-1], _sparse_identity(contexts, dtype))
+        return agent
+
+    def _end_step(self, steps_taken: int) -> None:
+        self._stop_if_finished(steps_taken)
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        is_early = steps_taken < interval and steps_taken % _EARLY_INTERVAL == 0
+        self.is_reported_step = self.is_logged_step or is_early or self.trainer.should_stop
+        if self.is_reported_step:
+            values = self._mean_metrics("train") | self.logged_settings()
+            values["train/unfinished_members"] = float(self.of_all_members(self.recipe.active).sum())
+            self.report({name: float(value) for name, value in values.items()}, shown=("train/loss", "train/cc"))
+
+    def _stop_if_finished(self, steps_taken: int) -> None:
+        # Asking a GPU would hold up a gradient step. Finished members stay still, so a late answer changes no plan.
+        is_cheap = self.device.type == "cpu" or not self.is_joint or self.is_logged_step
+        all_stopped = self.has_stopping_rule and is_cheap and not self.ranks.any(bool(self.recipe.active.any()))
+        if all_stopped or self.schedule.is_over(steps_taken):
+            self.trainer.should_stop = True
+
+    def _joined(self, part: Tensor) -> Tensor:
+        return self.ranks.joined(part, self.member_count)
+
+    def _mean_metrics(self, stage: str) -> dict[str, Any]:
+        metrics = self.ensemble.metrics(*self.ensemble.tables())
+        means = self.of_all_members(torch.stack(list(metrics.values()), 1)).mean(0)
+        return {f"{stage}/{name}": mean for name, mean in zip(metrics, means, strict=True)}
+
+
+def _weight_dtype(state: Mapping[str, Any]) -> torch.dtype:
+    return next(value for name, value in state.items() if name.startswith("ensemble.teacher.")).dtype
+
+
+def _sparse_identity(size: int, dtype: torch.dtype) -> Tensor:
+    """A dense one would take gigabytes for a long lexicon."""
+    diagonal = torch.arange(size).expand(2, -1)
+    return sparse_matrix(diagonal, torch.ones(size, dtype=dtype), (size, size))

@@ -1,0 +1,60 @@
+"""What users pass to `teach` and `infer`, as checked tensors."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.distributions import Categorical
+
+from vcc_lightning.datamodules.loaders import require_finite
+from vcc_lightning.errors import InputError, listed
+
+
+def as_points(hypotheses: Any, dimension: int, coordinates: list[str] | None) -> Tensor:
+    """[N, D]. A DataFrame's columns are matched by name, if the coordinates have names."""
+    if isinstance(hypotheses, pd.DataFrame) and coordinates:
+        hypotheses = hypotheses.rename(columns=str)
+        if missing := [name for name in coordinates if name not in hypotheses]:
+            raise InputError(f"hypotheses has no column {missing[0]!r}")
+        hypotheses = hypotheses[coordinates].to_numpy(na_value=np.nan)
+    points = _tensor(hypotheses, "hypotheses", np.float64)
+    if points.ndim == 1:
+        points = points.reshape(-1, 1) if dimension == 1 else points.unsqueeze(0)
+    if points.ndim != 2 or points.shape[1] != dimension:
+        raise InputError(f"hypotheses must have shape [N, {dimension}]; got {list(points.shape)}")
+    require_finite(points, "hypotheses")
+    return points
+
+
+def as_indices(values: Any, name: str, size: int) -> Tensor:
+    """[B], each from 0 to `size` - 1."""
+    indices = torch.atleast_1d(_tensor(values, name, None))
+    if indices.ndim != 1 or indices.is_floating_point() or indices.dtype == torch.bool:
+        raise InputError(f"{name} must be integer indices of shape [B]; got {indices.dtype} {list(indices.shape)}")
+    if outside := ((indices < 0) | (indices >= size)).nonzero()[:1, 0].tolist():
+        raise InputError(f"{name}[{outside[0]}] is {indices[outside[0]]}, but the {name} run from 0 to {size - 1}")
+    return indices.long()
+
+
+def rows_for(contexts: Any, name: str, labels: list[str], log_table: Tensor) -> Categorical:
+    """The rows of `log_table` that `contexts` name, by index or by label."""
+    asked = [] if isinstance(contexts, Tensor) else np.ravel(np.array(contexts, dtype=object)).tolist()
+    if asked and all(isinstance(label, str) for label in asked):
+        positions = {label: position for position, label in enumerate(labels)}
+        if unknown := [label for label in asked if label not in positions]:
+            raise InputError(f"{name} has the unknown label {listed(unknown)}; the labels are {listed(labels)}")
+        contexts = [positions[label] for label in asked]
+    indices = as_indices(contexts, name, len(labels)).cpu()
+    logits = log_table[indices]
+    if idle := indices[logits.isneginf().all(1)].tolist():
+        raise InputError(f"{labels[idle[0]]!r} was left out of the run's {name}: it has no link or no prior")
+    return Categorical(logits=logits)
+
+
+def _tensor(values: Any, name: str, dtype: type | None) -> Tensor:
+    try:
+        return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype=dtype))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}") from error
