@@ -64,3 +64,10 @@ def test_the_package_and_its_help_load_no_torch():
 
 def test_every_public_name_resolves():
     assert [getattr(vcc, name).__name__ for name in vcc.__all__] == vcc.__all__
+
+
+def test_lightnings_private_names_are_in_one_file():
+    private = re.compile(r"\b(trainer|strategy|loop|connector|given|parser)\)?\._(?!_)|from lightning\S* import .*\b_")
+    files = [path for floor in ON_LIGHTNING for path in files_of(floor)]
+    # help.py reaches into argparse, and not into Lightning.
+    assert {path.name for path in files if private.search(path.read_text("utf-8"))} == {"internals.py", "help.py"}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import stock_ddp
 import torch
 from helpers import (
     SMALL,
@@ -21,6 +22,7 @@ from helpers import (
     summary_of,
 )
 from lightning.pytorch import Callback
+from parts import IGNORED
 from processes import ON_LOOPBACK_CPU, Forked, finished, free_port, on_two_nodes, started
 
 import vcc_lightning as vcc
@@ -251,3 +253,18 @@ def test_a_script_under_torchrun_gets_each_of_its_runs_on_every_rank():
         for summary, probs in (torch.load(f"{seed}-{rank}.pt") for rank in (0, 1)):
             assert summary == stored.summary
             torch.testing.assert_close(probs, stored.teach([0, 1]).probs, rtol=0, atol=1e-12)
+
+
+@pytest.mark.filterwarnings(IGNORED)
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.slow)])
+def test_a_stock_trainer_on_two_devices_uses_the_global_marginal(strategy):
+    variables = ON_LOOPBACK_CPU | {"PYTHONPATH": str(Path(__file__).parent)}
+    process = started(f"stock_ddp 2 {strategy}", variables)
+    alone = stock_ddp.found(1, "auto")
+    status, output = finished(process)
+    assert status == 0, output
+    for name, value in torch.load("found.pt").items():
+        print(f"{name}: {torch.as_tensor(value - alone[name]).abs().max():.1e}")
+        # Lightning keeps what is logged in float32.
+        torch.testing.assert_close(value, alone[name], rtol=0, atol=1e-6 if "val" in name or "held" in name else 1e-9)
+    assert strategy == "ddp_spawn" or "ddp would overwrite each device's members" in output

@@ -36,6 +36,13 @@ def test_it_opens_and_gives_the_same_answers(name):
     assert run.summary == (expected(name)["summary"] if (STORED / name / "summary.json").exists() else None)
 
 
+def test_lightning_loads_it(name):
+    module_class = vcc.LexiconModule if is_lexicon(name) else vcc.CommunicationModule
+    module = module_class.load_from_checkpoint(STORED / name / "checkpoints/last.ckpt", weights_only=True)
+    assert_answers(module, name, "as_stored")
+    assert module.hparams.epsilon == module.epsilon
+
+
 def test_it_resumes_and_ends_where_that_release_did(name):
     run = vcc.fit(ckpt_path=Path(shutil.copytree(STORED / name, "run")))
     assert_answers(run, name, "at_the_end")

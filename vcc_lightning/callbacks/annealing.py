@@ -1,11 +1,15 @@
 """ε or δ on a schedule."""
 
+import math
 from typing import Any, Literal, cast
 
 from lightning.pytorch import LightningModule, Trainer
 
 from vcc_lightning.callbacks.base import AgentsCallback
 from vcc_lightning.errors import InputError, require_non_negative, require_one_of, require_positive
+
+# The rest of the run lets the agents settle at the final value, while the learning rates still allow it.
+_USUAL_SHARE = 0.7
 
 
 class Anneal(AgentsCallback):
@@ -15,7 +19,7 @@ class Anneal(AgentsCallback):
         name: "epsilon" or "delta".
         start: The value in the first step.
         end: The value in step number `steps`, and from then on.
-        steps: By default, the whole run. A resumed run keeps the schedule, even if it is made longer.
+        steps: By default, 70% of the run's. A resumed run keeps the schedule, even if it is made longer.
     """
 
     def __init__(self, name: Literal["epsilon", "delta"], start: float, end: float, steps: int | None = None) -> None:
@@ -40,7 +44,7 @@ class Anneal(AgentsCallback):
             setattr(module, self.name, self.end)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._length = self._length or module.total_steps
+        self._length = self._length or math.ceil(_USUAL_SHARE * module.total_steps)
         setattr(module, self.name, self._value_in(max(trainer.global_step, 1)))
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:

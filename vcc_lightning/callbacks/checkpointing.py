@@ -25,7 +25,30 @@ def save_if_finite(trainer: Trainer, module: AgentsModule, path: Path) -> None:
     module.last_good_checkpoint = f"{path}, from step {trainer.global_step}"
 
 
-class LastCheckpoint(FolderCallback, Checkpoint):
+class BetweenSteps(FolderCallback):
+    """Calls `after_step` wherever a checkpoint would resume exactly."""
+
+    def after_step(self, trainer: Trainer, module: Any) -> None:
+        raise NotImplementedError
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._step_before = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        # Accumulated gradients are not saved, so it waits for their step.
+        if trainer.global_step > self._step_before and not self._waits_for_epoch(trainer):
+            self.after_step(trainer, module)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        if self._waits_for_epoch(trainer):
+            self.after_step(trainer, module)
+
+    def _waits_for_epoch(self, trainer: Trainer) -> bool:
+        """Lightning miscounts epochs after a resume from a last batch, or under `max_steps` from an epoch's end."""
+        return trainer.is_last_batch and trainer.max_steps == -1
+
+
+class LastCheckpoint(BetweenSteps, Checkpoint):
     """Writes checkpoints/last.ckpt at the start, every so many steps and at the end."""
 
     def __init__(self, every: int) -> None:
@@ -34,9 +57,13 @@ class LastCheckpoint(FolderCallback, Checkpoint):
         self._saved_step: int | None = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._save(trainer, module)
+        if trainer.ckpt_path and trainer.max_epochs != -1:
+            # Lightning's counts of epochs are now only half restored, and would not resume again.
+            module.last_good_checkpoint = f"{trainer.ckpt_path}, from step {trainer.global_step}"
+        else:
+            self._save(trainer, module)
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def after_step(self, trainer: Trainer, module: Any) -> None:
         if trainer.global_step % self._every == 0:
             self._save(trainer, module)
 

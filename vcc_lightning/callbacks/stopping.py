@@ -10,8 +10,7 @@ from typing import Any, Self
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from vcc_lightning.callbacks.base import FolderCallback
-from vcc_lightning.callbacks.checkpointing import ReplacingCheckpointIO, save_if_finite
+from vcc_lightning.callbacks.checkpointing import BetweenSteps, ReplacingCheckpointIO, save_if_finite
 from vcc_lightning.checkpoints import LAST_CHECKPOINT
 from vcc_lightning.errors import Stopped
 from vcc_lightning.internals import without_lightnings_signals
@@ -64,7 +63,7 @@ class StopSignals:
             raise KeyboardInterrupt
 
 
-class SafeStop(FolderCallback):
+class SafeStop(BetweenSteps):
     """On Ctrl-C, SIGTERM or SIGUSR1 to any one process, all finish the step, save it and raise a RuntimeError.
 
     The checkpoint is checkpoints/last.ckpt. A second Ctrl-C does not wait.
@@ -91,24 +90,19 @@ class SafeStop(FolderCallback):
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         # By now the step that was saved has been logged and validated, as it would be in an unbroken run.
         self._raise_if_agreed(trainer)
-        self._step_before = trainer.global_step
-
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        # Accumulated gradients are not saved, so it waits for their step.
-        if trainer.global_step > self._step_before:
-            self._save_if_asked(trainer, module)
+        super().on_train_batch_start(trainer)
 
     def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
         if stage == "fit":
             # A signal that came while the result was scored counts too: the caller may have more to run.
             with self._exits:
-                self._save_if_asked(trainer, module)
+                self.after_step(trainer, module)
             self._raise_if_agreed(trainer)
 
     def on_exception(self, *_: Any) -> None:
         self._exits.close()
 
-    def _save_if_asked(self, trainer: Trainer, module: Any) -> None:
+    def after_step(self, trainer: Trainer, module: Any) -> None:
         if not self._agreed_signal:
             self._agreed_signal = module.ranks.largest(self.signals.received)
             if self._agreed_signal and self.saves:

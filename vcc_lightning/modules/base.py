@@ -7,6 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
@@ -15,6 +16,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import AttributeDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -107,6 +109,11 @@ class AgentsModule(LightningModule, ABC):
     def delta(self, value: float) -> None:
         self.objective.delta = value
         self.hparams.update(self.objective.as_dict())
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """What loggers get. Lightning's own copy is from before the values were made plain and the shapes known."""
+        return AttributeDict(deepcopy(dict(self.hparams)) | self._initial_objective)
 
     @property
     def teacher(self) -> nn.Module:
@@ -306,10 +313,6 @@ class AgentsModule(LightningModule, ABC):
         self.move_weights(torch.device(target))
         return self
 
-    def record(self, values: dict[str, Any]) -> None:
-        """Put plain `values` among the hyperparameters, both the present and the initial ones that loggers get."""
-        self.save_hyperparameters(values)
-
     def factory(self, name: str, kind: Any) -> Callable[..., Any]:
         """The constructor's argument of that name, as a callable of that `kind`."""
         self._factories[name] = factory_of(self._factories[name], kind, name)
@@ -326,7 +329,7 @@ class AgentsModule(LightningModule, ABC):
             del self._placeholder
         self.is_built = True
         if "configure_optimizers" in vars(self):
-            hand_over(self.configure_optimizers(), [weight for weight in self.parameters() if weight.requires_grad])
+            hand_over(self.configure_optimizers(), list(self.parameters()))
 
     def logged_settings(self) -> dict[str, float]:
         groups = self.trainer.optimizers[0].param_groups
@@ -347,7 +350,7 @@ class AgentsModule(LightningModule, ABC):
             # These constructors take descriptions as they are, and need no parser to be loaded.
             values.pop("_instantiator", None)
         self.hparams.clear()
-        self.record(values)
+        self.hparams.update(values)
 
     @classmethod
     def _upgraded(cls, run: str | os.PathLike[str], given: Mapping[str, Any], weights_only: bool) -> io.BytesIO:

@@ -304,7 +304,7 @@ class CommunicationModule(AgentsModule):
             self.objective, self._log_prior, self.learn_data_prior, self.covariance, floor, self.pair.components
         )
         self.recipe = self._recipe_class(self.problem, dimension, self._peaks)
-        self.record({"hypothesis_shape": [dimension]})
+        self.hparams["hypothesis_shape"] = [dimension]
         self.finish_building()
 
     def _cast(self, dtype: Any) -> None:
@@ -346,7 +346,9 @@ class CommunicationModule(AgentsModule):
             # Lightning reads the progress bar's values again at every step, so they must not stay on a GPU.
             for name, value in metric.compute().items():
                 is_shown = stage == "train" and name in ("loss", "cc")
-                self.log(f"{stage}/{name}{suffix}", value.cpu(), prog_bar=is_shown, batch_size=1)
+                self.log(
+                    f"{stage}/{name}{suffix}", value.cpu(), prog_bar=is_shown, batch_size=1, add_dataloader_idx=False
+                )
 
 
 def _require_same_coordinates(

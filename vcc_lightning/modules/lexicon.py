@@ -121,7 +121,7 @@ class LexiconModule(AgentsModule):
                 raise InputError(f"model.rounds does not apply to {case}: set trainer.max_steps")
         priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
         self._priors = {name: plain_prior(prior, f"model.{name}") for name, prior in priors.items()}
-        self.record(self._priors)
+        self.hparams.update(self._priors)
         self.minimisation, self.pretrain, self.recipe_name = minimisation, pretrain, recipe
         self._rounds, self._member, self._resumed_from = rounds, member, 0
         self.starts_from_lexicon = True  # and not from agents that were trained before

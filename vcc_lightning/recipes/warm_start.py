@@ -53,6 +53,8 @@ def learner_rate(learner: Learner, data: Tensor, meanings: Mixtures, generator: 
     """
     samples = _samples(learner, meanings, generator)
     weights = {name: weight for name, weight in learner.named_parameters() if weight.requires_grad}
+    if not weights:
+        return _PROBE_RATE  # a frozen learner takes no steps
     before = learner(data).log_prob(samples)
     noise = torch.randn(before.shape, generator=generator).to(before)
     gradients = torch.autograd.grad((before * noise).sum(), list(weights.values()), materialize_grads=True)
