@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from forms import saved
+from parts import IGNORED
 
 import vcc_lightning as vcc
 from vcc_lightning.studies.sweep.reading import read_sweep
@@ -24,7 +25,6 @@ def example(page, language, containing=""):
     return block
 
 
-@pytest.mark.slow
 def test_the_readmes_penguins():
     commands = example("README.md", "sh", "penguins").replace(".venv/bin", str(Path(sys.executable).parent))
     done = subprocess.run(["sh", "-ec", commands], capture_output=True, text=True)
@@ -52,6 +52,17 @@ def test_the_own_classes(vcc_command, monkeypatch):
     assert summary["loss"] - summary["cc"] == pytest.approx(entropy, abs=0.01)
     assert 0 < summary["best_gaussian_cc"] < summary["cc"] < summary["best_gaussian_cc"] + 0.1
     assert vcc.load(outcome.folder).infer([0]).base_dist.base_dist.df.unique().tolist() == [20]
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.filterwarnings(IGNORED)
+def test_the_page_on_lightning(vcc_command):
+    names = {}
+    exec(example("docs/lightning.md", "python"), names)
+    means = names["model"].infer([0, 1]).mean.sort(0).values
+    assert means.flatten().tolist() == pytest.approx([0, 0, 6, 6], abs=0.2)
+    summary = vcc_command(example("docs/lightning.md", "sh").removeprefix("vcc")).summary
+    assert summary["cc"] < summary["best_gaussian_cc"] + 0.05
 
 
 def test_the_own_sweep_is_valid():

@@ -2,7 +2,8 @@
 
     PYTHONPATH=RELEASE:tests python tests/stored/write_runs.py FOLDER [RUN...]
 
-Commit 2ac7695 wrote `runs_1/` so, with checkpoints in format 1. Never rewrite a folder: give a new format a new one.
+Commit 2ac7695 wrote `runs_1/` so, with checkpoints in format 1, and `runs_2/` has format 2.
+Never rewrite a folder: give a new format a new one.
 """
 
 import json

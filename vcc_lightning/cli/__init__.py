@@ -1,5 +1,6 @@
 """The `vcc` command."""
 
+import gc
 import io
 import os
 import sys
@@ -97,4 +98,7 @@ def _run(command: str, flags: list[str]) -> None:
     else:
         from vcc_lightning.runs.api import run_command
 
+        if not gc.get_freeze_count():
+            # Otherwise each full collection, and the exit, walks all that torch and Lightning imported.
+            gc.freeze()
         run_command(command, flags)
