@@ -15,7 +15,7 @@ import vcc_lightning as vcc
 from vcc_lightning import marginals
 from vcc_lightning.densities import log_densities
 from vcc_lightning.exact import memory, scaling
-from vcc_lightning.objective import combine, expectations, loss_alone
+from vcc_lightning.objective import Objective, expectations
 from vcc_lightning.solver import api
 
 
@@ -138,5 +138,5 @@ def test_the_loss_alone_is_the_objectives(epsilon, delta):
     torch.manual_seed(0)
     log_prior = torch.randn(3).log_softmax(0)
     parts = expectations(torch.randn(3, 7).log_softmax(0), torch.randn(3, 7), log_prior)
-    weights = {"epsilon": epsilon, "delta": delta}
-    assert loss_alone(parts, log_prior, **weights) == combine(parts, log_prior, **weights).loss
+    objective = Objective(epsilon, delta)
+    assert objective.loss(*parts, log_prior) == objective.terms(parts, log_prior).loss
