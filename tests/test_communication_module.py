@@ -173,8 +173,16 @@ def test_a_users_optimiser_takes_the_steps_of_a_plain_loop():
     teacher, learner = vcc.MLPTeacher(2, 3, depth=1).double(), vcc.GaussianLearner(3, 2, "diagonal", depth=1).double()
     plain, rows = copy.deepcopy(torch.nn.ModuleList([teacher, learner])), (ROWS.double() - 60) / 20
     module = vcc.CommunicationModule(
-        3, 0.5, 2, teacher=teacher, learner=learner, recipe="paper", standardise=False, optimizer=SGD, lr_scheduler=scheduler
-    )  # fmt: skip
+        3,
+        0.5,
+        2,
+        teacher=teacher,
+        learner=learner,
+        recipe="paper",
+        standardise=False,
+        optimizer=SGD,
+        lr_scheduler=scheduler,
+    )
     fitted(module, DataLoader(rows, 150), max_steps=4, precision="64-true")
 
     optimizer = SGD(plain.parameters())

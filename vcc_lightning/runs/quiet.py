@@ -10,7 +10,8 @@ from contextlib import contextmanager
 _IDLE_WARNINGS = (
     ".*does not have many workers",
     ".*resuming from a checkpoint that ended before the epoch ended",
-    r"(?s).*((instantiate_classes|add_instantiator|skip_none).* was deprecated|only one JsonargparseDeprecationWarning)",
+    r"(?s).*(instantiate_classes|add_instantiator|skip_none).* was deprecated",
+    r"(?s).*only one JsonargparseDeprecationWarning",
     # Under version 5, which pyproject.toml rules out, a new class_path would lose the depth and width set before it.
     r"(?s).*Changing class_path from .* kept init_args",
     ".*is smaller than the logging interval",
