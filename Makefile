@@ -4,19 +4,23 @@ INSTALLED := .venv/installed
 # The networks are too small to gain much from threads, so each core runs its own tests.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow bench install
+.PHONY: demo test test-slow docs bench install
 
 demo: $(INSTALLED)
 	$(BIN)/vcc fit
 
-test: $(INSTALLED)
+test: $(INSTALLED) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(PYTEST)
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
 
 # PARTS may name some of: solver training commands growth
 bench: $(INSTALLED)

@@ -11,7 +11,7 @@ import yaml
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from vcc_lightning.runs.quiet import quiet_lightning
+from vcc_lightning.runs.trainer import quiet_lightning
 
 _CONFIG = yaml.safe_load((Path(__file__).parents[1] / "configs/paper/gaussian5.yaml").read_text())
 _MIXTURE = _CONFIG["data"]["marginal"]["init_args"]

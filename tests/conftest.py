@@ -12,7 +12,6 @@ from helpers import skip_figures
 from hypothesis import settings
 
 from vcc_lightning.cli import main
-from vcc_lightning.exact import scaling, sweeps
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,7 +31,10 @@ class Outcome:
     @property
     def folder(self):
         """The folder of the newest run."""
-        return max(Path().glob("**/version_*"), key=lambda path: (path / "config.yaml").stat().st_mtime_ns).resolve()
+        return max(
+            (path.parent for path in Path().glob("**/version_*/config.yaml")),
+            key=lambda path: (path / "config.yaml").stat().st_mtime_ns,
+        ).resolve()
 
     @property
     def summary(self):
@@ -43,7 +45,7 @@ class Outcome:
 @pytest.fixture
 def real_data():
     if "VCC_REAL_DATA" not in os.environ:
-        pytest.skip("set VCC_REAL_DATA to the folder with the real data sets (docs/results.md)")
+        pytest.skip("set VCC_REAL_DATA to the folder with the real data sets (docs/background/results.md)")
     return Path(__file__).parents[1] / os.environ["VCC_REAL_DATA"]
 
 
@@ -55,16 +57,6 @@ def empty_working_directory(tmp_path, monkeypatch):
 @pytest.fixture
 def no_figures(monkeypatch):
     skip_figures(monkeypatch.setattr)
-
-
-@pytest.fixture
-def impatient_solver(monkeypatch):
-    """It gives up after a few sweeps and one step."""
-    for pace in ("_HASTY", "_CAREFUL"):
-        monkeypatch.setattr(scaling, pace, getattr(scaling, pace)._replace(max_steps=1))
-    monkeypatch.setattr(sweeps, "_CYCLE", 2)
-    monkeypatch.setattr(sweeps, "_CYCLES", 1)
-    monkeypatch.setattr(sweeps, "_LONGEST_JUMP", 0.0)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import doctest
 import json
 import math
+import os
 import re
 import subprocess
 import sys
@@ -13,8 +14,8 @@ from forms import saved
 from parts import IGNORED
 
 import vcc_lightning as vcc
-from vcc_lightning.studies.sweep.reading import read_sweep
-from vcc_lightning.studies.sweep.trial import check
+from vcc_lightning.studies.sweep import check_cell
+from vcc_lightning.studies.sweep_file import read_sweep
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,28 +26,43 @@ def example(page, language, containing=""):
     return block
 
 
-def test_the_readmes_penguins():
-    commands = example("README.md", "sh", "penguins").replace(".venv/bin", str(Path(sys.executable).parent))
+@pytest.mark.filterwarnings(IGNORED)
+def test_the_readmes_first_example_finds_both_means():
+    names = {}
+    exec(example("README.md", "python", "MixtureDataModule"), names)
+    assert sorted(names["model"].infer([0, 1]).mean.flatten().tolist()) == pytest.approx([-3, 3], abs=0.1)
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_learner_that_may_tilt_its_gaussians_pays_no_price(vcc_command):
+    line = example("docs/tutorials/training.md", "sh", "gaussian3").removeprefix("vcc")
+    assert abs(vcc_command(line).summary["cc"]) < 0.01
+
+
+def test_the_tutorials_penguins_reach_scikit_learns_loss(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    commands = example("docs/tutorials/training.md", "sh", "penguins")
     done = subprocess.run(["sh", "-ec", commands], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "Dropped 2 rows" in done.stdout
     summary = json.loads(Path("logs/penguins/version_0/summary.json").read_text())
     assert summary["loss"] == pytest.approx(15.0605, abs=0.02)
+    assert "choice for 342 hypotheses to" in done.stdout
 
 
 @pytest.mark.slow
-def test_the_own_mixture(vcc_command):
-    Path("own.yaml").write_text(example("docs/configuration.md", "yaml"))
+def test_the_own_mixture_learns_its_weights(vcc_command):
+    Path("own.yaml").write_text(example("docs/reference/settings.md", "yaml"))
     summary = vcc_command("fit --config own.yaml --trainer.max_steps 400").summary
     assert abs(summary["cc"]) < 0.01
     assert sorted(summary["data_prior"]) == pytest.approx([0.25, 0.75], abs=0.01)
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_the_own_classes(vcc_command, monkeypatch):
+def test_the_own_classes_train_and_load(vcc_command, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
-    Path("ring.py").write_text(example("docs/extending.md", "python"))
-    Path("ring.yaml").write_text(example("docs/extending.md", "yaml"))
+    Path("ring.py").write_text(example("docs/how-to/own-classes.md", "python"))
+    Path("ring.yaml").write_text(example("docs/how-to/own-classes.md", "yaml"))
     outcome = vcc_command("fit --config ring.yaml --trainer.max_steps 600")
     summary, entropy = outcome.summary, math.log(2 * math.pi) + math.log(2 * math.pi * math.e * 0.15**2) / 2
     assert summary["loss"] - summary["cc"] == pytest.approx(entropy, abs=0.01)
@@ -56,35 +72,35 @@ def test_the_own_classes(vcc_command, monkeypatch):
 
 @pytest.mark.usefixtures("no_figures")
 @pytest.mark.filterwarnings(IGNORED)
-def test_the_page_on_lightning(vcc_command):
+def test_the_examples_on_lightning_find_their_clusters(vcc_command):
     names = {}
-    exec(example("docs/lightning.md", "python"), names)
+    exec(example("docs/how-to/lightning.md", "python"), names)
     means = names["model"].infer([0, 1]).mean.sort(0).values
     assert means.flatten().tolist() == pytest.approx([0, 0, 6, 6], abs=0.2)
-    summary = vcc_command(example("docs/lightning.md", "sh").removeprefix("vcc")).summary
+    summary = vcc_command(example("docs/how-to/lightning.md", "sh").removeprefix("vcc")).summary
     assert summary["cc"] < summary["best_gaussian_cc"] + 0.05
 
 
 def test_the_own_sweep_is_valid():
-    Path("own.yaml").write_text(example("docs/sweeps.md", "yaml"))
+    Path("own.yaml").write_text(example("docs/how-to/sweeps.md", "yaml"))
     cells = read_sweep("own.yaml").cells()
-    learner = check(cells[-1], seed=0).settings["model"]["learner"]
+    learner = check_cell(cells[-1], seed=0).settings["model"]["learner"]
     assert len(cells) == 6 and (learner["class_path"], learner["init_args"]["depth"]) == (
         "vcc_lightning.MixtureLearner",
         1,
     )
 
 
-def test_the_notebook_example():
+def test_the_notebook_example_finds_the_species():
     names = {}
-    exec(example("docs/runs.md", "python"), names)
+    exec(example("docs/tutorials/training.md", "python"), names)
     run, penguins = names["run"], names["penguins"].dropna()
     data = run.teach(penguins).probs.argmax(1).numpy()
     majority = penguins.groupby(data)["species"].agg(lambda species: species.mode()[0])
     assert (majority[data].to_numpy() == penguins["species"]).mean() > 0.9
 
 
-def test_the_readmes_lexicon(vcc_command):
+def test_the_readmes_lexicon_is_solved(vcc_command):
     saved([["word", "x", "y"], ["a", 1, 1], ["b", 0, 1]], "xlsx").rename("lexicon.xlsx")
     for line in example("README.md", "sh", "vcc solve").splitlines():
         outcome = vcc_command(line.removeprefix(".venv/bin/vcc").partition("#")[0])
@@ -92,14 +108,14 @@ def test_the_readmes_lexicon(vcc_command):
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_the_networks_on_a_lexicon(vcc_command):
+def test_the_networks_on_a_lexicon_reach_the_exact_plan(vcc_command):
     Path("lexicon.csv").write_text("word,x,y\na,1,2\nb,0,1\nc,3,1\n")
-    for line in example("docs/networks.md", "sh", "vcc fit").splitlines():
+    for line in example("docs/how-to/lexicon-networks.md", "sh", "vcc fit").splitlines():
         assert vcc_command(line.removeprefix("vcc").partition("#")[0]).summary["l1_to_exact"] < 1e-10
 
 
 def test_the_tour_prints_what_it_shows(vcc_command):
-    page = (ROOT / "docs/lexicons.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/tutorials/lexicons.md").read_text(encoding="utf-8")
     steps = re.findall(r"^\$ (cat|vcc) (.*?)\n(.*?)(?=^\$ |^```)", page, re.DOTALL | re.MULTILINE)
     assert len(steps) == 5
     for program, arguments, shown in steps:
@@ -127,12 +143,20 @@ def test_an_experiment_becomes_the_paragraph_shown(vcc_command, capsys):
         number = r"-?\d+\.\d+"
         return re.sub(number, "#", text).split(), [float(found) for found in re.findall(number, text)]
 
-    page = (ROOT / "docs/experiments.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/tutorials/experiments.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    paragraph, outcome = capsys.readouterr().out, vcc_command(example("docs/experiments.md", "sh").removeprefix("vcc"))
+    paragraph, outcome = (
+        capsys.readouterr().out,
+        vcc_command(example("docs/tutorials/experiments.md", "sh").removeprefix("vcc")),
+    )
     quoted = " ".join(re.findall(r"^> (.*)", page, re.MULTILINE))
-    for printed, shown in ((paragraph, quoted), (outcome.out, example("docs/experiments.md", "text"))):
+    for printed, shown in ((paragraph, quoted), (outcome.out, example("docs/tutorials/experiments.md", "text"))):
         (words, numbers), (shown_words, shown_numbers) = map(words_and_numbers, (printed, shown))
         # Another processor may round the last digit the other way.
         assert words == shown_words and numbers == pytest.approx(shown_numbers, abs=0.0011)
     assert "warning" not in outcome.err and Path("results/shares.png").exists()
+
+
+def test_the_api_reference_lists_every_public_name():
+    page = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"^::: vcc_lightning\.(\w+)$", page, re.MULTILINE)) == sorted(vcc.__all__)

@@ -53,13 +53,13 @@ def test_the_readmes_script_reaches_scikit_learns_loss_and_a_fresh_process_loads
     assert torch.equal(torch.load("taught.pt"), trainer.lightning_module.teach(rows).probs)
 
 
-def test_ones_own_network():
+def test_ones_own_network_reaches_a_cc_of_zero():
     run("own_network.py")
     assert summary()["epsilon"] == 1 and abs(summary()["cc"]) < 0.01
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_stock_cli(monkeypatch):
+def test_a_stock_cli_reaches_the_reference(monkeypatch):
     load_penguins().to_csv("penguins.csv", index=False)
     line = re.search(r"python examples/(.*)", (ROOT / "examples/stock_cli.py").read_text(encoding="utf-8"))[1]
     monkeypatch.setattr(sys, "argv", line.split())
@@ -67,11 +67,11 @@ def test_a_stock_cli(monkeypatch):
     assert summary()["steps"] == 500 and summary()["loss"] < summary()["best_gaussian_loss"] + 0.02
 
 
-def test_a_newcomer():
+def test_a_newcomer_learns_the_old_meanings():
     assert run("newcomer.py")["gap"] < 0.1 and abs(summary()["cc"]) < 0.01
 
 
-def test_five_gaussians_under_a_stock_trainer():
+def test_five_gaussians_under_a_stock_trainer_reach_the_demos_cc():
     lightning.seed_everything(0)
     trainer = lightning.Trainer(max_steps=2000)
     trainer.fit(vcc.CommunicationModule(vocabulary_size=10), vcc.MixtureDataModule(paper_mixture(5)))

@@ -4,8 +4,7 @@ import torch
 from helpers import generator, paper_mixture
 
 from vcc_lightning import GaussianMixture
-from vcc_lightning.datamodules.mixture import MixtureDataModule
-from vcc_lightning.datamodules.points import PointsDataModule
+from vcc_lightning.datamodules.points import MixtureDataModule, PointsDataModule
 
 
 @pytest.mark.parametrize(("components", "entropy"), [(1, 2.837877), (3, 2.771045), (5, 4.124663)])

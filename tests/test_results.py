@@ -1,4 +1,4 @@
-"""The figures of docs/results.md, from full runs with default settings. `pytest -rP` prints them."""
+"""The figures of docs/background/results.md, from full runs with default settings. `pytest -rP` prints them."""
 
 import os
 import subprocess
@@ -46,14 +46,14 @@ def fit(vcc_command):
         *(pytest.param(f"gaussian5 --seed_everything {seed}", 0.085, marks=slow) for seed in range(1, 5)),
     ],
 )
-def test_the_fast_recipe(fit, flags, most):
+def test_the_fast_recipe_reaches_its_targets(fit, flags, most):
     # cc is a divergence here, so only sampling error can take it below 0.
     assert -0.002 < fit(flags).summary["cc"] <= most
 
 
 @slow
 @pytest.mark.parametrize(("flags", "known"), [("gaussian3", 0.694), ("gaussian5 --model.vocabulary_size 5", 0.162)])
-def test_the_papers_recipe(fit, flags, known):
+def test_the_papers_recipe_reaches_its_targets(fit, flags, known):
     assert fit(f"paper/{flags}").summary["cc"] == pytest.approx(known, abs=0.01)
 
 
@@ -75,7 +75,7 @@ def test_the_fast_recipe_is_no_worse_than_the_papers(fit, flags):
 
 
 @slow
-def test_penguins(fit, real_data):
+def test_the_penguins_reach_the_best_known_loss(fit, real_data):
     columns = "[bill_length_mm,bill_depth_mm,flipper_length_mm,body_mass_g]"
     table = f"--data.path {real_data}/penguins/penguins.csv --data.columns {columns}"
     outcome = fit(f"points {table} --model.vocabulary_size 3 {LEARNED_FULL}")
@@ -84,7 +84,7 @@ def test_penguins(fit, real_data):
 
 
 @slow
-def test_vowels(fit, real_data):
+def test_the_vowels_reach_the_best_known_loss(fit, real_data):
     table = f"--data.path {real_data}/hillenbrand/h95.csv --data.columns [f1,f2]"
     summary = fit(f"points {table} --model.vocabulary_size 12 {LEARNED_FULL}").summary
     assert (summary["scored_points"], summary["data_on_floor"]) == (1658, [])
@@ -120,7 +120,7 @@ def test_a_dense_lexicon_of_5000_by_5000_solves_in_under_3_gb(name, spread):
 
 @slow
 @pytest.mark.timeout(7200)
-def test_the_whole_reproduction(vcc_command):
+def test_the_whole_reproduction_meets_its_targets(vcc_command):
     assert vcc_command("reproduce --out all").status == 0
     assert (pd.read_csv("all/table1.csv")["largest"] <= 1e-10).all()
     lines = pd.read_csv("all/figure6_1_alternating.csv", index_col="size")
@@ -152,7 +152,7 @@ def shipped(vcc_command):
 
 @slow
 @pytest.mark.timeout(3600)
-def test_the_common_ground_sweep(shipped):
+def test_the_common_ground_sweep_meets_its_targets(shipped):
     runs = shipped("common-ground")
     assert runs["cc"].min() < 0.01 and runs["cc"].max() > 0.6
     cc = runs.pivot(index=["game", "learner", "seed"], columns="teacher", values="cc")[
@@ -167,7 +167,7 @@ def test_the_common_ground_sweep(shipped):
 
 @slow
 @pytest.mark.timeout(3600)
-def test_the_regularisation_sweep(shipped):
+def test_the_regularisation_sweep_meets_its_targets(shipped):
     runs = shipped("regularisation").rename(columns={"model.epsilon": "epsilon", "model.delta": "delta"})
     means = runs.groupby(["delta", "epsilon"])[["rate", "distortion"]].mean().groupby("delta").diff()
     assert means["rate"].max() < 0.01 and means["distortion"].min() > -0.01
@@ -184,6 +184,6 @@ def test_the_regularisation_sweep(shipped):
 
 @slow
 @pytest.mark.timeout(3600)
-def test_the_discrete_capacity_sweep(shipped):
+def test_the_discrete_capacity_sweep_meets_its_targets(shipped):
     distances = shipped("discrete-capacity").groupby("width")["l1_to_exact"].mean()
     assert distances.loc[:20].is_monotonic_decreasing and distances[1] > 0.5 and distances.loc[20:].max() < 1e-10

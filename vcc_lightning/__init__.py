@@ -11,18 +11,17 @@ if TYPE_CHECKING:
     from vcc_lightning.agents import CategoricalLearner, GaussianLearner, Learner, MixtureLearner, MLPTeacher, Teacher
     from vcc_lightning.calibration.api import calibrate
     from vcc_lightning.callbacks.annealing import Anneal
+    from vcc_lightning.callbacks.checkpointing import SafeStop
     from vcc_lightning.callbacks.figures import CodeFigure
     from vcc_lightning.callbacks.plans import PerturbationMetrics, PlanDistance
-    from vcc_lightning.callbacks.stopping import SafeStop
     from vcc_lightning.callbacks.summary import Summary
     from vcc_lightning.datamodules.lexicon import LexiconDataModule
-    from vcc_lightning.datamodules.mixture import MixtureDataModule
-    from vcc_lightning.datamodules.points import PointsDataModule
+    from vcc_lightning.datamodules.points import MixtureDataModule, PointsDataModule
+    from vcc_lightning.exact.api import best_teacher, rsa, solve
     from vcc_lightning.marginals import GaussianMixture, Marginal
     from vcc_lightning.modules.communication import CommunicationModule
     from vcc_lightning.modules.lexicon import LexiconModule
     from vcc_lightning.runs.api import fit, load
-    from vcc_lightning.solver.api import best_teacher, rsa, solve
 
 __version__ = "0.1.0"
 __all__ = [
@@ -53,39 +52,29 @@ __all__ = [
     "solve",
 ]
 
-_HOMES = {
-    "CategoricalLearner": "agents",
-    "GaussianLearner": "agents",
-    "Learner": "agents",
-    "MLPTeacher": "agents",
-    "MixtureLearner": "agents",
-    "Teacher": "agents",
-    "calibrate": "calibration.api",
-    "GaussianMixture": "marginals",
-    "Marginal": "marginals",
-    "CommunicationModule": "modules.communication",
-    "LexiconModule": "modules.lexicon",
-    "LexiconDataModule": "datamodules.lexicon",
-    "MixtureDataModule": "datamodules.mixture",
-    "PointsDataModule": "datamodules.points",
-    "Anneal": "callbacks.annealing",
-    "CodeFigure": "callbacks.figures",
-    "PerturbationMetrics": "callbacks.plans",
-    "PlanDistance": "callbacks.plans",
-    "SafeStop": "callbacks.stopping",
-    "Summary": "callbacks.summary",
-    "fit": "runs.api",
-    "load": "runs.api",
-    "best_teacher": "solver.api",
-    "rsa": "solver.api",
-    "solve": "solver.api",
+_EXPORTS = {
+    "agents": ("CategoricalLearner", "GaussianLearner", "Learner", "MixtureLearner", "MLPTeacher", "Teacher"),
+    "calibration.api": ("calibrate",),
+    "callbacks.annealing": ("Anneal",),
+    "callbacks.checkpointing": ("SafeStop",),
+    "callbacks.figures": ("CodeFigure",),
+    "callbacks.plans": ("PerturbationMetrics", "PlanDistance"),
+    "callbacks.summary": ("Summary",),
+    "datamodules.lexicon": ("LexiconDataModule",),
+    "datamodules.points": ("MixtureDataModule", "PointsDataModule"),
+    "exact.api": ("best_teacher", "rsa", "solve"),
+    "marginals": ("GaussianMixture", "Marginal"),
+    "modules.communication": ("CommunicationModule",),
+    "modules.lexicon": ("LexiconModule",),
+    "runs.api": ("fit", "load"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

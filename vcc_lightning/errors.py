@@ -1,8 +1,8 @@
-"""The ways in which a command fails or warns, and the checks on plain numbers."""
+"""The package's errors and its warning, checks on plain numbers, and wording for messages."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 
 class InputError(ValueError):
@@ -33,11 +33,11 @@ def require_positive(name: str, value: float) -> None:
 
 def require_one_of(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
-        raise InputError(f"{name} must be one of {listed(choices)}; got {value!r}")
+        raise InputError(f"{name} must be one of {format_labels(choices)}; got {value!r}")
 
 
 def normalised_weights(name: str, weights: Sequence[float] | None, count: int, *, of: str) -> list[float]:
-    """`count` weights that sum to 1, equal if none are given. `of` says what each one belongs to."""
+    """Check `count` weights and scale them to sum to 1. None gives equal ones. `of` names an item in errors."""
     if weights is None:
         return [1 / count] * count
     if len(weights) != count:
@@ -56,12 +56,17 @@ def require_distinct(name: str, labels: Sequence[object]) -> None:
         raise InputError(f"{name} has the label {repeated[0]!r} more than once")
 
 
-def listed(labels: Sequence[object], most: int = 6) -> str:
-    """Labels for a message, cut short if there are many."""
+def format_labels(labels: Sequence[object], most: int = 6) -> str:
+    """Quote `labels` for a message. After the first `most`, only their number is given."""
     shown = ", ".join(map(repr, labels[:most]))
     return f"{shown} and {len(labels) - most:,} more" if len(labels) > most else shown
 
 
-def counted(count: int, noun: str) -> str:
-    """As in 1 row, or 2,000 rows."""
+def pluralize(count: int, noun: str) -> str:
+    """A count with its noun, as in `1 row` or `2,000 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_range(values: Collection[float], form: str = ".1e") -> str:
+    """The smallest and the largest of `values`, as in `0.1 to 0.4`."""
+    return " to ".join(dict.fromkeys(f"{value:{form}}" for value in (min(values), max(values))))

@@ -1,36 +1,54 @@
-"""Hypothesis priors ν to sample from: mixtures and point clouds."""
+"""Distributions ν of hypotheses to sample from, and their densities."""
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
-from torch.distributions import MultivariateNormal
+from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
 
-from vcc_lightning.densities import log_densities
 from vcc_lightning.errors import InputError, normalised_weights
 
 _GATHERED_ENTRIES = 2**20
 
 
 class Marginal(ABC):
-    """A distribution ν over hypotheses, which are points with D coordinates."""
+    """A distribution ν over hypotheses, which are points with D coordinates.
+
+    Subclass it to train on a distribution of your own. Only `sample` is required.
+
+    Examples:
+        >>> class Square(vcc.Marginal):
+        ...     def sample(self, count, generator):
+        ...         return torch.rand(count, 2, generator=generator)
+        >>> data = vcc.MixtureDataModule(Square(), batch_size=100)
+        >>> next(iter(data.train_dataloader())).shape
+        torch.Size([100, 2])
+    """
 
     @abstractmethod
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
-        """Draw [count, D] hypotheses on the CPU, with `generator` as the only source of chance."""
+        """Return `count` hypotheses [count, D] on the CPU. All randomness must come from `generator`."""
 
     def log_density(self, hypotheses: Tensor) -> Tensor | None:
-        """log ν(h), [N]. None means that it is unknown, and then a run has no cc."""
+        """Return log ν(h) [N] for `hypotheses` [N, D], or None if it is unknown. A run then reports no cc."""
         return None
 
 
 class GaussianMixture(Marginal):
-    """A mixture of Gaussians.
+    """ν(h) = Σ_c w_c N(h; mean_c, covariance_c), a mixture of C Gaussians in D dimensions.
 
     Args:
-        means: One mean for each component.
-        covariances: One symmetric, positive definite matrix for each component.
-        weights: The components' weights, which need not sum to 1. Equal by default.
+        means: One mean for each component, [C, D].
+        covariances: One symmetric, positive definite matrix for each component, [C, D, D].
+        weights: The components' weights [C], which need not sum to 1. Equal by default.
+
+    Examples:
+        >>> mixture = vcc.GaussianMixture(means=[[-2.0], [2.0]], covariances=[[[1.0]], [[1.0]]])
+        >>> mixture.sample(5, torch.Generator()).shape
+        torch.Size([5, 1])
+        >>> round(mixture.log_density(torch.zeros(1, 1)).item(), 4)
+        -2.9189
     """
 
     def __init__(
@@ -99,3 +117,21 @@ def _cholesky(name: str, values: list[list[float]], dimension: int) -> Tensor:
     if failed:
         raise InputError(f"the mixture's {name} is not positive definite: {values}")
     return factor
+
+
+def log_densities(distributions: Distribution, points: Tensor) -> Tensor:
+    """The log-density [K, N] of each of `points` [N, D] under each of a batch [K] of `distributions`.
+
+    For Gaussians this is several times quicker than torch's `log_prob`, which puts the few coordinates innermost.
+    """
+    if type(distributions) is Independent and type(distributions.base_dist) is Normal:
+        mean, deviation = distributions.base_dist.loc, distributions.base_dist.scale
+        whitened = (points.T.contiguous() - mean.unsqueeze(-1)) * deviation.reciprocal().unsqueeze(-1)
+    elif type(distributions) is MultivariateNormal:
+        factor = distributions.scale_tril
+        deviation, offsets = factor.diagonal(0, -2, -1), points.T.contiguous() - distributions.loc.unsqueeze(-1)
+        whitened = torch.linalg.solve_triangular(factor, offsets, upper=False)
+    else:
+        return distributions.log_prob(points.unsqueeze(-2)).T
+    constant = points.shape[1] * math.log(2 * math.pi) / 2
+    return torch.add(-constant - deviation.log().sum(1, keepdim=True), (whitened * whitened).sum(1), alpha=-0.5)

@@ -1,12 +1,69 @@
-"""torchmetrics: the objective over many batches, and an ensemble's members over many devices."""
+"""The metrics of a run: how they are computed, reduced over batches and devices, and labelled.
+
+To add one, return it from `ObjectiveMetric.compute` or `lexicon_metrics`, and give it a row in `METRICS`. It then
+reaches the logs, summary.json, `vcc validate`, and a sweep's tables and figures.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from vcc_lightning.agents.pair import Tables
-from vcc_lightning.objective import Expectations, Objective, expectations
-from vcc_lightning.ranks import Ranks
+from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning.agents.channel import LogProbs
+from vcc_lightning.agents.ensemble import Ensemble
+from vcc_lightning.objective import Expectations, Objective, entropy, expectations, plan_gap, success
+
+
+class MetricInfo(NamedTuple):
+    """How a metric is shown."""
+
+    label: str
+    references: Mapping[str, str] = {}  # the columns that are drawn beside it, and what they are
+    form: str = "z.4f"
+    is_logarithmic: bool = False
+    is_printed: bool = False  # under the table at the end of a run
+
+
+def _references(name: str) -> dict[str, str]:
+    return {f"best_gaussian_{name}": "best found with an unrestricted teacher", f"exact_{name}": "exact alternation"}
+
+
+METRICS = {
+    "cc": MetricInfo("cc (nats)", _references("cc")),
+    "loss": MetricInfo("loss (nats)", _references("loss")),
+    "distortion": MetricInfo("distortion (nats)", is_printed=True),
+    "rate": MetricInfo("rate (nats)", is_printed=True),
+    "mutual_information": MetricInfo("mutual information (nats)", _references("mutual_information"), is_printed=True),
+    "marginal_kl": MetricInfo("marginal_kl (nats)", form="z.1e", is_printed=True),
+    "data_in_use": MetricInfo("data in use, exp H(f_T)", form=".2f"),
+    "distinct_data": MetricInfo("data in use, synonyms counted once", form=".1f"),
+    "l1_to_exact": MetricInfo("ℓ1 to the exact plan", form=".1e", is_logarithmic=True),
+    "plan_gap": MetricInfo("ℓ1 between the two plans", form=".1e", is_logarithmic=True),
+    "success": MetricInfo("chance of success", is_printed=True),
+    "seconds": MetricInfo("seconds", form=".1f"),
+}
+
+
+def format_metrics(summary: Mapping[str, Any]) -> str:
+    """The printed metrics of a run's `summary` on one line, as in `distortion 2.4671, rate 1.7428`."""
+    names = (name for name, info in METRICS.items() if info.is_printed and name in summary)
+    return ", ".join(f"{name} {summary[name]:z.4f}" for name in names)
+
+
+def lexicon_metrics(ensemble: Ensemble, log_teacher: Tensor, log_learner: Tensor) -> dict[str, Tensor]:
+    """Every metric [B] of B members' log q(d|h) and log p(h|d), [B, K, N], under the priors of `ensemble`."""
+    terms = ensemble.terms(log_teacher, log_learner)
+    teacher_plan, learner_plan = ensemble.plans(log_teacher, log_learner)
+    return {
+        "loss": terms.loss,
+        "cc": terms.cc(entropy(ensemble.log_hypothesis_prior)),
+        **terms._asdict(),
+        "plan_gap": plan_gap(teacher_plan, learner_plan),
+        "success": success(teacher_plan, log_learner.exp()),
+    }
 
 
 class ObjectiveMetric(Metric):
@@ -30,9 +87,9 @@ class ObjectiveMetric(Metric):
             self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
         self.add_state("data_mass", torch.zeros(vocabulary_size, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, tables: Tables, log_density: Tensor | None = None) -> None:
+    def update(self, log_probs: LogProbs, log_density: Tensor | None = None) -> None:
         """Add a batch. `log_density` is log ν(h) on the same hypotheses, where it is known."""
-        log_teacher, log_learner, self.log_data_prior = tables.for_scoring()
+        log_teacher, log_learner, self.log_data_prior = log_probs.in_float64()
         parts = expectations(log_teacher, log_learner, self.log_data_prior)
         count = log_teacher.shape[1]
         self.count += count
@@ -44,7 +101,7 @@ class ObjectiveMetric(Metric):
             self.log_density += log_density.sum().to(self.count)
 
     def compute(self) -> dict[str, Tensor]:
-        """The loss and its terms, with cc if ν's density is known."""
+        """The loss and its terms over all batches so far, with cc if ν's density is known."""
         parts = Expectations(self.distortion / self.count, self.rate / self.count, self.data_marginal)
         terms = self.objective.terms(parts, self.log_data_prior)
         if self.density_count < self.count:
@@ -65,14 +122,14 @@ class MemberMetric(Metric):
     count: Tensor
 
     def __init__(self, members: int, shape: torch.Size, ranks: Ranks) -> None:
-        super().__init__(sync_on_compute=ranks.size > 1, process_group=ranks.host_group)
+        super().__init__(sync_on_compute=ranks.world_size > 1, process_group=ranks.cpu_group)
         self.add_state("total", torch.zeros(members, *shape, dtype=torch.float64), dist_reduce_fx="sum")
         self.add_state("count", torch.zeros(members, *[1] * len(shape), dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, share: slice, values: Tensor) -> None:
-        """Add the `values` of the members in `share`."""
-        self.total[share] += values.cpu()
-        self.count[share] += 1
+    def update(self, shard: slice, values: Tensor) -> None:
+        """Add the `values` of the members in `shard`."""
+        self.total[shard] += values.cpu()
+        self.count[shard] += 1
 
     def compute(self) -> Tensor:
         """Every member's values. One that several ranks hold counts once."""

@@ -23,7 +23,7 @@ _SMALLEST = 1e-300
 
 
 class Expectations(NamedTuple):
-    """The parts that are linear in ν, and so may be averaged over batches of hypotheses."""
+    """The parts of the objective that are linear in ν, and so may be averaged over batches of hypotheses."""
 
     distortion: Tensor  # [...]
     rate: Tensor  # [...]
@@ -60,24 +60,24 @@ class Objective:
     def __call__(
         self, log_teacher: Tensor, log_learner: Tensor, log_data_prior: Tensor, hypothesis_prior: Tensor | None = None
     ) -> Terms:
-        """Score log q(d|h) and log p(h|d), both [..., K, N], under log μ [..., K] and ν [..., N]."""
+        """The terms for log q(d|h) and log p(h|d), both [..., K, N], under log μ [..., K] and ν [..., N]."""
         return self.terms(expectations(log_teacher, log_learner, log_data_prior, hypothesis_prior), log_data_prior)
 
     def terms(self, parts: Expectations, log_data_prior: Tensor) -> Terms:
         """The loss and its terms, from expectations that have been averaged over all the hypotheses."""
-        return combine(parts, log_data_prior, epsilon=self.epsilon, delta=self.delta)
+        return terms_from_expectations(parts, log_data_prior, epsilon=self.epsilon, delta=self.delta)
 
     def loss(self, distortion: Tensor, rate: Tensor, data_marginal: Tensor, log_data_prior: Tensor) -> Tensor:
         """distortion + ε rate + δ KL(f_T | μ), without the work on a term of weight 0."""
-        marginal_kl = _divergence(data_marginal, log_data_prior) if self.delta else rate.new_zeros(())
-        return _total(Expectations(distortion, rate, data_marginal), marginal_kl, self.epsilon, self.delta)
+        marginal_kl = _marginal_kl(data_marginal, log_data_prior) if self.delta else rate.new_zeros(())
+        return _weighted_sum(Expectations(distortion, rate, data_marginal), marginal_kl, self.epsilon, self.delta)
 
     def as_dict(self) -> dict[str, float]:
         """ε and δ as they are now, under the names that the exact solver takes."""
         return {"epsilon": self.epsilon, "delta": self.delta}
 
 
-def objective(
+def compute_terms(
     log_teacher: Tensor,
     log_learner: Tensor,
     log_data_prior: Tensor,
@@ -86,17 +86,18 @@ def objective(
     delta: float | Tensor,
     hypothesis_prior: Tensor | None = None,
 ) -> Terms:
-    """Score log q(d|h) and log p(h|d), both [..., K, N], under log μ [..., K] and ν [..., N].
+    """The terms for log q(d|h) and log p(h|d), both [..., K, N], under log μ [..., K] and ν [..., N].
 
     Without `hypothesis_prior` the columns are a sample of ν and weigh the same. ε and δ may be tensors [...].
     """
     parts = expectations(log_teacher, log_learner, log_data_prior, hypothesis_prior)
-    return combine(parts, log_data_prior, epsilon=epsilon, delta=delta)
+    return terms_from_expectations(parts, log_data_prior, epsilon=epsilon, delta=delta)
 
 
 def expectations(
     log_teacher: Tensor, log_learner: Tensor, log_data_prior: Tensor, hypothesis_prior: Tensor | None = None
 ) -> Expectations:
+    """The distortion, the rate and f_T. The arguments are those of `compute_terms`."""
     weights = 1 / log_teacher.shape[-1] if hypothesis_prior is None else hypothesis_prior.unsqueeze(-2)
     plan = log_teacher.exp() * weights
     rate = _expected(plan, log_teacher - log_data_prior.unsqueeze(-1))
@@ -106,18 +107,23 @@ def expectations(
 def expectations_of_plan(
     plan: Tensor, data_marginal: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor, distortion: Tensor | None
 ) -> Expectations:
-    """The same from P_T, in one pass. Without a `distortion` the learner is the best, and f_T must have no zero."""
-    own = inner(plan, plan.clamp_min(_SMALLEST).log_())
+    """The same expectations from the teacher's plan P_T [..., K, N] and its f_T [..., K], in one pass.
+
+    Without a `distortion`, the learner is taken to be the best one, and f_T must then have no zero.
+    """
+    own = frobenius_inner(plan, plan.clamp_min(_SMALLEST).log_())
     if distortion is None:
         distortion = (data_marginal * data_marginal.log()).sum(-1) - own
     rate = own + entropy(log_hypothesis_prior) - (data_marginal * log_data_prior).sum(-1)
     return Expectations(distortion, rate, data_marginal)
 
 
-def combine(parts: Expectations, log_data_prior: Tensor, *, epsilon: float | Tensor, delta: float | Tensor) -> Terms:
-    """Finish the objective. The KL is not linear in f_T, so average `parts` before this, never after."""
-    marginal_kl = _divergence(parts.data_marginal, log_data_prior)
-    loss = _total(parts, marginal_kl, epsilon, delta)
+def terms_from_expectations(
+    parts: Expectations, log_data_prior: Tensor, *, epsilon: float | Tensor, delta: float | Tensor
+) -> Terms:
+    """Add the marginal KL, and weigh the terms. The KL is not linear in f_T, so average `parts` before this."""
+    marginal_kl = _marginal_kl(parts.data_marginal, log_data_prior)
+    loss = _weighted_sum(parts, marginal_kl, epsilon, delta)
     return Terms(loss, parts.distortion, parts.rate, parts.rate - marginal_kl, marginal_kl)
 
 
@@ -133,11 +139,11 @@ def plan_gap(teacher_plan: Tensor, learner_plan: Tensor) -> Tensor:
 
 def success(teacher_plan: Tensor, learner: Tensor) -> Tensor:
     """The chance that the learner recovers the hypothesis, for finitely many."""
-    return inner(teacher_plan, learner)
+    return frobenius_inner(teacher_plan, learner)
 
 
-def inner(left: Tensor, right: Tensor) -> Tensor:
-    """Σ left · right over each matrix, without a third matrix where the two are laid out alike."""
+def frobenius_inner(left: Tensor, right: Tensor) -> Tensor:
+    """Σ left · right over the last two dimensions. Contiguous float64 tensors need no temporary matrix."""
     if left.shape == right.shape and left.dtype == torch.float64 and left.is_contiguous() and right.is_contiguous():
         return (left.flatten(-2).unsqueeze(-2) @ right.flatten(-2).unsqueeze(-2).mT)[..., 0, 0]
     return (left * right).sum((-2, -1))
@@ -145,13 +151,13 @@ def inner(left: Tensor, right: Tensor) -> Tensor:
 
 def _expected(plan: Tensor, logs: Tensor) -> Tensor:
     """Σ plan · logs, where 0 · ∞ is 0. A mask is slow, so the CPU first tries without. A GPU would wait to see."""
-    if plan.is_cpu and math.isfinite((total := inner(plan, logs)).detach().sum()):
+    if plan.is_cpu and math.isfinite((total := frobenius_inner(plan, logs)).detach().sum()):
         return total
     # Masking before the product keeps 0 · ∞ out of the gradient as well as the value.
     return (plan * logs.masked_fill(plan == 0, 0)).sum((-2, -1))
 
 
-def _divergence(marginal: Tensor, log_prior: Tensor) -> Tensor:
+def _marginal_kl(marginal: Tensor, log_prior: Tensor) -> Tensor:
     """KL(f | μ) as Σ f log(f/μ) - (f - μ), in which rounding enters squared: a large δ would magnify it."""
     unused, prior = marginal == 0, log_prior.exp()
     log_ratio = (marginal.masked_fill(unused, 1).log() - log_prior).masked_fill(unused, 0)
@@ -160,7 +166,7 @@ def _divergence(marginal: Tensor, log_prior: Tensor) -> Tensor:
     return (marginal * log_ratio - surplus).masked_fill(near & (log_ratio.abs() < _SAME_SHARE), 0).sum(-1)
 
 
-def _total(parts: Expectations, marginal_kl: Tensor, epsilon: float | Tensor, delta: float | Tensor) -> Tensor:
+def _weighted_sum(parts: Expectations, marginal_kl: Tensor, epsilon: float | Tensor, delta: float | Tensor) -> Tensor:
     return parts.distortion + _weighted(epsilon, parts.rate) + _weighted(delta, marginal_kl)
 
 

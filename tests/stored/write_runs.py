@@ -1,6 +1,6 @@
 """Writes small runs, and what the installed release answers for them, into a folder.
 
-    PYTHONPATH=RELEASE:tests python tests/stored/write_runs.py FOLDER [RUN...]
+    PYTHONPATH=RELEASE:tests/support python tests/stored/write_runs.py FOLDER [RUN...]
 
 Commit 2ac7695 wrote `runs_1/` so, with checkpoints in format 1, and `runs_2/` has format 2.
 Never rewrite a folder: give a new format a new one.

@@ -1,12 +1,16 @@
-"""The interface that every teacher and learner follows."""
+"""The interface that every teacher and learner follows, and the network inside the built-in ones."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution
+
+from vcc_lightning.errors import require_positive
 
 Role = Literal["teacher", "learner"]
 ROLES: tuple[Role, Role] = ("teacher", "learner")
@@ -22,20 +26,45 @@ class Agent(nn.Module, ABC):
 
 
 class Teacher(Agent):
-    """q(d|h). A run builds it as `cls(dimension, vocabulary_size, **init_args)`.
+    """The base class of networks for q(d|h). A run builds one as `cls(dimension, vocabulary_size, **init_args)`.
 
-    On a lexicon the hypotheses are one-hot, so the dimension is their number.
+    It sees hypotheses in standardised units. On a lexicon they are one-hot, so `dimension` is their number.
+
+    Examples:
+        >>> class LinearTeacher(vcc.Teacher):
+        ...     def __init__(self, dimension: int, vocabulary_size: int):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(dimension, vocabulary_size)
+        ...
+        ...     def forward(self, context):
+        ...         return torch.distributions.Categorical(logits=self.layer(context))
+        >>> model = vcc.CommunicationModule(vocabulary_size=3, teacher=LinearTeacher, hypothesis_shape=[2])
+        >>> model.teach([[0.0, 1.0]]).probs.shape
+        torch.Size([1, 3])
     """
 
     @abstractmethod
     def forward(self, context: Tensor) -> Categorical:
-        """Hypotheses [N, D] in, N distributions over the K data out."""
+        """Map hypotheses [N, D] to a Categorical over the data, with logits [N, K]."""
 
 
 class Learner(Agent):
-    """p(h|d). A run builds it as `cls(vocabulary_size, dimension, covariance, **init_args)`.
+    """The base class of networks for p(h|d). A run builds one as `cls(vocabulary_size, dimension, covariance, ...)`.
 
-    On a lexicon it is `cls(vocabulary_size, number of hypotheses, **init_args)`, and returns a Categorical.
+    On a lexicon it is built as `cls(vocabulary_size, hypotheses, ...)`, where `hypotheses` is their number.
+
+    Examples:
+        >>> from torch.distributions import Independent, Laplace
+        >>> class LaplaceLearner(vcc.Learner):
+        ...     def __init__(self, vocabulary_size: int, dimension: int, covariance: str):
+        ...         super().__init__()
+        ...         self.means = torch.nn.Embedding(vocabulary_size, dimension)
+        ...
+        ...     def forward(self, context):
+        ...         return Independent(Laplace(self.means(context), 1.0), 1)
+        >>> model = vcc.CommunicationModule(vocabulary_size=3, learner=LaplaceLearner, hypothesis_shape=[2])
+        >>> model.infer([0, 1, 2]).sample().shape
+        torch.Size([3, 2])
     """
 
     # The Gaussians that start a learner, and those that it is compared with, keep this much variance.
@@ -43,7 +72,7 @@ class Learner(Agent):
 
     @abstractmethod
     def forward(self, context: Tensor) -> Distribution:
-        """Indices of data [B] in, B distributions with event shape [D] out."""
+        """Map indices of data [B] to B distributions: over points [D], or on a lexicon a Categorical."""
 
 
 def partner_of(role: Role) -> Role:
@@ -51,8 +80,8 @@ def partner_of(role: Role) -> Role:
 
 
 @contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    """Evaluation mode for a while. In training mode a user's agent might draw numbers, or update its statistics."""
+def eval_mode(network: nn.Module) -> Iterator[None]:
+    """Put `network` in evaluation mode for a while, so that dropout and batch statistics stay still."""
     modes = {module: module.training for module in network.modules()}
     network.eval()
     try:
@@ -60,3 +89,30 @@ def evaluating(network: nn.Module) -> Iterator[None]:
     finally:
         for module, was_training in modes.items():
             module.training = was_training
+
+
+def mlp(inputs: int, outputs: int, *, depth: int, width: int, owner: str) -> nn.Sequential:
+    """A multilayer perceptron of `depth` linear layers with ReLU between them. `owner` names the agent in errors."""
+    require_positive(f"the {owner}'s depth", depth)
+    require_positive(f"the {owner}'s width", width)
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in pairwise([inputs, *[width] * (depth - 1), outputs]):
+        layers += [nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers[:-1])
+
+
+@torch.no_grad()
+def data_dependent_init_(layers: list[nn.Module], inputs: Tensor) -> Tensor:
+    """Shift and scale each unit to mean 0 and variance 1 over `inputs`, and return the layers' output.
+
+    At torch's own initial weights, each layer makes the inputs look more alike, until deep layers cannot
+    separate them.
+    """
+    for layer in layers:
+        if isinstance(layer, nn.Linear) and len(inputs) > 1:
+            deviation, mean = torch.std_mean(layer(inputs), 0)
+            deviation = deviation.clamp_min(1e-2)
+            layer.weight /= deviation.unsqueeze(-1)
+            layer.bias.sub_(mean).div_(deviation)
+        inputs = layer(inputs)
+    return inputs

@@ -1,28 +1,33 @@
-"""The paper's learners: a Gaussian with a choice of covariance, and a softmax over finitely many hypotheses."""
+"""The paper's learners: a softmax over finitely many hypotheses, and a Gaussian."""
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, MultivariateNormal, Normal
 
-from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Learner
-from vcc_lightning.agents.networks import perceptron, tell_apart
+from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Learner, data_dependent_init_, mlp
 from vcc_lightning.errors import require_positive
-from vcc_lightning.exact.gaussians import Covariance, Gaussians, has_correlations
-from vcc_lightning.exact.mixtures import Mixtures
+from vcc_lightning.exact.gaussians import Covariance, Gaussians, Mixtures, has_correlations
 
 
 class CategoricalLearner(Learner):
-    """A network that maps a one-hot datum to a softmax over the hypotheses.
+    """p(h|d) = softmax(network(d)), for a one-hot datum and finitely many hypotheses.
 
     Args:
+        vocabulary_size: K, the number of data.
+        hypotheses: N, the number of hypotheses.
         depth: The number of linear layers.
         width: The number of units in each hidden layer.
+
+    Examples:
+        >>> learner = vcc.CategoricalLearner(vocabulary_size=3, hypotheses=4)
+        >>> learner(torch.tensor([0, 2])).probs.shape
+        torch.Size([2, 4])
     """
 
     def __init__(self, vocabulary_size: int, hypotheses: int, depth: int = 3, width: int = 256) -> None:
         super().__init__()
         self.vocabulary_size = vocabulary_size
-        self.network = perceptron(vocabulary_size, hypotheses, depth=depth, width=width, owner="learner")
+        self.network = mlp(vocabulary_size, hypotheses, depth=depth, width=width, owner="learner")
 
     def forward(self, context: Tensor) -> Categorical:
         one_hot = nn.functional.one_hot(context, self.vocabulary_size).to(next(self.parameters()))
@@ -30,13 +35,21 @@ class CategoricalLearner(Learner):
 
 
 class GaussianLearner(Learner):
-    """A network that maps a one-hot datum to a Gaussian's mean and log-variances.
+    """p(h|d) = N(h; mean(d), covariance(d)), where a network maps the one-hot datum to both.
 
     Args:
+        vocabulary_size: K, the number of data.
+        dimension: D, the number of coordinates of a hypothesis.
+        covariance: "diagonal", "full", "tied" (one full matrix for all data) or "spherical".
         depth: The number of linear layers.
         width: The number of units in each hidden layer.
         variance_floor: Added to every variance, as a share of the hypotheses' own variance. It keeps a
             datum from shrinking onto a few repeated points.
+
+    Examples:
+        >>> learner = vcc.GaussianLearner(vocabulary_size=3, dimension=2, covariance="full")
+        >>> learner(torch.tensor([0, 2])).covariance_matrix.shape
+        torch.Size([2, 2, 2])
     """
 
     identity: Tensor
@@ -62,24 +75,24 @@ class GaussianLearner(Learner):
         spread_size = self.variance_count + self.below_diagonal.shape[1]
         self.tied_spread = nn.Parameter(torch.zeros(spread_size)) if covariance == "tied" else None
         outputs = dimension if covariance == "tied" else dimension + spread_size
-        self.network = perceptron(vocabulary_size, self._head_size(outputs), depth=depth, width=width, owner="learner")
+        self.network = mlp(vocabulary_size, self._head_size(outputs), depth=depth, width=width, owner="learner")
 
     def forward(self, context: Tensor) -> Distribution:
         return self._gaussian(self.network(self.identity[context]))
 
     @torch.no_grad()
-    def assign(self, meanings: Mixtures) -> bool:
-        """Fit the output layer to `meanings` by least squares, and say whether it holds them exactly."""
+    def assign(self, mixtures: Mixtures) -> bool:
+        """Fit the output layer to `mixtures` by least squares. Returns whether it now gives them exactly."""
         *hidden, last = self.network
         assert isinstance(last, nn.Linear)
-        gaussians = meanings.components
+        gaussians = mixtures.components
         spread = self._spread_outputs(gaussians)
         if self.tied_spread is not None:
             self.tied_spread.copy_(spread[0])
         outputs = gaussians.mean if self.tied_spread is not None else torch.cat([gaussians.mean, spread], -1)
-        wanted = self._head(outputs, meanings.log_weights)
+        wanted = self._head(outputs, mixtures.log_weights)
 
-        features = tell_apart(hidden, self.identity).cpu().double()
+        features = data_dependent_init_(hidden, self.identity).cpu().double()
         features = torch.cat([features, torch.ones_like(features[:, :1])], -1)
         # Directions weaker than this would need weights so large that the first step undid the fit.
         weights = torch.linalg.pinv(features, rtol=1e-3) @ wanted
@@ -88,11 +101,11 @@ class GaussianLearner(Learner):
         return torch.allclose(features @ weights, wanted, atol=1e-6)
 
     def _head_size(self, outputs: int) -> int:
-        """The network's outputs for a datum, if one Gaussian takes `outputs`."""
+        """The number of the network's outputs for a datum, if one Gaussian takes `outputs`."""
         return outputs
 
     def _head(self, outputs: Tensor, log_weights: Tensor) -> Tensor:
-        """Those outputs for all the data, given each Gaussian's."""
+        """The network's outputs for all the data, given the `outputs` for each Gaussian."""
         return outputs
 
     def _gaussian(self, outputs: Tensor) -> Distribution:

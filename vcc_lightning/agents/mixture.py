@@ -1,4 +1,4 @@
-"""A learner to whom a datum may mean several things."""
+"""The built-in learner whose belief is a mixture of Gaussians."""
 
 import torch
 from torch import Tensor
@@ -11,13 +11,21 @@ from vcc_lightning.exact.gaussians import Covariance
 
 
 class MixtureLearner(GaussianLearner):
-    """A network that maps a one-hot datum to a mixture of Gaussians.
+    """p(h|d) = Σ_c w_c(d) N(h; mean_c(d), covariance_c(d)), so that one datum may mean several things.
 
     Args:
-        components: The number of Gaussians for each datum. All have the run's form of covariance.
+        vocabulary_size: K, the number of data.
+        dimension: D, the number of coordinates of a hypothesis.
+        covariance: As for GaussianLearner. "tied" is one matrix for all components of all data.
+        components: C, the number of Gaussians for each datum.
         depth: The number of linear layers.
         width: The number of units in each hidden layer.
         variance_floor: Added to every variance, as a share of the hypotheses' own variance.
+
+    Examples:
+        >>> learner = vcc.MixtureLearner(vocabulary_size=3, dimension=2, covariance="diagonal", components=4)
+        >>> learner(torch.tensor([0])).component_distribution.mean.shape
+        torch.Size([1, 4, 2])
     """
 
     def __init__(

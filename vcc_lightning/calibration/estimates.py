@@ -1,13 +1,18 @@
-"""What the data say about each parameter: a value and its interval, or why there is none."""
+"""From a fit to each parameter's value, interval and status, and the warnings that a reader needs."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
-from vcc_lightning.calibration.newton import NEGLIGIBLE
-from vcc_lightning.calibration.parameters import Parameter
-from vcc_lightning.calibration.search import Fit, Profile
+from vcc_lightning.calibration.counts import ChoiceCounts
+from vcc_lightning.calibration.likelihood import PARAMETERS, Parameter
+from vcc_lightning.calibration.optimize import NEGLIGIBLE, Fit, Profile
+from vcc_lightning.errors import format_labels, pluralize
+from vcc_lightning.tables.experiments import ReferenceGame
 
 FIXED, UNUSED, ESTIMATED, UNDETERMINED = "fixed", "unused", "estimated", "undetermined"
 LOWER_BOUND, UPPER_BOUND = "lower bound", "upper bound"
@@ -18,6 +23,14 @@ _TAILS = (0.025, 0.975)
 LEAST_SAMPLES = 39
 # In coordinates: a profile that is level this far from the estimate has no single maximum.
 _APART = 0.04
+_FEW_PARTICIPANTS = 10
+_MOST_NAMED = 4
+_FINDINGS = {
+    UNDETERMINED: "the choices do not determine {}",
+    LOWER_BOUND: "{} ends on its lower bound",
+    UPPER_BOUND: "{} ends on its upper bound",
+    ESTIMATED: "the choices set no upper limit on {}",
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,8 @@ class Estimate:
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high, f"{name}_status": self.status}
 
 
-def estimates(parameters: tuple[Parameter, ...], fit: Fit) -> dict[str, Estimate]:
+def estimate_parameters(parameters: tuple[Parameter, ...], fit: Fit) -> dict[str, Estimate]:
+    """The estimate of each of `parameters`, by name."""
     points, refits = fit.point.tolist(), fit.refits.points.numpy()
     level = [profile.drops < NEGLIGIBLE for profile in fit.profiles]
     is_tied = [
@@ -43,7 +57,7 @@ def estimates(parameters: tuple[Parameter, ...], fit: Fit) -> dict[str, Estimate
     is_ridge = sum(tied and not same.all() for tied, same in zip(is_tied, level, strict=True)) > 1
     found = {}
     for axis, (parameter, point) in enumerate(zip(parameters, points, strict=True)):
-        status = LOWER_BOUND if point <= 0 else UPPER_BOUND if point >= parameter.top else ESTIMATED
+        status = LOWER_BOUND if point <= 0 else UPPER_BOUND if point >= parameter.upper else ESTIMATED
         if is_tied[axis] and (is_ridge or status != UPPER_BOUND):
             status = UNDETERMINED
         found[parameter.name] = _estimate(parameter, point, status, fit.profiles[axis], refits[:, axis])
@@ -51,24 +65,74 @@ def estimates(parameters: tuple[Parameter, ...], fit: Fit) -> dict[str, Estimate
 
 
 def _estimate(parameter: Parameter, point: float, status: str, profile: Profile, refits: np.ndarray) -> Estimate:
-    low, high = _not_rejected(profile)
+    low, high = _likelihood_ratio_interval(profile)
     # These are the (B + 1)p-th smallest of B, which unlike NumPy's default is not too narrow for a small B.
     tails = np.quantile(refits, _TAILS, method="weibull") if len(refits) else (math.nan, math.nan)
-    is_regular = status == ESTIMATED and high < parameter.top
+    is_regular = status == ESTIMATED and high < parameter.upper
     too_alike = is_regular and tails[1] - tails[0] < (high - low) / 2
     # Otherwise the samples may all end on one value, and that is no certainty.
     low, high = tails if is_regular and not too_alike else (np.fmin(low, tails[0]), np.fmax(high, tails[1]))
-    if low <= 0 and high >= parameter.top:
+    if low <= 0 and high >= parameter.upper:
         status = UNDETERMINED
     value = math.nan if status == UNDETERMINED else parameter.value(point)
-    high = parameter.limit if high >= parameter.top else parameter.value(high)
+    high = parameter.limit if high >= parameter.upper else parameter.value(high)
     return Estimate(value, parameter.value(low), high, status, too_alike)
 
 
-def _not_rejected(profile: Profile) -> tuple[float, float]:
-    """The first and the last coordinate whose drop is under REJECTED_DROP. Near a peak its root is a straight line."""
+def _likelihood_ratio_interval(profile: Profile) -> tuple[float, float]:
+    """The first and last coordinate that a likelihood ratio test allows. The root of the drop is interpolated."""
     roots, coordinates = np.sqrt(np.nan_to_num(profile.drops)), profile.coordinates
     inside = np.flatnonzero(profile.drops < REJECTED_DROP)
     ends = [inside[0], max(inside[0] - 1, 0)], [inside[-1], min(inside[-1] + 1, len(roots) - 1)]
     low, high = (float(np.interp(math.sqrt(REJECTED_DROP), roots[end], coordinates[end])) for end in ends)
     return low, high
+
+
+def model_name(depth: int, prior_at: str) -> str:
+    return f"depth {depth}, {prior_at}"
+
+
+def choice_warnings(
+    games: Sequence[ReferenceGame], choice_counts: ChoiceCounts, cells: pd.DataFrame, bootstrap: int
+) -> Iterator[str]:
+    """Warnings about the choices themselves. `cells` is `choice_counts.labelled(games)`."""
+    named = set(cells["game"])
+    if unplayed := [game.name for game in games if game.name not in named]:
+        yield (
+            f"games without choices: {format_labels(unplayed)}. "
+            "Check for a misspelt name, which takes rows from its game"
+        )
+    counts, ruled_out = cells["count"], cells[cells["left_out"] & (cells["count"] > 0)]
+    if len(ruled_out):
+        most = ruled_out.loc[ruled_out["count"].idxmax()]
+        yield (
+            f"left out {ruled_out['count'].sum():,.10g} of {counts.sum():,.10g} choices, since a zero weight or prior "
+            f"rules them out (most often {most['datum']!r} with {most['hypothesis']!r}, in the game {most['game']!r}). "
+            "Free the lapse rate to keep them"
+        )
+    totals = counts.groupby(choice_counts.cells["question"]).sum()
+    if (counts % 1).any() and np.allclose(totals[totals > 0], 1, atol=0.02):
+        yield "the counts look like shares, but each 1 is taken for one trial: intervals, AIC and BIC need true counts"
+    if not bootstrap:
+        return
+    if bootstrap < LEAST_SAMPLES:
+        samples = pluralize(bootstrap, "bootstrap sample")
+        yield f"{samples} cannot make a 95% interval: that takes {LEAST_SAMPLES} or more"
+    people = choice_counts.participants
+    if people == 1:
+        yield "there is one participant, so the bootstrap resamples trials, and its intervals are about that person"
+    elif people and people < _FEW_PARTICIPANTS:
+        yield f"with only {people} participants to resample, the intervals are likely to be too narrow"
+
+
+def estimate_warnings(models: pd.DataFrame) -> Iterator[str]:
+    """Warnings about parameters that are undetermined, or that end on a bound, in the table of `models`."""
+    found = defaultdict(list)
+    for model in models.to_dict("records"):
+        for name in PARAMETERS:
+            status = model[f"{name}_status"]
+            if status in _FINDINGS and (status != ESTIMATED or model[f"{name}_high"] == math.inf):
+                found[_FINDINGS[status].format(name)].append(model_name(model["depth"], model["prior_at"]))
+    for finding, names in found.items():
+        more = f"; and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        yield finding if len(models) == 1 else f"{finding} ({'; '.join(names[:_MOST_NAMED])}{more})"

@@ -20,6 +20,12 @@ class Anneal(AgentsCallback):
         start: The value in the first step.
         end: The value in step number `steps`, and from then on.
         steps: By default, 70% of the run's. A resumed run keeps the schedule, even if it is made longer.
+
+    Examples:
+        >>> model, anneal = vcc.LexiconModule(), vcc.Anneal("epsilon", start=2.0, end=1.0, steps=21)
+        >>> Trainer(max_steps=11, callbacks=[anneal]).fit(model, vcc.LexiconDataModule(size=3))
+        >>> model.epsilon
+        1.5
     """
 
     def __init__(self, name: Literal["epsilon", "delta"], start: float, end: float, steps: int | None = None) -> None:
@@ -57,7 +63,7 @@ class Anneal(AgentsCallback):
         self._length = state_dict["length"]
 
     def _value_in(self, step: int) -> float:
-        """Steps are counted from 1."""
+        """The value in `step`, where the first step is 1."""
         if self._length is None or step >= self._length:
             return self.end
         return self.start + (self.end - self.start) * (step - 1) / (self._length - 1)

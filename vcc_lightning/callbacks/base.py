@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from vcc_lightning.comparison import Comparison
 from vcc_lightning.errors import InputError
+from vcc_lightning.evaluation.plans import ExactReference
 from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.lexicon import LexiconModule
 
@@ -31,7 +31,7 @@ class AgentsCallback(Callback):
 
 
 class FolderCallback(AgentsCallback):
-    """One that writes files: in `dirpath`, or else in the Trainer's `log_dir`."""
+    """A callback that writes files: in `dirpath`, or else in the Trainer's `log_dir`."""
 
     folder: Path
 
@@ -43,24 +43,24 @@ class FolderCallback(AgentsCallback):
         self.folder = Path(self.dirpath or trainer.log_dir or trainer.default_root_dir).expanduser()
 
 
-def once(module: AgentsModule, compute: Callable[[], Value]) -> Value:
-    """The module's reference, for all the callbacks of this call of the Trainer, until ε or δ changes."""
+def cached_reference(module: AgentsModule, compute: Callable[[], Value]) -> Value:
+    """`compute()`, cached for all the callbacks of this call of the Trainer, until ε or δ changes."""
     weights = module.objective.as_dict()
     if module not in _REFERENCES or _REFERENCES[module][0] != weights:
         _REFERENCES[module] = weights, compute()
     return _REFERENCES[module][1]
 
 
-def comparison_of(module: LexiconModule) -> Comparison:
+def exact_reference(module: LexiconModule) -> ExactReference:
     """The exact solver's limits for the module's members, at its present ε and δ."""
 
-    def solved() -> Comparison:
+    def solved() -> ExactReference:
         data = module.data
         data.require_loaded()
         members = module.members_of(data)
         if data.all_labels != module.labels or len(members) != module.member_count:
             raise InputError("the LexiconDataModule does not have the labels and the members that the module has")
         lexicons, settings = data.lexicons(list(members.values())), module.objective.as_dict() | module.priors_on(data)
-        return Comparison.of(members, lexicons, data.labelled(lexicons[0]), settings, is_joint=module.is_joint)
+        return ExactReference.of(members, lexicons, data.labelled(lexicons[0]), settings, is_joint=module.is_joint)
 
-    return once(module, solved)
+    return cached_reference(module, solved)

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from vcc_lightning.callbacks.base import AgentsCallback, FolderCallback, comparison_of
+from vcc_lightning.callbacks.base import AgentsCallback, FolderCallback, exact_reference
 from vcc_lightning.callbacks.figures import record_figure
 from vcc_lightning.errors import InputError
+from vcc_lightning.evaluation.perturbation import perturbation_trends, trend_figure, trend_table
 from vcc_lightning.modules.lexicon import LexiconModule
-from vcc_lightning.perturbation import by_scale, trends
-from vcc_lightning.reports.trends import trend_figure
 from vcc_lightning.tables.writing import write_csv
 
 
@@ -19,13 +18,19 @@ class PlanDistance(AgentsCallback):
 
     They are means over the members on all devices, under `train/`, `val/` and `test/`. The limit's own metrics are
     flat lines beside the networks', as in `train/loss/exact`. Joint minimisation has no single answer, and no ℓ1.
+
+    Examples:
+        >>> trainer = Trainer(max_steps=200, callbacks=[vcc.PlanDistance()])
+        >>> trainer.fit(vcc.LexiconModule(), vcc.LexiconDataModule(size=3))
+        >>> trainer.callback_metrics["train/l1_to_exact"].item() < 1e-10
+        True
     """
 
     module_class = LexiconModule
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if _is_due(trainer, module):
-            exact = comparison_of(module).exact_metrics()
+            exact = exact_reference(module).exact_metrics()
             lines = {f"train/{name}/exact": float(values.mean()) for name, values in exact.items()}
             module.report(_mean_distances(module, "train") | lines)
 
@@ -44,6 +49,12 @@ class PerturbationMetrics(FolderCallback):
 
     Args:
         dirpath: Where to write. By default, the Trainer's `log_dir`.
+
+    Examples:
+        >>> metrics, data = vcc.PerturbationMetrics(), vcc.LexiconDataModule(size=5, noise_scales=[0.02, 0.1])
+        >>> Trainer(max_steps=200, callbacks=[metrics]).fit(vcc.LexiconModule(), data)
+        >>> abs(metrics.values["fresh_weights"]["slope"] - metrics.values["exact"]["slope"]) < 1e-8
+        True
     """
 
     module_class = LexiconModule
@@ -60,29 +71,29 @@ class PerturbationMetrics(FolderCallback):
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         self.values = _trends(module)
-        module.ranks.by_first(lambda: self._write(trainer, module))
+        module.ranks.run_on_rank_zero(lambda: self._write(trainer, module))
 
     def _write(self, trainer: Trainer, module: LexiconModule) -> None:
         if self.values:
-            write_csv(by_scale(self.values), self.folder / "perturbation.csv")
+            write_csv(trend_table(self.values), self.folder / "perturbation.csv")
             record_figure(trend_figure(self.values, module.minimisation), self.folder / "perturbation.png", trainer)
 
 
 def _is_due(trainer: Trainer, module: LexiconModule) -> bool:
-    """While ε or δ moves, every step has another limit, which may take seconds to find."""
+    """Whether to compare with the limit now. While ε or δ moves, each step has another, which may take seconds."""
     return module.is_reported_step and (module.recipe.is_steady or trainer.global_step == module.total_steps)
 
 
 def _mean_distances(module: LexiconModule, stage: str) -> dict[str, float]:
-    distances = comparison_of(module).distances(module.ensemble.plans(*module.ensemble.tables()), module.share)
-    return {f"{stage}/{name}": float(module.of_all_members(own).mean()) for name, own in distances.items()}
+    distances = exact_reference(module).distances(module.ensemble.plans(*module.ensemble.log_probs()), module.shard)
+    return {f"{stage}/{name}": float(module.all_gather_members(own).mean()) for name, own in distances.items()}
 
 
 def _trends(module: LexiconModule) -> dict[str, dict[str, Any]] | None:
-    """None for a single member, and for plans with NaN, which the module is about to report."""
-    plans = module.of_all_members(module.ensemble.plans(*module.ensemble.tables())[0])
-    comparison = comparison_of(module)
-    return None if torch.isnan(plans).any() else trends(comparison.table(comparison.movements(plans)))
+    """The perturbation's trends. None for a single member, and for plans with NaN, which the module will report."""
+    plans = module.all_gather_members(module.ensemble.plans(*module.ensemble.log_probs())[0])
+    reference = exact_reference(module)
+    return None if torch.isnan(plans).any() else perturbation_trends(reference.table(reference.movements(plans)))
 
 
 def _scalars(trend: dict[str, Any]) -> dict[str, float]:

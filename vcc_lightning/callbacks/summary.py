@@ -12,21 +12,19 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from vcc_lightning import __version__
-from vcc_lightning.agents.base import ROLES, evaluating
-from vcc_lightning.callbacks.base import FolderCallback, comparison_of, once
-from vcc_lightning.comparison import means
+from vcc_lightning._utils.files import FORMAT_VERSION, require_known_format, write_json
+from vcc_lightning._utils.seeding import seeded_generator
+from vcc_lightning._utils.terminal import wrap_text
+from vcc_lightning.agents.base import ROLES, eval_mode
+from vcc_lightning.callbacks.base import FolderCallback, cached_reference, exact_reference
 from vcc_lightning.errors import InputError, RunError
-from vcc_lightning.exact.search import SEARCH_POINTS
-from vcc_lightning.files import FORMAT_VERSION, require_known_format, write_json
+from vcc_lightning.evaluation.perturbation import perturbation_trends
+from vcc_lightning.evaluation.plans import ensemble_notes, ensemble_table, member_means
+from vcc_lightning.evaluation.scores import Scorer, score_notes, score_table
+from vcc_lightning.exact.em import SEARCH_POINTS
 from vcc_lightning.marginals import PointCloud
 from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
-from vcc_lightning.perturbation import trends
-from vcc_lightning.reports.ensembles import ensemble_notes, ensemble_table
-from vcc_lightning.reports.terminal import wrapped
-from vcc_lightning.reports.verdict import notes, score_table
-from vcc_lightning.scoring import Scorer
-from vcc_lightning.seeding import seeded_generator
 from vcc_lightning.tables.writing import write_csv, write_labelled
 
 SUMMARY_FILE, MEMBERS_FILE = "summary.json", "members.csv"
@@ -39,40 +37,48 @@ class Summary(FolderCallback):
 
     Args:
         dirpath: Where to write. By default, the Trainer's `log_dir`.
+
+    Examples:
+        >>> summary = vcc.Summary()
+        >>> Trainer(max_steps=200, callbacks=[summary]).fit(vcc.LexiconModule(), vcc.LexiconDataModule(size=3))
+        >>> summary.values["l1_to_exact"] < 1e-10
+        True
     """
 
     values: dict[str, Any] | None = None
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         if isinstance(module, LexiconModule):
-            *tables, stopped_at = map(module.of_all_members, (*module.ensemble.tables(), module.recipe.stopped_at))
-            self.values = module.ranks.by_first(lambda: self._of_ensemble(module, tables, stopped_at))
+            *log_probs, stopped_at = map(
+                module.all_gather_members, (*module.ensemble.log_probs(), module.recipe.stopped_at)
+            )
+            self.values = module.ranks.run_on_rank_zero(lambda: self._of_ensemble(module, log_probs, stopped_at))
         else:
-            self.values = module.ranks.by_first(lambda: self._of_pair(module))
+            self.values = module.ranks.run_on_rank_zero(lambda: self._of_channel(module))
 
-    def _of_pair(self, module: CommunicationModule) -> dict[str, Any]:
-        values = _checked(module, module.source.seed, pair_scores(module))
-        return self._write(values, score_table(values), notes(values, delta=module.delta))
+    def _of_channel(self, module: CommunicationModule) -> dict[str, Any]:
+        values = _checked(module, module.source.seed, channel_scores(module))
+        return self._write(values, score_table(values), score_notes(values, delta=module.delta))
 
-    def _of_ensemble(self, module: LexiconModule, tables: list[Tensor], stopped_at: Tensor) -> dict[str, Any]:
-        comparison, schedule, steps = comparison_of(module), module.schedule, module.global_step
-        members = comparison.members_of(module.ensemble, tables)
+    def _of_ensemble(self, module: LexiconModule, log_probs: list[Tensor], stopped_at: Tensor) -> dict[str, Any]:
+        reference, schedule, steps = exact_reference(module), module.schedule, module.global_step
+        members = reference.member_table(module.ensemble, log_probs)
         if members.isna().any(axis=None):
             raise RunError("the networks' final plans hold NaN, so no summary was written")
         scores = {
             "l1_to_exact": None,
             "learner_l1_to_exact": None,
-            **means(members),
+            **member_means(members),
             "largest_l1_to_exact": None if module.is_joint else float(members["l1_to_exact"].max()),
             "largest_cc": float(members["cc"].max()),
             "members": len(members),
             "minimisation": module.minimisation,
             "recipe": module.recipe_name,
             "solved_by_least_squares": list(schedule.solved),
-            "rounds": None if module.is_joint or module.frozen else schedule.rounds_played(steps),
+            "rounds": None if module.is_joint or module.frozen else schedule.rounds_completed(steps),
             "converged": bool(stopped_at.all()) if module.has_stopping_rule else None,
-            "references_converged": bool(comparison.exact.converged.all()),
-            "perturbation": trends(members),
+            "references_converged": reference.converged,
+            "perturbation": perturbation_trends(members),
         }
         values = _checked(module, module.data.seed, scores)
 
@@ -80,52 +86,52 @@ class Summary(FolderCallback):
         if module.has_stopping_rule:
             members = members.assign(converged=stopped_at.numpy() > 0)
         write_csv(members.reset_index(), self.folder / MEMBERS_FILE)
-        for prefix, plans in (("", module.ensemble.plans(*tables)), ("exact_", comparison.exact_plans)):
+        for prefix, plans in (("", module.ensemble.plans(*log_probs)), ("exact_", reference.exact_plans)):
             for role, plan in zip(ROLES, plans, strict=True):
                 write_labelled(module.data.labelled(plan[0]), self.folder / f"{prefix}{role}_plan.csv")
         remarks = ensemble_notes(
             values,
-            comparison.findings,
+            reference.findings,
             pretrained=module.pretrain or not module.starts_from_lexicon,
             is_solvers_path=module.starts_from_lexicon and module.kept_objective,
             unfinished=int((stopped_at == 0).sum()),
-            distance_after=comparison.distance_after,
+            distance_after=reference.distance_after,
         )
         return self._write(values, ensemble_table(values), remarks)
 
     def _write(self, values: dict[str, Any], table: str, remarks: list[str]) -> dict[str, Any]:
         values = values | {"notes": remarks, "versions": _versions()}
         write_json(values, self.folder / SUMMARY_FILE)
-        print("", table, "", *map(wrapped, remarks), sep="\n")
+        print("", table, "", *map(wrap_text, remarks), sep="\n")
         return values
 
 
-def pair_scores(module: CommunicationModule) -> dict[str, Any]:
+def channel_scores(module: CommunicationModule) -> dict[str, Any]:
     """The metrics of the trained pair and of its two references, on the CPU."""
 
     def scored() -> dict[str, Any]:
         print("Scoring, and searching for the reference…", flush=True)
-        source, pair = module.source, module.pair
+        source, channel = module.source, module.channel
         scorer = Scorer(source.scoring_points, source.marginal, module.problem)
         generator = seeded_generator(source.seed, "reference starts")
-        trained = scorer.trained(pair)
+        trained = scorer.trained(channel)
         values = {
             **trained,
-            **scorer.references(pair, source.sample(SEARCH_POINTS, "reference"), generator),
+            **scorer.references(channel, source.sample(SEARCH_POINTS, "reference"), generator),
             "scored_on": source.scored_on,
             "scored_points": len(source.scoring_points),
         }
         if isinstance(source.marginal, PointCloud):
             # A small holdout would make data look unused by chance.
             rows = source.marginal.rows
-            fitted = trained if rows is scorer.points else replace(scorer, points=rows).trained(pair)
+            fitted = trained if rows is scorer.points else replace(scorer, points=rows).trained(channel)
             values |= {f"training_{name}": fitted[name] for name in ("loss", "mutual_information")}
             values |= {name: fitted[name] for name in ("data_use", "distinct_data")}
             values["dropped_rows"] = source.dropped_rows
         return values
 
-    with evaluating(module.pair):
-        return once(module, scored)
+    with eval_mode(module.channel):
+        return cached_reference(module, scored)
 
 
 def read_summary(path: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from vcc_lightning import __version__
-from vcc_lightning.cli import calibrate_flags, lexicon_flags, study_flags
+from vcc_lightning.cli import flags
 from vcc_lightning.errors import InputError, RunError
 
 _COMMANDS = {
@@ -39,7 +39,7 @@ _HELP = "\n".join(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    command, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(f"vcc {__version__}" if command == "--version" else _HELP)
         return 0
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Labels and Greek letters must not end a command whose output is in a narrow encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _run(command, flags)
+        _run(command, rest)
     except (InputError, RunError) as error:
         print(f"vcc: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -61,38 +61,36 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(command: str, flags: list[str]) -> None:
+def _run(command: str, arguments: list[str]) -> None:
+    """Parse, then import and call one function. Torch takes seconds to import, which a mistyped flag should not pay."""
     if command not in _COMMANDS:
         raise InputError(f"unknown command {command!r}. The commands are {', '.join(_COMMANDS)}")
-    if command in ("solve", "rsa"):
-        parsed = lexicon_flags.parse(command, flags)
-        from vcc_lightning.cli import lexicon
-
-        lexicon.run(command, parsed)
-        return
-    if command == "calibrate":
-        parsed = calibrate_flags.parse(flags)
-        from vcc_lightning.cli import calibrate
-
-        calibrate.run(parsed)
-        return
     # So that a class_path can name a module in the working directory, as it can under `python -m`.
     if "" not in sys.path:
         sys.path.append("")
-    # Lightning takes seconds to import, which --help and a mistyped flag should not pay.
-    if command == "reproduce":
-        parsed = study_flags.parse_reproduce(flags)
+    if command in ("solve", "rsa"):
+        parsed = flags.parse_solve(command, arguments)
+        from vcc_lightning.cli.exact import solve_command
+
+        solve_command(command, parsed)
+    elif command == "calibrate":
+        parsed = flags.parse_calibrate(arguments)
+        from vcc_lightning.cli.exact import calibrate_command
+
+        calibrate_command(parsed)
+    elif command == "reproduce":
+        parsed = flags.parse_reproduce(arguments)
         from vcc_lightning.studies.reproduce import reproduce
 
         reproduce(parsed.study, parsed.recipe, parsed.out)
     elif command == "sweep":
-        parsed = study_flags.parse_sweep(flags)
-        from vcc_lightning.studies.sweep.command import sweep
+        parsed = flags.parse_sweep(arguments)
+        from vcc_lightning.studies.sweep import sweep
 
         sweep(parsed.config, parsed.out, parsed.workers)
     elif command == "crossplay":
-        parsed = study_flags.parse_crossplay(flags)
-        from vcc_lightning.studies.crossplay.command import crossplay
+        parsed = flags.parse_crossplay(arguments)
+        from vcc_lightning.studies.crossplay import crossplay
 
         crossplay(parsed.runs, parsed.out)
     else:
@@ -101,4 +99,4 @@ def _run(command: str, flags: list[str]) -> None:
         if not gc.get_freeze_count():
             # Otherwise each full collection, and the exit, walks all that torch and Lightning imported.
             gc.freeze()
-        run_command(command, flags)
+        run_command(command, arguments)

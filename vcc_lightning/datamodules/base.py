@@ -1,5 +1,6 @@
 """What the three DataModules share: one seed, input that is read once, and batches that follow from their number."""
 
+import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -7,26 +8,26 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
+from vcc_lightning._lightning import batches_taken
+from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning._utils.seeding import global_seed
 from vcc_lightning.errors import InputError
-from vcc_lightning.internals import batches_taken
-from vcc_lightning.ranks import Ranks
-from vcc_lightning.seeding import global_seed
 
 # A command line can only name a file. Python may give a Path, a DataFrame or an array too.
 if TYPE_CHECKING:
     PathOrTable = Any
 else:
     PathOrTable = str
-
 # Lightning validates and saves at an epoch's end, and a validation costs as much as dozens of steps.
-USUAL_EPOCH = 250
+DEFAULT_EPOCH = 250
 
 
 class SeededDataModule(LightningDataModule, ABC):
-    """All that it draws follows from the seed of `seed_everything`, or from 0 if that was not called."""
+    """A DataModule whose random draws all follow from the seed of `seed_everything`, or from 0 without one."""
 
     seed: int
     batches_per_pass: int | None = None  # None if the data have no end
@@ -78,11 +79,11 @@ class SeededDataModule(LightningDataModule, ABC):
     def train_dataloader(self) -> "Batches":
         self.require_loaded()
         if self.trainer is None or self.counts_epochs:
-            return Epoch(self, self.batches_per_pass or USUAL_EPOCH)
+            return Epoch(self, self.batches_per_pass or DEFAULT_EPOCH)
         if isinstance(self.trainer.val_check_interval, int):
             return Batches(self)
         whole_run = self.trainer.max_steps * self.trainer.accumulate_grad_batches
-        usual = USUAL_EPOCH * self.trainer.accumulate_grad_batches
+        usual = DEFAULT_EPOCH * self.trainer.accumulate_grad_batches
         return Epoch(self, min(usual, whole_run) if whole_run > 0 else usual)
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,7 +104,7 @@ class SeededDataModule(LightningDataModule, ABC):
 
 
 class Batches:
-    """One endless epoch. It starts at the Trainer's batch, so a resumed run sees what an unbroken one would."""
+    """An endless training loader. It starts at the Trainer's batch, so a resume sees what an unbroken run would."""
 
     def __init__(self, datamodule: SeededDataModule) -> None:
         self._datamodule, self._next = datamodule, 0
@@ -118,7 +119,7 @@ class Batches:
 
 
 class Epoch(Batches):
-    """The same batches, `length` at a time."""
+    """The same stream of batches, cut into epochs of `length`."""
 
     def __init__(self, datamodule: SeededDataModule, length: int) -> None:
         super().__init__(datamodule)
@@ -138,7 +139,7 @@ class Epoch(Batches):
         pass
 
 
-def own_share(batches: Any) -> DataLoader:
+def unsplit_loader(batches: Any) -> DataLoader:
     """A loader of one rank's `batches`, which Lightning would otherwise split again, and pad with repeats."""
     return DataLoader(batches, batch_size=None, sampler=DistributedSampler(batches, 1, 0, shuffle=False))
 
@@ -146,3 +147,8 @@ def own_share(batches: Any) -> DataLoader:
 def path_or_table(given: Any) -> tuple[str | None, Any]:
     """What was given as `path`, as a file's name and a table, of which one is None."""
     return (os.fspath(given), None) if isinstance(given, str | os.PathLike) else (None, given)
+
+
+def checksum(values: np.ndarray) -> str:
+    """A hash of `values`. It is stored with a run, to tell later whether a table's numbers have changed."""
+    return hashlib.blake2b(np.ascontiguousarray(values).data, digest_size=16).hexdigest()

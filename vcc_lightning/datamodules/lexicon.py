@@ -1,25 +1,67 @@
-"""A user's lexicon or random ones, with their repeats and perturbations."""
+"""The DataModule for LexiconModule, and the lexicon that each member of an ensemble starts from."""
 
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vcc_lightning.datamodules.base import PathOrTable, SeededDataModule, own_share, path_or_table
+from vcc_lightning._utils.seeding import derived_seed, seeded_generator
+from vcc_lightning.datamodules.base import PathOrTable, SeededDataModule, checksum, path_or_table, unsplit_loader
 from vcc_lightning.errors import InputError, require_distinct, require_positive
-from vcc_lightning.files import fingerprint
-from vcc_lightning.lexicons import Member
-from vcc_lightning.solver import arguments
+from vcc_lightning.exact.conversion import WEIGHT, as_matrix
+from vcc_lightning.tables.cells import require_lexicon_fits
 from vcc_lightning.tables.lexicon import read_lexicon
-from vcc_lightning.tables.limits import require_lexicon_fits
 from vcc_lightning.tables.writing import write_labelled
 
 _DEFAULT_SIZE = 20
+
+
+class Member(NamedTuple):
+    """One pair of networks. All that is random about it follows from these fields and the run's seed."""
+
+    repeat: int
+    noise_scale: float = 0.0
+    fresh_weights: bool = False  # or else those of its repeat's unperturbed member
+
+    def weight_seed(self, seed: int) -> int:
+        scale = repr(self.noise_scale) if self.fresh_weights else ""
+        return derived_seed(seed, "weights", self.repeat, scale)
+
+    def lexicon(self, seed: int, given: Tensor | int) -> Tensor:
+        """M + s M_ε, where M is the `given` lexicon or a random one of that size. M and M_ε each sum to 1."""
+        if isinstance(given, int):
+            given = _lognormal((given, given), seed, "lexicon", self.repeat)
+        if not self.noise_scale:
+            return given
+        noise = _lognormal(given.shape, seed, "noise", self.repeat) * (given > 0)
+        # The sum of the largest finite weights would overflow.
+        scaled = given / given.max()
+        return scaled / scaled.sum() + self.noise_scale * noise / noise.sum()
+
+
+class MemberGrid:
+    """The members of an ensemble by number: each repeat's unperturbed one, followed by its perturbed ones."""
+
+    def __init__(self, repeats: int, noise_scales: Sequence[float], *, both_pairings: bool) -> None:
+        pairings = (False, True) if both_pairings else (True,)
+        self._repeats = repeats
+        self._kinds = [(0.0, False), *((scale, fresh) for fresh in pairings for scale in noise_scales)]
+
+    def __len__(self) -> int:
+        return self._repeats * len(self._kinds)
+
+    def __getitem__(self, number: int) -> Member:
+        repeat, kind = divmod(range(len(self))[number], len(self._kinds))
+        return Member(repeat, *self._kinds[kind])
+
+
+def _lognormal(shape: Sequence[int], seed: int, *purpose: str | int) -> Tensor:
+    return torch.randn(tuple(shape), generator=seeded_generator(seed, *purpose), dtype=torch.float64).exp()
 
 
 class LexiconDataModule(SeededDataModule):
@@ -35,6 +77,13 @@ class LexiconDataModule(SeededDataModule):
         long: A long table's datum, hypothesis and (optional) weight columns, as in '[word,meaning,count]'.
         labels: What a wide table labels. By default it is detected.
         transpose: Whether the table has hypotheses in rows.
+
+    Examples:
+        >>> data = vcc.LexiconDataModule(size=4, repeats=3)  # three random 4 × 4 lexicons
+        >>> model = vcc.LexiconModule()
+        >>> Trainer(max_steps=200).fit(model, data)
+        >>> model.teach([0, 1]).probs.shape
+        torch.Size([2, 4])
     """
 
     batches_per_pass = 1
@@ -88,7 +137,7 @@ class LexiconDataModule(SeededDataModule):
             if frame is None:
                 frame = read_lexicon(Path(str(self.path)), long=self.long, labels=self.labels)
             frame = frame.T if self.transpose else frame
-            self._given, self.fingerprint = torch.tensor(frame.to_numpy()).contiguous(), fingerprint(frame.to_numpy())
+            self._given, self.fingerprint = torch.tensor(frame.to_numpy()).contiguous(), checksum(frame.to_numpy())
             self.data_labels, self.hypothesis_labels = list(frame.index), list(frame.columns)
         self.seed = seed
 
@@ -97,7 +146,7 @@ class LexiconDataModule(SeededDataModule):
         return {"data": self.data_labels, "hypotheses": self.hypothesis_labels}
 
     def lexicons(self, members: Sequence[Member]) -> Tensor:
-        """What each member starts from, [B, K, N]."""
+        """The lexicon that each of `members` starts from, [B, K, N]."""
         return torch.stack([member.lexicon(self.seed, self._given) for member in members])
 
     def labelled(self, matrix: Tensor) -> pd.DataFrame:
@@ -108,7 +157,7 @@ class LexiconDataModule(SeededDataModule):
         return count(first)
 
     def val_dataloader(self) -> DataLoader:
-        return own_share(range(1))
+        return unsplit_loader(range(1))
 
     test_dataloader = predict_dataloader = val_dataloader
 
@@ -141,7 +190,7 @@ class LexiconDataModule(SeededDataModule):
 
 def _labelled(table: Any) -> pd.DataFrame:
     """A lexicon given in Python, with the text labels that its saved copy will have."""
-    matrix = arguments.matrix("table", table, arguments.WEIGHT)
+    matrix = as_matrix("table", table, WEIGHT)
     if matrix.values.ndim != 2:
         raise InputError(f"table must be one lexicon; its shape is {tuple(matrix.values.shape)}")
     sides = [[str(label).strip() for label in side] for side in (matrix.data, matrix.hypotheses)]

@@ -1,4 +1,4 @@
-"""Hypotheses from the rows of a user's table."""
+"""The DataModules for CommunicationModule: fresh points from a distribution, or the rows of a table."""
 
 import math
 from pathlib import Path
@@ -8,15 +8,59 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vcc_lightning.datamodules.base import PathOrTable, path_or_table
-from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, require_spread
-from vcc_lightning.errors import InputError, counted
-from vcc_lightning.files import fingerprint
-from vcc_lightning.marginals import PointCloud
-from vcc_lightning.seeding import seeded_generator
+from vcc_lightning._utils.seeding import seeded_generator
+from vcc_lightning.datamodules.base import PathOrTable, checksum, path_or_table
+from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, numbered_coordinates, require_spread
+from vcc_lightning.errors import InputError, pluralize
+from vcc_lightning.marginals import Marginal, PointCloud
 from vcc_lightning.tables.points import select_points
 from vcc_lightning.tables.reading import as_table, read_table
 from vcc_lightning.tables.writing import write_csv
+
+_SCORING_POINTS = 100_000
+
+
+class MixtureDataModule(HypothesisDataModule):
+    """Hypotheses drawn afresh from a distribution.
+
+    Validation and testing each use 100,000 points of their own, which depend on the seed alone.
+
+    Args:
+        marginal: The hypothesis prior ν: a GaussianMixture, or your own Marginal by class_path.
+        batch_size: The number of fresh points in each step.
+
+    Examples:
+        >>> data = vcc.MixtureDataModule(vcc.GaussianMixture([[0, 0]], [[[1, 0], [0, 1]]]), batch_size=64)
+        >>> next(iter(data.train_dataloader())).shape
+        torch.Size([64, 2])
+    """
+
+    def __init__(self, marginal: Marginal, batch_size: int = 600) -> None:
+        super().__init__(batch_size)
+        if not isinstance(marginal, Marginal):
+            raise InputError(f"data.marginal must be a GaussianMixture or a Marginal; got {type(marginal).__name__}")
+        self.marginal = marginal
+
+    def load(self, seed: int) -> None:
+        self.seed = seed
+        points = self.sample(_SCORING_POINTS, "validation")
+        name = type(self.marginal).__name__
+        if points.ndim != 2 or len(points) != _SCORING_POINTS:
+            raise InputError(f"{name}.sample must return [count, D] hypotheses; got shape {list(points.shape)}")
+        if not points.isfinite().all():
+            raise InputError(f"{name}.sample returned values that are not finite")
+        self.scoring_points, self.scored_on = points, "fresh points"
+        self.dimension, self.coordinates = points.shape[1], numbered_coordinates(points.shape[1])
+
+    def test_points(self) -> Tensor:
+        self.require_loaded()
+        return self.sample(_SCORING_POINTS, "test")
+
+    def test_dataloader(self) -> DataLoader:
+        return self.in_batches(self.test_points())
+
+    def predict_dataloader(self) -> DataLoader:
+        return self.test_dataloader()
 
 
 class PointsDataModule(HypothesisDataModule):
@@ -27,6 +71,11 @@ class PointsDataModule(HypothesisDataModule):
         columns: The columns to use, as in '[length,mass]'. By default, every numeric column.
         holdout: The share of the rows that is kept from training and scored. With 0, all rows do both.
         batch_size: The number of rows in each batch. They are drawn with replacement, unless the run counts epochs.
+
+    Examples:
+        >>> data = vcc.PointsDataModule(torch.randn(200, 3).numpy(), holdout=0.25)
+        >>> next(iter(data.val_dataloader())).shape
+        torch.Size([50, 3])
     """
 
     marginal: PointCloud
@@ -49,14 +98,15 @@ class PointsDataModule(HypothesisDataModule):
         if self.table is None and self.path is None:
             raise InputError("the points task needs a table: add --data.path FILE")
         points = self.points = select_points(self.table or read_table(Path(str(self.path))), self.columns)
-        self.seed, self.fingerprint, self.dropped_rows = seed, fingerprint(points.values), points.dropped
+        self.seed, self.fingerprint, self.dropped_rows = seed, checksum(points.values), points.dropped
         self.coordinates, self.dimension = points.columns, len(points.columns)
         self.hold_out(self.holdout)
-        self.ranks.say(f"Read {len(points.values):,} rows of {', '.join(points.columns)} from {points.source}.")
+        self.ranks.print(f"Read {len(points.values):,} rows of {', '.join(points.columns)} from {points.source}.")
         if points.dropped:
-            self.ranks.say(f"Dropped {counted(points.dropped, 'row')} with missing values.")
+            self.ranks.print(f"Dropped {pluralize(points.dropped, 'row')} with missing values.")
 
     def hold_out(self, share: float) -> None:
+        """Split the rows at random, and keep that `share` of them for scoring."""
         rows = torch.from_numpy(self.points.values)
         self.marginal, self.scoring_points, self.scored_on = PointCloud(rows), rows, "rows"
         if share:
@@ -95,7 +145,7 @@ class PointsDataModule(HypothesisDataModule):
 
     def prepare_scoring(self, state: dict[str, Any]) -> tuple[str, ...]:
         if self.fingerprint != state["fingerprint"]:
-            self.ranks.say("These are not the rows of the run, so all of them are used.")
+            self.ranks.print("These are not the rows of the run, so all of them are used.")
             self.hold_out(0)
         # Another split would pass training rows off as held out.
         return ("seed_everything", "data.holdout") if self.scored_on == "held-out rows" else ()

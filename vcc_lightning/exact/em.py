@@ -1,15 +1,19 @@
-"""Exact alternation with Gaussian learners. At ε = 1 and δ = 0 it is EM for a mixture with weights μ."""
+"""EM: exact alternation between the best teacher and Gaussian learners, and a search over many starts.
 
+At ε = 1 and δ = 0 it is ordinary EM for a mixture with weights μ.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from vcc_lightning.exact.gaussians import Covariance, Gaussians
-from vcc_lightning.exact.mixtures import Mixtures, by_component, refitted
-from vcc_lightning.exact.sampled import best_response
-from vcc_lightning.objective import Objective, objective
+from vcc_lightning.exact.best_response import log_teacher_from_potentials, sampled_best_teacher
+from vcc_lightning.exact.gaussians import Covariance, Gaussians, Mixtures, by_component, has_correlations, m_step
+from vcc_lightning.objective import Objective, compute_terms
 
 # With δ > 0 a smaller ε makes each teacher step far dearer, and barely moves the learner.
 _SMALLEST_COUPLED_EPSILON = 0.05
@@ -17,6 +21,14 @@ _TEACHER_TOLERANCE = 1e-3
 _ROUNDS_PER_CHECK = 10
 _MIXTURE_ROUNDS = 100
 _SETTLED_NATS_PER_ROUND = 1e-5
+SEARCH_POINTS = 50_000
+_SCREENING_POINTS = 3_000
+_RANKING_POINTS = 10_000
+_MOST_STARTS, _FEWEST_STARTS = 48, 8
+_WORK_PER_POINT = 60_000
+_SPLIT_AND_MERGE_ROUNDS = 2
+# Starts run in groups that fit the processor's cache, which also bounds the memory.
+_GROUP_ENTRIES = 2**19
 
 
 @dataclass(frozen=True)
@@ -36,13 +48,13 @@ class GaussianProblem:
 
     @property
     def acting_delta(self) -> float:
-        """Under exact steps a learned μ follows f_T, which leaves δ nothing to act on."""
+        """The δ that matters under exact steps. It is 0 if μ is learned, since μ then equals f_T."""
         return 0.0 if self.learn_data_prior else self.objective.delta
 
 
 @dataclass(frozen=True)
 class GaussianFits:
-    """Where alternation led from each of S starts."""
+    """The results of EM from each of S starts."""
 
     mean: Tensor  # [S, K · C, D]
     spread: Tensor  # [S, K · C, D] or [S, K · C, D, D]
@@ -68,28 +80,28 @@ class GaussianFits:
         return GaussianFits(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
-def start_from(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> GaussianFits:
-    """Starts whose learners answer the teachers q(d|h), given by component as [S, K · C, N]."""
+def init_from_teacher(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> GaussianFits:
+    """S starts, whose learners are the best responses to teachers given by component, [S, K · C, N]."""
     learner, log_prior = learner_step(teacher, points, problem)
     loss = points.new_full(teacher.shape[:1], torch.inf)
     return GaussianFits.of(learner, log_prior, torch.zeros_like(log_prior), loss, loss < 0)
 
 
-def alternate(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:
-    """Alternate on `points` [N, D] until every start's loss settles, or for `rounds` rounds."""
+def run_em(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:
+    """Run EM on `points` [N, D] until the loss of every start has settled, or for `rounds` rounds."""
     delta = problem.acting_delta
     epsilon = max(problem.objective.epsilon, _SMALLEST_COUPLED_EPSILON if delta else 0.0)
     learner, log_prior, potentials = fits.learner, fits.log_data_prior, fits.potentials
     previous_loss = torch.full_like(fits.loss, torch.inf)
     for done in range(rounds + 1):
-        cost, shares = learner.explain(points)
-        response = best_response(
+        cost, shares = learner.cost_and_responsibilities(points)
+        response = sampled_best_teacher(
             cost, log_prior, epsilon=epsilon, delta=delta, start=potentials, tolerance=_TEACHER_TOLERANCE
         )
         potentials = response.potentials
         if done % _ROUNDS_PER_CHECK == 0 or done == rounds:
             log_teacher = response.log_teacher(cost)
-            loss = objective(log_teacher, -cost, log_prior, epsilon=problem.objective.epsilon, delta=delta).loss
+            loss = compute_terms(log_teacher, -cost, log_prior, epsilon=problem.objective.epsilon, delta=delta).loss
             settled = (previous_loss - loss).abs() < _SETTLED_NATS_PER_ROUND * _ROUNDS_PER_CHECK
             previous_loss = loss
             if done == rounds or bool(settled.all()):
@@ -99,21 +111,101 @@ def alternate(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, r
 
 
 def best_learner(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> Mixtures:
-    """The learner that answers a fixed q(d|h) [K, N]. Mixtures get there by EM, from slices across each datum."""
+    """The best learner for a fixed `teacher` [K, N]. A mixture is found by EM, from slices of each datum's points."""
     order = points[:, 0].argsort()
     mass_before = (teacher[:, order].cumsum(1) / teacher.sum(1, keepdim=True).clamp_min(1e-300))[:, order.argsort()]
     slices = one_hot((mass_before * problem.components).long().clamp_max(problem.components - 1), problem.components)
     learner, _ = learner_step((teacher.unsqueeze(1) * slices.mT).flatten(0, 1), points, problem)
     for _ in range(_MIXTURE_ROUNDS if problem.components > 1 else 0):
-        learner, _ = learner_step(by_component(teacher, learner.explain(points)[1]), points, problem)
+        learner, _ = learner_step(by_component(teacher, learner.cost_and_responsibilities(points)[1]), points, problem)
     return learner
 
 
 def learner_step(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> tuple[Mixtures, Tensor]:
-    """The learner and log μ that answer q(d|h), given by component."""
+    """The learner and log μ after one M step, for a `teacher` given by component, [..., K · C, N]."""
     size = len(problem.log_data_prior)
-    learner = refitted(points, teacher, size, problem.covariance, problem.variance_floor)
+    learner = m_step(points, teacher, size, problem.covariance, problem.variance_floor)
     if problem.learn_data_prior:
         use = teacher.mean(-1).unflatten(-1, (size, -1)).sum(-1)
         return learner, use.clamp_min(1e-12).log().log_softmax(-1)
     return learner, problem.log_data_prior.expand(*teacher.shape[:-2], size)
+
+
+def search_gaussians(points: Tensor, problem: GaussianProblem, generator: torch.Generator) -> GaussianFits:
+    """The best single fit found for `points` [N, D], which are float64 and in random order.
+
+    A fit that stays off the variance floor beats any that rests on it: the floor is all that keeps the
+    loss of those from -∞.
+    """
+    # Stored coordinate by coordinate, they need no copy in each round.
+    few, more, points = (
+        part.T.contiguous().T for part in (points[:_SCREENING_POINTS], points[:_RANKING_POINTS], points)
+    )
+    size = problem.gaussian_count
+    starts = number_of_starts(points.shape[1], problem)
+
+    def tournament(draw_teacher: Callable[[], Tensor], count: int) -> GaussianFits:
+        fits = GaussianFits.join([init_from_teacher(draw_teacher()[None], few, problem) for _ in range(count)])
+        fits = _run_em_and_rank(fits, few, problem, rounds=30)
+        return _run_em_and_rank(fits[: max(2, count // 6)], more, problem, rounds=50)
+
+    fits = tournament(partial(kmeans_plus_plus, few, size, generator), starts if size > 1 else 1)
+    for _ in range(_SPLIT_AND_MERGE_ROUNDS if size > 1 else 0):
+        rivals = tournament(partial(_split_and_merge, fits[0], few, generator), starts // 2)
+        fits = _ranked(GaussianFits.join([fits, rivals]), problem)
+    fits = _run_em_and_rank(fits[: max(2, starts // 12)], more, problem, rounds=200)
+    return run_em(fits[:1], points, problem, rounds=10 * starts)[0]
+
+
+def number_of_starts(dimension: int, problem: GaussianProblem) -> int:
+    """From 8 to 48: fewer for a large vocabulary or dimension, and for mixtures, which settle slowly."""
+    each = 50 + (dimension**2 if has_correlations(problem.covariance) else dimension)
+    work = problem.gaussian_count * problem.components * each
+    return min(_MOST_STARTS, max(_FEWEST_STARTS, _WORK_PER_POINT // work))
+
+
+def _run_em_and_rank(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:
+    group = max(1, _GROUP_ENTRIES // (problem.gaussian_count * len(points)))
+    parts = [
+        run_em(fits[first : first + group], points, problem, rounds=rounds) for first in range(0, len(fits.loss), group)
+    ]
+    return _ranked(GaussianFits.join(parts), problem)
+
+
+def _ranked(fits: GaussianFits, problem: GaussianProblem) -> GaussianFits:
+    return fits[rank_fits(fits, problem)]
+
+
+def rank_fits(fits: GaussianFits, problem: GaussianProblem) -> Tensor:
+    """The starts' indices in order of loss, with those on the variance floor last."""
+    order = fits.loss.argsort(stable=True)
+    return order[fits.learner.on_floor(problem.variance_floor).any(-1)[order].argsort(stable=True)]
+
+
+def kmeans_plus_plus(points: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    """A hard teacher [K, N] that names the nearest of K centres, drawn apart as in k-means++."""
+    distances = []
+    nearest = torch.ones_like(points[:, 0])
+    for _ in range(size):
+        centre = points[torch.multinomial(nearest + 1e-30, 1, generator=generator)]
+        distances.append((points - centre).square().sum(1))
+        nearest = distances[0] if len(distances) == 1 else nearest.minimum(distances[-1])
+    return one_hot(torch.stack(distances).min(0).indices, size).T.to(points.dtype)
+
+
+def _split_and_merge(fit: GaussianFits, points: Tensor, generator: torch.Generator) -> Tensor:
+    """A teacher [K · C, N] that frees one Gaussian and hands it half of another's points.
+
+    Alternation cannot carry a Gaussian from one cluster to another, which is what its local minima need.
+    """
+    freed, shared = torch.randperm(len(fit.mean), generator=generator)[:2].tolist()
+    cost = fit.learner.components.cost(points)
+    cost[freed] = torch.inf
+    log_prior = (fit.log_data_prior.unsqueeze(-1) + fit.log_weights).flatten()
+    teacher = log_teacher_from_potentials(
+        cost, fit.potentials.repeat_interleave(fit.log_weights.shape[-1]), log_prior, 1.0
+    ).exp()
+    normal = torch.randn(points.shape[1], generator=generator, dtype=points.dtype)
+    teacher[freed] = teacher[shared] * ((points - fit.mean[shared]) @ normal > 0)
+    teacher[shared] -= teacher[freed]
+    return teacher

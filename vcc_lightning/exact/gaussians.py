@@ -1,7 +1,7 @@
-"""Gaussian learners as tables: their densities, and their best response to a teacher.
+"""Gaussian and mixture learners as plain tensors: their costs, and their best response to a teacher.
 
-Both are matrix products with the points' first and second powers, so many starts run as one batch. That
-form needs float64.
+Both are matrix products with the points' first and second powers, so many starts run as one batch. That form needs
+float64. A Gaussian learner is a mixture of C = 1 components.
 """
 
 import math
@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 Covariance = Literal["diagonal", "full", "tied", "spherical"]
-
 _CHUNK_ENTRIES = 2**19
 # Every datum takes this weight from every point, so one that is out of use has a defined meaning.
 _BACKGROUND_WEIGHT = 1e-12
 _NEAR_FLOOR = 3.0
+# A component that is out of use keeps this weight, so that its logit is finite.
+_LEAST_MASS = 1e-12
+# Far below rounding. Underflow is several times slower.
+_LEAST_LOG_SHARE = -100.0
 
 
 def has_correlations(covariance: Covariance) -> bool:
@@ -122,3 +125,53 @@ def _powers(columns: Tensor) -> Tensor:
 
 def _chunk_size(entries_per_point: int) -> int:
     return max(256, _CHUNK_ENTRIES // entries_per_point)
+
+
+@dataclass(frozen=True)
+class Mixtures:
+    """A mixture of C Gaussians for each of K data."""
+
+    components: Gaussians  # K · C of them, datum by datum
+    log_weights: Tensor  # [..., K, C]
+
+    @staticmethod
+    def of(gaussians: Gaussians) -> "Mixtures":
+        """One Gaussian for each datum."""
+        return Mixtures(gaussians, torch.zeros_like(gaussians.mean[..., :1]))
+
+    @property
+    def is_single(self) -> bool:
+        return self.log_weights.shape[-1] == 1
+
+    def on_floor(self, variance_floor: float) -> Tensor:
+        """Whether any component of a datum rests on the variance floor, [..., K]."""
+        return self.components.on_floor(variance_floor).reshape(self.log_weights.shape).any(-1)
+
+    def cost(self, points: Tensor) -> Tensor:
+        """-log p(h|d) of `points` [N, D], as [..., K, N]."""
+        return self.cost_and_responsibilities(points)[0]
+
+    def cost_and_responsibilities(self, points: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The cost [..., K, N], and each component's share of p(h|d), [..., K, C, N]. At C = 1 the shares are None."""
+        cost = self.components.cost(points)
+        if self.is_single:
+            return cost, None
+        log_joint = cost.unflatten(-2, self.log_weights.shape[-2:]).neg_().add_(self.log_weights.unsqueeze(-1))
+        highest = log_joint.amax(-2, keepdim=True)
+        shares = log_joint.sub_(highest).clamp_min_(_LEAST_LOG_SHARE).exp_()
+        total = shares.sum(-2, keepdim=True)
+        return -(total.log() + highest).squeeze(-2), shares.div_(total)
+
+
+def by_component(teacher: Tensor, shares: Tensor | None) -> Tensor:
+    """q(d|h) [..., K, N], divided among each datum's components: [..., K · C, N]."""
+    return teacher if shares is None else (teacher.unsqueeze(-2) * shares).flatten(-3, -2)
+
+
+def m_step(points: Tensor, weights: Tensor, size: int, covariance: Covariance, variance_floor: float) -> Mixtures:
+    """EM's M step for `size` data, given `weights` [..., K · C, N] on `points` [N, D]."""
+    components = best_gaussians(points, weights, covariance, variance_floor)
+    if weights.shape[-2] == size:
+        return Mixtures.of(components)
+    mass = weights.mean(-1).clamp_min(_LEAST_MASS).unflatten(-1, (size, -1))
+    return Mixtures(components, mass.log().log_softmax(-1))

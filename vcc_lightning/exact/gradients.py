@@ -1,4 +1,4 @@
-"""Gradients from the equations that an answer satisfies, and refusals of those that do not exist."""
+"""Implicit differentiation of a solved scaling problem, and errors for gradients that do not exist."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,43 +8,47 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.errors import InputError
-from vcc_lightning.exact.chain import solve_chain
-from vcc_lightning.exact.equation import Scaling
-from vcc_lightning.exact.layout import Layout, finite_part
+from vcc_lightning.exact.layout import Layout, neginf_to_zero
+from vcc_lightning.exact.scaling import ScalingProblem
+from vcc_lightning.exact.sinkhorn import solve_hessian
 
 
-def tracked(*tensors: Tensor) -> bool:
+def needs_grad(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def differentiable(problem: Scaling, log_teacher: Tensor, scales: Tensor) -> Tensor:
-    """The solution `log_teacher`, joined to `problem` by the implicit function theorem, in constant memory."""
-    if not tracked(problem.log_kernel, problem.log_data_prior, problem.log_hypothesis_prior, problem.slack):
+def with_implicit_gradient(problem: ScalingProblem, log_teacher: Tensor, scales: Tensor) -> Tensor:
+    """`log_teacher`, the solution of `problem`, with its gradient by the implicit function theorem."""
+    if not needs_grad(problem.log_kernel, problem.log_data_prior, problem.log_hypothesis_prior, problem.slack):
         return log_teacher
     rows, columns = problem.layout.rows, problem.layout.columns
-    logits = log_teacher + _change(problem.log_kernel) + rows.spread(_change(problem.log_data_prior))
-    if not tracked(problem.slack) and bool((problem.slack == 1).all()):
+    logits = (
+        log_teacher
+        + _zero_with_gradient(problem.log_kernel)
+        + rows.broadcast(_zero_with_gradient(problem.log_data_prior))
+    )
+    if not needs_grad(problem.slack) and bool((problem.slack == 1).all()):
         return columns.normalise(logits)[0]
-    log_learner, log_use = problem.bayes(columns.normalise(logits)[0])
-    shortfall = (finite_part(problem.log_data_prior) - finite_part(log_use)).masked_fill(log_use.isneginf(), 0)
+    log_learner, log_use = problem.posterior(columns.normalise(logits)[0])
+    shortfall = (neginf_to_zero(problem.log_data_prior) - neginf_to_zero(log_use)).masked_fill(log_use.isneginf(), 0)
     equation = (1 - problem.slack) * shortfall - problem.slack * scales
-    step = _Correction.apply(equation, problem.layout, log_learner.detach(), log_teacher, problem.slack.detach())
-    return columns.normalise(logits + rows.spread(step))[0]
+    step = _ImplicitStep.apply(equation, problem.layout, log_learner.detach(), log_teacher, problem.slack.detach())
+    return columns.normalise(logits + rows.broadcast(step))[0]
 
 
-def guarded(entries: Tensor, source: Tensor, refuse: Callable[[], Any], reason: str) -> Tensor:
-    """`entries`, whose gradient with respect to `source` raises if `refuse()` is true when it is asked for."""
-    return entries + _Guard.apply(source, cache(refuse), reason) if tracked(source) else entries
+def forbid_gradient(entries: Tensor, source: Tensor, refuse: Callable[[], Any], reason: str) -> Tensor:
+    """`entries`, whose backward pass to `source` raises an error with `reason` if `refuse()` is true by then."""
+    return entries + _ForbiddenGradient.apply(source, cache(refuse), reason) if needs_grad(source) else entries
 
 
-def _change(logs: Tensor) -> Tensor:
+def _zero_with_gradient(logs: Tensor) -> Tensor:
     """Zero, with the gradient of `logs`."""
-    logs = finite_part(logs)
+    logs = neginf_to_zero(logs)
     return logs - logs.detach()
 
 
-class _Correction(torch.autograd.Function):
-    """How the scales must move to keep their equation at zero."""
+class _ImplicitStep(torch.autograd.Function):
+    """Zero, with the gradient of the scales that keep their `equation` solved."""
 
     @staticmethod
     def forward(
@@ -61,11 +65,11 @@ class _Correction(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise InputError("a limit, or a teacher with delta > 0, has first derivatives only: drop create_graph")
         leak = slack.expand_as(gradient)
-        gradient = solve_chain(context.layout, log_learner.exp(), log_teacher.exp(), leak, gradient, transposed=True)
+        gradient = solve_hessian(context.layout, log_learner.exp(), log_teacher.exp(), leak, gradient, transposed=True)
         return gradient, None, None, None, None
 
 
-class _Guard(torch.autograd.Function):
+class _ForbiddenGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, source: Tensor, refuse: Callable[[], Any], reason: str) -> Tensor:
         context.shape, context.refuse, context.reason = source.shape, refuse, reason

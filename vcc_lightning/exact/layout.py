@@ -1,6 +1,6 @@
-"""A batch of matrices, stored whole or as its non-zero entries alone, behind one interface.
+"""A batch of matrices, stored dense or sparse, behind one interface.
 
-Entries are [B, K, N] when whole and [B, 1, E] when sparse, so a [B, 1, 1] setting broadcasts over both.
+The stored `entries` are [B, K, N] when dense and [B, 1, E] when sparse, so a [B, 1, 1] setting broadcasts over both.
 """
 
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from vcc_lightning.exact.memory import roomy, sparse_matrix
+from vcc_lightning._utils.devices import into_huge_pages, sparse_matrix
 
 _SPARSE_BELOW = 0.1
 _SPARSE_FROM_CELLS = 2_000
@@ -22,49 +22,51 @@ SMALLEST = 1e-300
 Batch = TypeVar("Batch")
 
 
-class Lines(ABC):
-    """The rows, or the columns. A vector [B, count] has one number for each."""
+class Axis(ABC):
+    """Operations on every row, or on every column. A line is one of those, and a vector has a number for each line."""
 
     @abstractmethod
-    def spread(self, vector: Tensor) -> Tensor:
-        """Each line's number, at each of its entries."""
+    def broadcast(self, vector: Tensor) -> Tensor:
+        """The entries that hold, everywhere in a line, that line's number in `vector` [B, count]."""
 
     @abstractmethod
-    def sum(self, entries: Tensor) -> Tensor: ...
+    def sum(self, entries: Tensor) -> Tensor:
+        """Each line's sum, [B, count]."""
 
     @abstractmethod
-    def max(self, entries: Tensor) -> Tensor: ...
+    def max(self, entries: Tensor) -> Tensor:
+        """Each line's largest entry, [B, count]."""
 
     @abstractmethod
     def dot(self, entries: Tensor, crossing: Tensor) -> Tensor:
-        """Each line's sum, weighted by a vector over the lines that cross it."""
+        """Each line's dot product [B, count] with `crossing`, a vector over the other axis."""
 
     @abstractmethod
     def matmul(self, entries: Tensor, crossing: Tensor) -> Tensor:
         """`dot` with each column of `crossing` [B, crossing count, M]."""
 
-    def divisor(self, entries: Tensor) -> Callable[[Tensor], Tensor]:
-        """`dot` plus SMALLEST, for repeated use on vectors [B, 1, count]."""
+    def repeated_dot(self, entries: Tensor) -> Callable[[Tensor], Tensor]:
+        """A quicker `dot` with fixed `entries`, for vectors [B, 1, count]. It adds SMALLEST, and so is never 0."""
         return lambda crossing: self.dot(entries, crossing[:, 0]).add_(SMALLEST).unsqueeze(1)
 
-    def centre(self, logs: Tensor) -> tuple[Tensor, Tensor]:
-        """`logs` less each line's largest, and those largest. An empty line stays at -∞."""
+    def subtract_max(self, logs: Tensor) -> tuple[Tensor, Tensor]:
+        """`logs` less each line's maximum, and those maxima. An empty line stays at -∞."""
         top = self.max(logs.detach())
-        return roomy(torch.sub, logs, self.spread(finite_part(top))), top
+        return into_huge_pages(torch.sub, logs, self.broadcast(neginf_to_zero(top))), top
 
     def normalise(self, logs: Tensor) -> tuple[Tensor, Tensor]:
-        """The logs of lines that sum to 1, and of their former sums. An empty line gives no NaN gradient."""
-        logs, top = self.centre(logs)
-        total = self.sum(roomy(torch.clamp_min, logs, NEGLIGIBLE_LOG).exp_())
+        """The log-softmax and the logsumexp of each line. An empty line gives no NaN gradient."""
+        logs, top = self.subtract_max(logs)
+        total = self.sum(into_huge_pages(torch.clamp_min, logs, NEGLIGIBLE_LOG).exp_())
         log_total = total.masked_fill(top.isneginf(), 1).log()
-        return roomy(torch.sub, logs, self.spread(log_total)), top + log_total
+        return into_huge_pages(torch.sub, logs, self.broadcast(log_total)), top + log_total
 
 
 @dataclass(frozen=True)
-class _WholeLines(Lines):
+class _DenseAxis(Axis):
     along: int
 
-    def spread(self, vector: Tensor) -> Tensor:
+    def broadcast(self, vector: Tensor) -> Tensor:
         return vector.unsqueeze(self.along)
 
     def sum(self, entries: Tensor) -> Tensor:
@@ -76,7 +78,7 @@ class _WholeLines(Lines):
     def dot(self, entries: Tensor, crossing: Tensor) -> Tensor:
         return torch.bmm(crossing.unsqueeze(1), entries.mT if self.along == -1 else entries).squeeze(1)
 
-    def divisor(self, entries: Tensor) -> Callable[[Tensor], Tensor]:
+    def repeated_dot(self, entries: Tensor) -> Callable[[Tensor], Tensor]:
         floor, matrices = entries.new_full((), SMALLEST), entries.mT if self.along == -1 else entries
         return lambda crossing: torch.baddbmm(floor, crossing, matrices)
 
@@ -85,12 +87,12 @@ class _WholeLines(Lines):
 
 
 @dataclass(frozen=True)
-class _SparseLines(Lines):
+class _SparseAxis(Axis):
     line: Tensor  # of each entry, [E]
     crossing_line: Tensor
     count: int
 
-    def spread(self, vector: Tensor) -> Tensor:
+    def broadcast(self, vector: Tensor) -> Tensor:
         return vector.gather(1, self.line.expand(len(vector), -1)).unsqueeze(1)
 
     def sum(self, entries: Tensor) -> Tensor:
@@ -112,52 +114,59 @@ class _SparseLines(Lines):
 
 @dataclass(frozen=True)
 class Layout:
+    """How matrices of one `shape` are stored."""
+
     shape: tuple[int, int]
-    rows: Lines = _WholeLines(-1)
-    columns: Lines = _WholeLines(-2)
+    rows: Axis = _DenseAxis(-1)
+    columns: Axis = _DenseAxis(-2)
     cells: Tensor | None = None  # where each sparse entry lies in the flattened matrix, [E]
 
     @staticmethod
-    def around(support: Tensor) -> "Layout":
+    def for_support(support: Tensor) -> "Layout":
         """The quicker layout for matrices that are zero outside `support` [B, K, N]."""
         _, data, hypotheses = support.shape
         used = support.any(0)
         if used.numel() < _SPARSE_FROM_CELLS or used.count_nonzero() >= _SPARSE_BELOW * used.numel():
             return Layout((data, hypotheses))
         row, column = used.nonzero().T.contiguous()
-        rows, columns = _SparseLines(row, column, data), _SparseLines(column, row, hypotheses)
+        rows, columns = _SparseAxis(row, column, data), _SparseAxis(column, row, hypotheses)
         return Layout((data, hypotheses), rows, columns, row * hypotheses + column)
 
-    def bayes(self, log_teacher: Tensor, log_hypothesis_prior: Tensor) -> tuple[Tensor, Tensor]:
-        """log p(h|d) ∝ q ν, and log f_T."""
-        return self.rows.normalise(roomy(torch.add, log_teacher, self.columns.spread(log_hypothesis_prior)))
+    def posterior(self, log_teacher: Tensor, log_hypothesis_prior: Tensor) -> tuple[Tensor, Tensor]:
+        """The entries of log p(h|d) ∝ q(d|h) ν(h), and log f_T [B, K]."""
+        return self.rows.normalise(
+            into_huge_pages(torch.add, log_teacher, self.columns.broadcast(log_hypothesis_prior))
+        )
 
     def pack(self, matrices: Tensor) -> Tensor:
+        """The stored entries of dense `matrices` [B, K, N]."""
         return matrices if self.cells is None else matrices.flatten(1)[:, None, self.cells]
 
     def unpack(self, entries: Tensor, fill: float = 0) -> Tensor:
-        """Whole matrices [B, K, N], with `fill` where no entry is stored."""
+        """Dense matrices [B, K, N], with `fill` where no entry is stored."""
         if self.cells is None:
             return entries
         whole = entries.new_full((len(entries), self.shape[0] * self.shape[1]), fill)
         return whole.index_copy_(1, self.cells, entries[:, 0]).unflatten(1, self.shape)
 
 
-def members(batch: Batch, chosen: Tensor) -> Batch:
-    """A tensor, or a dataclass of them, cut down to the members that the mask `chosen` [B] picks."""
-    return batch if bool(chosen.all()) else _cut(batch, chosen.nonzero()[:, 0])
+def select_members(batch: Batch, chosen: Tensor) -> Batch:
+    """The members that the mask `chosen` [B] selects from `batch`, a tensor or a dataclass of tensors."""
+    return batch if bool(chosen.all()) else _index_members(batch, chosen.nonzero()[:, 0])
 
 
-def _cut(whole: Any, positions: Tensor) -> Any:
+def _index_members(whole: Any, positions: Tensor) -> Any:
     if isinstance(whole, Tensor):
         return whole.index_select(0, positions)
     if is_dataclass(whole) and not isinstance(whole, Layout | type):
-        return replace(whole, **{field.name: _cut(getattr(whole, field.name), positions) for field in fields(whole)})
+        return replace(
+            whole, **{field.name: _index_members(getattr(whole, field.name), positions) for field in fields(whole)}
+        )
     return whole
 
 
-def joined(parts: list[tuple[Tensor, Batch]]) -> Batch:
-    """One batch from dataclasses of tensors, each paired with the positions of its members."""
+def merge_members(parts: list[tuple[Tensor, Batch]]) -> Batch:
+    """Undo `select_members`: one batch from `parts`, each the positions of some members and their dataclass."""
     positions, batches = zip(*parts, strict=True)
     if len(batches) == 1:
         return batches[0]
@@ -166,7 +175,7 @@ def joined(parts: list[tuple[Tensor, Batch]]) -> Batch:
     return type(batches[0])(*(torch.cat(pieces)[order] for pieces in tensors))
 
 
-def finite_part(logs: Tensor) -> Tensor:
+def neginf_to_zero(logs: Tensor) -> Tensor:
     """`logs` with 0 for -∞, to go into a product whose value and gradient must not be NaN."""
     if logs.requires_grad:
         return logs.masked_fill(logs.isneginf(), 0)

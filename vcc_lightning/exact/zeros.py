@@ -3,20 +3,29 @@
 The data and hypotheses fall into blocks. At ε = 1 the limit keeps only the entries inside a block, and uses
 each datum in proportion to its block's load, ν(block) / μ(block). A plan with both marginals exists if
 every load is 1.
+
+The blocks come from maximum flows, in which each hypothesis sends its prior to the data that describe it. The weights
+are Python integers, so rounding cannot lose a rare datum or hypothesis.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.sparse import csgraph, csr_array
 from torch import Tensor
 
-from vcc_lightning.exact.flows import components, find_blocks
-from vcc_lightning.exact.layout import Layout, finite_part
+from vcc_lightning.exact.layout import Layout, neginf_to_zero
 
 # Loads whose logs are closer than this are equal, but for rounding.
 SAME_LOAD = 1e-11
+# SciPy's capacities are int32, and it adds an edge's to that of its reverse.
+_CAPACITY_BITS = 29
+# A flow this many times smaller than both its ends is the rounding of a tie, as in 0.1 + 0.2 against 0.3.
+_NEGLIGIBLE = 10**12
+Flows = Counter[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -32,19 +41,20 @@ class Blocks:
         return not (self.of_data.any() or self.of_hypotheses.any())
 
     def inside(self, layout: Layout) -> Tensor:
-        return layout.rows.spread(self.of_data) == layout.columns.spread(self.of_hypotheses)
+        """The mask of the entries whose datum and hypothesis are in the same block."""
+        return layout.rows.broadcast(self.of_data) == layout.columns.broadcast(self.of_hypotheses)
 
     def log_loads(self, log_data_prior: Tensor, log_hypothesis_prior: Tensor) -> tuple[Tensor, Tensor]:
-        """For each datum and each hypothesis: -∞ for a datum with nothing to teach."""
+        """The log-load of each datum's [B, K] and each hypothesis's [B, N] block. It is -∞ with nothing to teach."""
         data = self._log_mass(self.of_data, log_data_prior)
         hypotheses = self._log_mass(self.of_hypotheses, log_hypothesis_prior)
-        loads = (hypotheses - finite_part(data)).masked_fill(data.isneginf(), 0)
+        loads = (hypotheses - neginf_to_zero(data)).masked_fill(data.isneginf(), 0)
         return loads.gather(1, self.of_data), loads.gather(1, self.of_hypotheses)
 
     def _log_mass(self, blocks: Tensor, log_prior: Tensor) -> Tensor:
         empty = log_prior.new_zeros(len(blocks), self.of_data.shape[1] + self.of_hypotheses.shape[1])
         top = (empty - torch.inf).scatter_reduce(1, blocks, log_prior.detach(), "amax")
-        total = empty.scatter_add(1, blocks, (log_prior - finite_part(top).gather(1, blocks)).exp())
+        total = empty.scatter_add(1, blocks, (log_prior - neginf_to_zero(top).gather(1, blocks)).exp())
         return total.masked_fill(top.isneginf(), 1).log() + top
 
 
@@ -73,18 +83,20 @@ def blocks_of(layout: Layout, logs: Tensor, log_data_prior: Tensor, log_hypothes
         edges = _edges(layout.unpack(support[doubtful]) & weighty[:, :data, None] & weighty[:, None, data:])
         is_datum = np.tile(np.arange(data + hypotheses) < data, int(doubtful.sum()))
         weights = np.concatenate([_integers(log_data_prior[doubtful]), _integers(log_hypothesis_prior[doubtful])], 1)
-        blocks[doubtful] = _numbered(find_blocks(*edges, weights.ravel(), is_datum), data + hypotheses).to(blocks)
+        blocks[doubtful] = _numbered(_find_blocks(*edges, weights.ravel(), is_datum), data + hypotheses).to(blocks)
     of_data, of_hypotheses = blocks[:, :data], blocks[:, data:]
     # A hypothesis of prior 0 joins any one block that describes it.
-    usable = layout.rows.spread(of_data.to(log_priors.dtype).masked_fill(log_data_prior.isneginf(), -1))
-    joined = layout.columns.max(torch.where(support, usable, -1)).clamp_min(0).long()
-    return Blocks(of_data, torch.where(log_hypothesis_prior.isneginf(), joined, of_hypotheses))
+    usable = layout.rows.broadcast(of_data.to(log_priors.dtype).masked_fill(log_data_prior.isneginf(), -1))
+    attached = layout.columns.max(torch.where(support, usable, -1)).clamp_min(0).long()
+    return Blocks(of_data, torch.where(log_hypothesis_prior.isneginf(), attached, of_hypotheses))
 
 
-def pieces_of(layout: Layout, support: Tensor) -> Blocks:
+def connected_blocks(layout: Layout, support: Tensor) -> Blocks:
     """The connected pieces of the entries in `support`."""
     nodes = sum(layout.shape)
-    pieces = _numbered(components(*_edges(layout.unpack(support)), len(support) * nodes), nodes).to(support.device)
+    pieces = _numbered(_connected_components(*_edges(layout.unpack(support)), len(support) * nodes), nodes).to(
+        support.device
+    )
     return Blocks(*pieces.split(list(layout.shape), 1))
 
 
@@ -95,7 +107,7 @@ def _numbered(groups: np.ndarray, nodes: int) -> Tensor:
 
 
 def _edges(support: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """One graph for the whole batch. A member's nodes are its data, then its hypotheses."""
+    """The hypothesis and datum nodes of every edge, in one graph for the batch. A member's data are numbered first."""
     _, data, hypotheses = support.shape
     member, column, row = (index.astype(np.int32) for index in support.mT.cpu().numpy().nonzero())
     offset = member * (data + hypotheses)
@@ -109,3 +121,86 @@ def _integers(log_prior: Tensor) -> np.ndarray:
     shifts = (exponents - exponents.min(1, keepdims=True)).astype(object)
     integers = (fractions * 2**53).astype(np.int64).astype(object) << shifts
     return integers // np.array([[math.gcd(*member)] for member in integers], dtype=object)
+
+
+def _find_blocks(hypothesis: np.ndarray, datum: np.ndarray, weights: np.ndarray, is_datum: np.ndarray) -> np.ndarray:
+    """A number for each node, equal at both ends of exactly those edges that Sinkhorn scaling keeps.
+
+    Where the flow cannot fill a part's data evenly, the hypotheses that are left with some prior split off, with all
+    that they can reach. An evenly filled part falls into its strongly connected components.
+    """
+    size = len(weights)
+    blocks = np.arange(size) - size
+    while len(hypothesis):
+        part = _connected_components(hypothesis, datum, size)
+        totals = np.zeros((2, size), dtype=object)
+        np.add.at(totals, (is_datum.astype(int), part), weights)
+        # Both sides of a part then have the same total.
+        common = np.maximum(np.gcd(totals[0], totals[1]), 1)
+        amounts = weights * (totals // common)[(~is_datum).astype(int), part]
+        flows, left = _maximum_flow(hypothesis, datum, amounts, is_datum, part)
+
+        overfull = np.flatnonzero((left > 0) & ~is_datum)
+        uneven = np.isin(part, part[overfull])
+        kept = [edge for edge, flow in flows.items() if flow * _NEGLIGIBLE > min(amounts[edge[0]], amounts[edge[1]])]
+        strong = csgraph.connected_components(_residual_graph(hypothesis, datum, kept, size), connection="strong")[1]
+        settled = ~uneven & (amounts > 0)
+        blocks[settled] = strong[settled] + blocks.max() + 1
+        if not len(overfull):
+            break
+        residual = _residual_graph(hypothesis, datum, list(flows), size)
+        reached = np.isfinite(csgraph.dijkstra(residual, indices=overfull, min_only=True))
+        open_edges = uneven[datum] & (reached[hypothesis] == reached[datum])
+        hypothesis, datum = hypothesis[open_edges], datum[open_edges]
+    return blocks
+
+
+def _connected_components(hypothesis: np.ndarray, datum: np.ndarray, size: int) -> np.ndarray:
+    return csgraph.connected_components(_residual_graph(hypothesis, datum, [], size), directed=False)[1]
+
+
+def _residual_graph(hypothesis: np.ndarray, datum: np.ndarray, used: list[tuple[int, int]], size: int) -> csr_array:
+    """The graph of every edge, and of the reverse of those that are `used`."""
+    heads, tails = np.array(used, dtype=np.int32).reshape(-1, 2).T
+    ends = np.concatenate([hypothesis, tails]), np.concatenate([datum, heads])
+    return csr_array((np.ones(len(ends[0])), ends), shape=(size, size))
+
+
+def _maximum_flow(
+    hypothesis: np.ndarray, datum: np.ndarray, amounts: np.ndarray, is_datum: np.ndarray, part: np.ndarray
+) -> tuple[Flows, np.ndarray]:
+    """The flow on each edge in use, and what is left of each node's amount. It is found from the top bits down."""
+    nodes = np.arange(len(amounts), dtype=np.int32)
+    source, sink, most = len(nodes), len(nodes) + 1, 2**_CAPACITY_BITS
+    terminal_edges = np.where(is_datum, nodes, source), np.where(is_datum, sink, nodes)
+    flows: Flows = Counter()
+    left = amounts.copy()
+    part_sizes = np.bincount(part)
+    still_possible = amounts.max() * int(part_sizes.max())
+    while still_possible:
+        shift = max(0, still_possible.bit_length() - _CAPACITY_BITS)
+        heads, tails = np.array(list(flows), dtype=np.int32).reshape(-1, 2).T
+        limits = np.minimum(np.concatenate([np.array(list(flows.values()), dtype=object), left]) >> shift, most)
+        graph = csr_array(
+            (
+                np.concatenate([np.full(len(datum), most, dtype=np.int32), limits.astype(np.int32)]),
+                (
+                    np.concatenate([hypothesis, tails, terminal_edges[0]], dtype=np.int32),
+                    np.concatenate([datum, heads, terminal_edges[1]], dtype=np.int32),
+                ),
+            ),
+            shape=(sink + 1, sink + 1),
+        )
+        added = csgraph.maximum_flow(graph, source, sink).flow
+        added.eliminate_zeros()
+        added = added.tocoo()
+        for start, end, units in zip(added.row.tolist(), added.col.tolist(), added.data.tolist(), strict=True):
+            if start < source and end < source and is_datum[end]:
+                flows[start, end] += units << shift
+                left[start] -= units << shift
+                left[end] -= units << shift
+        flows = +flows
+        # Rounding down hid less than one unit on each edge of the smallest cut.
+        cut = part_sizes + np.bincount(part[[start for start, _ in flows]], minlength=len(part_sizes))
+        still_possible = min(left.sum(), int(cut.max()) << shift) if shift else 0
+    return flows, left

@@ -21,21 +21,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from vcc_lightning._utils.devices import float64_device, has_float64
+from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning.agents.base import ROLES, Learner, Role, Teacher
-from vcc_lightning.checkpoints import (
+from vcc_lightning.errors import InputError, RunError, require_one_of, require_positive
+from vcc_lightning.modules.checkpoints import (
     CHECKPOINT_FORMAT,
     checkpoint_path,
+    describe_factory,
     is_on_lexicon,
+    make_factory,
     read_checkpoint,
     require_same_shapes,
+    same_description,
+    to_plain,
     upgrade,
 )
-from vcc_lightning.devices import exact_device, has_float64
-from vcc_lightning.errors import InputError, RunError, require_one_of, require_positive
-from vcc_lightning.factories import describe_the_same, description_of, factory_of, plain
-from vcc_lightning.modules.optimizers import RecipeRates, hand_over, scheduler_config
+from vcc_lightning.modules.optimizers import RecipeScheduler, rebind_optimizer, scheduler_config
 from vcc_lightning.objective import Objective
-from vcc_lightning.ranks import Ranks
 from vcc_lightning.recipes import RECIPES
 from vcc_lightning.recipes.base import PeakRates
 
@@ -43,7 +46,7 @@ _BASES = {"teacher": Teacher, "learner": Learner, "optimizer": Optimizer, "lr_sc
 
 
 class AgentsModule(LightningModule, ABC):
-    """A teacher and a learner. They are built when the data or a checkpoint have given their shapes."""
+    """The base of both modules. Its agents are built once the data or a checkpoint have given their shapes."""
 
     shares_weights: ClassVar[bool]  # whether all ranks train the same ones
     is_on_lexicon: ClassVar[bool]
@@ -68,7 +71,7 @@ class AgentsModule(LightningModule, ABC):
         super().__init__()
         self.objective = Objective(epsilon, delta)
         self._initial_objective = self.objective.as_dict()
-        self._peaks = PeakRates(*plain([teacher_learning_rate, learner_learning_rate], "model"))
+        self._peaks = PeakRates(*to_plain([teacher_learning_rate, learner_learning_rate], "model"))
         for role, rate in self._peaks._asdict().items():
             if rate is not None:
                 require_positive(f"model.{role}_learning_rate", rate)
@@ -160,7 +163,7 @@ class AgentsModule(LightningModule, ABC):
 
     @abstractmethod
     def start(self, *, is_resumed: bool) -> None:
-        """The work before a fit's first step, once any checkpoint is loaded."""
+        """Prepare for a fit's first step, once any checkpoint is loaded."""
 
     def on_fit_start(self) -> None:
         if not self._is_started:
@@ -180,7 +183,7 @@ class AgentsModule(LightningModule, ABC):
         """Take the weights of `roles` from another run's checkpoint, with all that they depend on."""
 
     def load_initial_agents(self) -> None:
-        """Those of `init_from`. A checkpoint of this run's own comes first, so the other run may be gone by then."""
+        """Copy the agents of `init_from`, unless these are trained already. So a resume does not need that run."""
         if self.init_from is None or self._trained:
             return
         path = checkpoint_path(self.init_from)
@@ -190,7 +193,7 @@ class AgentsModule(LightningModule, ABC):
         for role in roles:
             theirs, ours = (hparams.get(role) for hparams in (checkpoint["hyper_parameters"], self.hparams))
             # Weights of the same shapes may still belong to another function.
-            if theirs and ours and not describe_the_same(ours, theirs):
+            if theirs and ours and not same_description(ours, theirs):
                 raise InputError(f"model.{role} is {ours}, but {path} was trained with {theirs}")
         self._trained = roles
 
@@ -200,7 +203,7 @@ class AgentsModule(LightningModule, ABC):
 
     @abstractmethod
     def recipe_rates(self) -> Sequence[float]:
-        """Those of its groups, for the coming step."""
+        """The learning rate of each of that optimiser's groups, for the coming step."""
 
     def configure_optimizers(self) -> Any:
         # Lightning calls this hook first, and the warm start is what finds the recipe's rates.
@@ -215,7 +218,7 @@ class AgentsModule(LightningModule, ABC):
         if self._factories["lr_scheduler"] is not None:
             scheduler = self.factory("lr_scheduler", LRSchedulerCallable)(optimizer)
         elif self._factories["optimizer"] is None:
-            scheduler = RecipeRates(optimizer, self.recipe_rates)
+            scheduler = RecipeScheduler(optimizer, self.recipe_rates)
         else:
             return optimizer
         return {"optimizer": optimizer, "lr_scheduler": scheduler_config(scheduler, self.trainer)}
@@ -223,7 +226,7 @@ class AgentsModule(LightningModule, ABC):
     def on_train_start(self) -> None:
         # Only now does a resumed Trainer know its step.
         for config in self.trainer.lr_scheduler_configs:
-            if isinstance(config.scheduler, RecipeRates):
+            if isinstance(config.scheduler, RecipeScheduler):
                 config.scheduler.step()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -243,11 +246,11 @@ class AgentsModule(LightningModule, ABC):
 
     @abstractmethod
     def trial_loss(self) -> Tensor:
-        """The loss that this rank's weights give now. It changes nothing."""
+        """The loss that this rank's weights give now, without any change to them."""
 
     @torch.no_grad()
     def require_finite_loss(self) -> None:
-        """The last step may have ruined the weights after its own loss was taken, so try them."""
+        """Raise if any loss so far was not finite, or if the last step has ruined the weights."""
         self._require_finite(bool(self._finite) and bool(self.trial_loss().isfinite()))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -260,7 +263,7 @@ class AgentsModule(LightningModule, ABC):
         self._require_own_kind(checkpoint, "the checkpoint")
         saved = checkpoint["hyper_parameters"]
         for name in self.fixed_settings:
-            if name in saved and plain(saved[name], name) != self.hparams[name]:
+            if name in saved and to_plain(saved[name], name) != self.hparams[name]:
                 raise InputError(
                     f"model.{name} is {self.hparams[name]}, but the checkpoint was trained with {saved[name]}"
                 )
@@ -292,9 +295,9 @@ class AgentsModule(LightningModule, ABC):
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Lightning's own, which here also takes a run's folder, and the checkpoints of earlier releases.
+        """Lightning's `load_from_checkpoint`, which here also takes a run's folder and checkpoints of earlier releases.
 
-        An agent that was given as an object or a lambda is not in the checkpoint, and must be given again.
+        An agent that was given as an object or a lambda is not in the checkpoint. Pass it again, as `teacher=...`.
         """
         if isinstance(checkpoint_path, str | os.PathLike) and "://" not in str(checkpoint_path):
             checkpoint_path = cls._upgraded(checkpoint_path, kwargs, weights_only is not False)
@@ -305,17 +308,17 @@ class AgentsModule(LightningModule, ABC):
         """Move all that is trained, and nothing else."""
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """A device without float64 gets the weights alone. All else stays on `self.device`, the CPU."""
+        """Move the module. A device without float64 gets only the weights, and all else stays on the CPU."""
         target = args[0] if len(args) == 1 and not kwargs else None
         if not isinstance(target, str | torch.device) or has_float64(torch.device(target)):
             return super().to(*args, **kwargs)
-        super().to(exact_device(torch.device(target)))
+        super().to(float64_device(torch.device(target)))
         self.move_weights(torch.device(target))
         return self
 
     def factory(self, name: str, kind: Any) -> Callable[..., Any]:
         """The constructor's argument of that name, as a callable of that `kind`."""
-        self._factories[name] = factory_of(self._factories[name], kind, name)
+        self._factories[name] = make_factory(self._factories[name], kind, name)
         return self._factories[name]
 
     def agent(self, role: Role, kind: Any, *shapes: Any) -> Any:
@@ -324,12 +327,12 @@ class AgentsModule(LightningModule, ABC):
         return given if isinstance(given, nn.Module) else self.factory(role, kind)(*shapes)
 
     def finish_building(self) -> None:
-        """Once the agents are made."""
+        """Mark the agents as built, and give their weights to an optimiser that a stock LightningCLI has made."""
         if not self.is_built:
             del self._placeholder
         self.is_built = True
         if "configure_optimizers" in vars(self):
-            hand_over(self.configure_optimizers(), list(self.parameters()))
+            rebind_optimizer(self.configure_optimizers(), list(self.parameters()))
 
     def logged_settings(self) -> dict[str, float]:
         groups = self.trainer.optimizers[0].param_groups
@@ -340,12 +343,12 @@ class AgentsModule(LightningModule, ABC):
         """Objects, Paths or NumPy numbers among them would break `weights_only` loading."""
         values = dict(self.hparams) | self.objective.as_dict()
         for name, base in _BASES.items():
-            if values.get(name) is not None and (described := description_of(values.pop(name), base)):
+            if values.get(name) is not None and (described := describe_factory(values.pop(name), base)):
                 values[name] = described
         for name, value in values.items():
             # A subclass answers for its own arguments.
             with suppress(InputError):
-                values[name] = plain(value, name)
+                values[name] = to_plain(value, name)
         if type(self).__init__.__module__.startswith(f"{__package__}."):
             # These constructors take descriptions as they are, and need no parser to be loaded.
             values.pop("_instantiator", None)
@@ -374,7 +377,7 @@ class AgentsModule(LightningModule, ABC):
             raise InputError(f"{source} is that of a {other}, and does not fit a {cls.__name__}")
 
     def _require_finite(self, finite: bool) -> None:
-        if self.ranks.any(not finite):
+        if self.ranks.all_reduce_any(not finite):
             kept = f" The last good checkpoint is {self.last_good_checkpoint}." if self.last_good_checkpoint else ""
             rates = "model.teacher_learning_rate and model.learner_learning_rate"
             raise RunError(

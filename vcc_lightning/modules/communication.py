@@ -1,4 +1,4 @@
-"""Finitely many data for hypotheses that are points."""
+"""The LightningModule for hypotheses that are points, and data that are one of K symbols."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,24 +14,28 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution
 from torch.optim import Optimizer
 
-from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
-from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Role, evaluating
-from vcc_lightning.agents.pair import Pair
-from vcc_lightning.checkpoints import require_same_shapes
-from vcc_lightning.datamodules.hypotheses import HypothesisSource
-from vcc_lightning.datamodules.loaders import LoaderSource, hypotheses_in, own_datamodule, require_finite
+from vcc_lightning._utils.seeding import seeded_generator
+from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Learner, Role, Teacher, eval_mode
+from vcc_lightning.agents.channel import SymbolChannel
+from vcc_lightning.agents.learner import GaussianLearner
+from vcc_lightning.agents.teacher import MLPTeacher
+from vcc_lightning.datamodules.hypotheses import (
+    HypothesisSource,
+    LoaderSource,
+    builtin_datamodule,
+    hypotheses_in,
+    require_finite,
+)
 from vcc_lightning.errors import InputError, normalised_weights, require_one_of, require_positive
-from vcc_lightning.exact.em import GaussianProblem
+from vcc_lightning.exact.em import SEARCH_POINTS, GaussianProblem
 from vcc_lightning.exact.gaussians import Covariance
-from vcc_lightning.exact.search import SEARCH_POINTS
-from vcc_lightning.factories import plain
 from vcc_lightning.metrics import ObjectiveMetric
 from vcc_lightning.modules.base import AgentsModule
+from vcc_lightning.modules.checkpoints import require_same_shapes, to_plain
 from vcc_lightning.modules.queries import as_indices, as_points
 from vcc_lightning.objective import expectations
 from vcc_lightning.recipes import RECIPES, RecipeName
-from vcc_lightning.recipes.base import Rates
-from vcc_lightning.seeding import seeded_generator
+from vcc_lightning.recipes.base import LearningRates
 
 TeacherCallable = Callable[[int, int], Teacher]
 LearnerCallable = Callable[[int, int, Covariance], Learner]
@@ -63,6 +67,13 @@ class CommunicationModule(AgentsModule):
         init_from: A run's folder or a checkpoint, whose agents training starts from.
         frozen: The agent of init_from that stays fixed. The other starts afresh.
         hypothesis_shape: [D]. By default it comes from the data.
+
+    Examples:
+        >>> data = vcc.MixtureDataModule(vcc.GaussianMixture([[-3.0], [3.0]], [[[1.0]], [[1.0]]]))
+        >>> model = vcc.CommunicationModule(vocabulary_size=2)
+        >>> Trainer(max_steps=100).fit(model, data)
+        >>> sorted(model.infer([0, 1]).mean.flatten().round().tolist())
+        [-3.0, 3.0]
     """
 
     shares_weights, is_on_lexicon, usual_steps = True, False, 2_000
@@ -104,7 +115,7 @@ class CommunicationModule(AgentsModule):
         )
         require_positive("model.vocabulary_size", vocabulary_size)
         require_one_of("model.covariance", covariance, get_args(Covariance))
-        prior = normalised_weights("model.data_prior", plain(data_prior, "data_prior"), vocabulary_size, of="datum")
+        prior = normalised_weights("model.data_prior", to_plain(data_prior, "data_prior"), vocabulary_size, of="datum")
         if 0 in prior:
             raise InputError(
                 f"model.data_prior[{prior.index(0)}] is 0, which rules that datum out: lower model.vocabulary_size"
@@ -122,35 +133,49 @@ class CommunicationModule(AgentsModule):
     def forward(self, hypotheses: Tensor) -> Categorical:
         """q(d|h) for hypotheses [N, D], with its gradient."""
         self.require_built()
-        return self.pair.teach(hypotheses)
+        return self.channel.teach(hypotheses)
 
     def teach(self, hypotheses: Any) -> Categorical:
-        """q(d|h) for hypotheses [N, D] in the data's own units, so `.probs` is [N, K].
+        """The teacher's choice of datum, q(d|h).
 
-        A DataFrame's columns are matched by name, if those of the training data had names.
+        Args:
+            hypotheses: Points [N, D] in the data's own units. A DataFrame's columns are matched by name, if those
+                of the training data had names.
+
+        Returns:
+            A distribution over the data, whose `probs` are [N, K].
         """
         self.require_built()
         points = as_points(hypotheses, self.dimension, self.coordinates).to(self.device)
-        with evaluating(self.pair), torch.set_grad_enabled(points.requires_grad):
-            return self.pair.teach(points)
+        with eval_mode(self.channel), torch.set_grad_enabled(points.requires_grad):
+            return self.channel.teach(points)
 
     @torch.no_grad()
     def infer(self, data: Any) -> Distribution:
-        """p(h|d) for indices of data [B], in the data's own units, with batch shape [B]."""
+        """The learner's belief, p(h|d).
+
+        Args:
+            data: Indices of data, [B].
+
+        Returns:
+            A distribution over points in the data's own units, with batch shape [B] and event shape [D].
+        """
         self.require_built()
-        with evaluating(self.pair):
-            return self.pair.infer(as_indices(data, "data", self.vocabulary_size).to(self.pair.data_logits.device))
+        with eval_mode(self.channel):
+            return self.channel.infer(
+                as_indices(data, "data", self.vocabulary_size).to(self.channel.data_logits.device)
+            )
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        hypotheses, pair, recipe, ranks = self._hypotheses(batch), self.pair, self.recipe, self.ranks
+        hypotheses, channel, recipe, ranks = self._hypotheses(batch), self.channel, self.recipe, self.ranks
         if recipe.is_imitating(self.global_step):
-            return self._reaching_every_weight(recipe.imitation_loss(pair, hypotheses, ranks))
-        tables = pair(hypotheses)  # log q(d|h), log p(h|d) and log μ(d)
+            return self._reaching_every_weight(recipe.imitation_loss(channel, hypotheses, ranks))
+        log_probs = channel(hypotheses)  # log q(d|h), log p(h|d) and log μ(d)
         # These are means over all devices, since the KL of one device's f_T would be another objective.
-        distortion, rate, data_marginal = ranks.pooled(len(hypotheses), *expectations(*tables))
-        data_marginal = recipe.control_variate(data_marginal, pair, hypotheses, ranks)
-        loss = self.objective.loss(distortion, rate, data_marginal, tables.log_data_prior)
-        return self._reaching_every_weight(loss + recipe.outlier_penalty(tables, ranks))
+        distortion, rate, data_marginal = ranks.all_reduce_mean(len(hypotheses), *expectations(*log_probs))
+        data_marginal = recipe.control_variate(data_marginal, channel, hypotheses, ranks)
+        loss = self.objective.loss(distortion, rate, data_marginal, log_probs.log_data_prior)
+        return self._reaching_every_weight(loss + recipe.outlier_penalty(log_probs, ranks))
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._update_metric(self._finite_hypotheses(batch), dataloader_idx)
@@ -163,7 +188,7 @@ class CommunicationModule(AgentsModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        data = own_datamodule(self.trainer, stage)
+        data = builtin_datamodule(self.trainer, stage)
         self._marginal = data.marginal if data else None
         if data or stage == "fit" or not self.is_built:
             source = data or LoaderSource(self.trainer, stage)
@@ -180,25 +205,27 @@ class CommunicationModule(AgentsModule):
                 self.source, self._latest, self._were_finite = source, source.sample(2, "trial"), torch.tensor(True)
 
     def start(self, *, is_resumed: bool) -> None:
-        """The warm start. It runs on the first rank's CPU, so that it is the same whatever the devices are."""
+        """Run the warm start on the CPU of rank 0, so that it is the same whatever the devices are."""
         if self.learn_data_prior and self.delta:
-            self.ranks.say("With a learned data prior, μ follows the teacher: model.delta does not change the optimum.")
+            self.ranks.print(
+                "With a learned data prior, μ follows the teacher: model.delta does not change the optimum."
+            )
         if is_resumed:
             return
         steps, sample = self.total_steps, partial(self.source.sample, purpose="start")
 
         def started() -> list[dict[str, Any]]:
-            pair, recipe = self.pair, self.recipe
-            if not pair.data_logits.is_cpu:
-                pair, recipe = deepcopy(pair).cpu(), deepcopy(recipe).cpu()
+            channel, recipe = self.channel, self.recipe
+            if not channel.data_logits.is_cpu:
+                channel, recipe = deepcopy(channel).cpu(), deepcopy(recipe).cpu()
             if self.standardise and not self._trained:
-                pair.units.standardise(sample(SEARCH_POINTS), isotropic=self.covariance == "spherical")
-            with evaluating(pair) if self._trained else nullcontext():
+                channel.standardizer.fit(sample(SEARCH_POINTS), isotropic=self.covariance == "spherical")
+            with eval_mode(channel) if self._trained else nullcontext():
                 generator = seeded_generator(self.source.seed, "starts")
-                recipe.start(pair, sample, generator, steps=steps, trained=self._trained)
-            return [pair.state_dict(), recipe.state_dict()]
+                recipe.start(channel, sample, generator, steps=steps, trained=self._trained)
+            return [channel.state_dict(), recipe.state_dict()]
 
-        for part, state in zip((self.pair, self.recipe), self.ranks.by_first(started), strict=True):
+        for part, state in zip((self.channel, self.recipe), self.ranks.run_on_rank_zero(started), strict=True):
             part.load_state_dict(state)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -212,16 +239,16 @@ class CommunicationModule(AgentsModule):
         if self.frozen:
             self.network(self.frozen).eval()
         if self.is_logged_step:
-            with torch.no_grad(), evaluating(self.pair):
+            with torch.no_grad(), eval_mode(self.channel):
                 self._update_metric(self._latest, 0)
             self._log_metrics("train")
             self.log_dict(self.logged_settings(), batch_size=1)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         # An optimiser would count a resting agent's zero gradients as steps.
-        if self.ranks.size > 1 and self.recipe.is_imitating(self.global_step):
-            self.pair.learner.zero_grad()
-            self.pair.data_logits.grad = None
+        if self.ranks.world_size > 1 and self.recipe.is_imitating(self.global_step):
+            self.channel.learner.zero_grad()
+            self.channel.data_logits.grad = None
 
     def on_validation_epoch_end(self) -> None:
         self._log_metrics("val")
@@ -244,7 +271,7 @@ class CommunicationModule(AgentsModule):
         if not self.is_built and isinstance(self._factories[role], nn.Module):
             return self._factories[role]
         self.require_built()
-        return getattr(self.pair, role)
+        return getattr(self.channel, role)
 
     @cached_property
     def known_steps(self) -> int | None:
@@ -255,67 +282,71 @@ class CommunicationModule(AgentsModule):
         return steps
 
     def recipe_optimizer(self, *, fused: bool) -> Optimizer:
-        weights = (self.pair.teacher.parameters(), self.pair.learner.parameters(), [self.pair.data_logits])
+        weights = (self.channel.teacher.parameters(), self.channel.learner.parameters(), [self.channel.data_logits])
         groups = [{"params": group, "lr": rate} for group, rate in zip(weights, self.recipe.peak_rates, strict=True)]
         return torch.optim.Adam(groups, betas=self.recipe.adam_betas, fused=fused)
 
-    def recipe_rates(self) -> Rates:
+    def recipe_rates(self) -> LearningRates:
         last = self.known_steps - 1 if self.known_steps else int(_OPEN_END * self.total_steps)
         return self.recipe.rates(min(self.global_step, last), self.total_steps)
 
     def trial_loss(self) -> Tensor:
-        with evaluating(self.pair):
-            return self.objective(*self.pair(self._latest.to(self.device))).loss
+        with eval_mode(self.channel):
+            return self.objective(*self.channel(self._latest.to(self.device))).loss
 
     def copy_agents(self, checkpoint: dict[str, Any], roles: tuple[Role, ...], source: Path) -> None:
         self._take_coordinates(checkpoint, source)
-        kept = tuple(f"pair.{part}" for part in (*roles, "units", "data_logits"))
+        kept = tuple(f"channel.{part}" for part in (*roles, "standardizer", "data_logits"))
         theirs, ours = (
             {name: value for name, value in state.items() if name.startswith(kept)}
             for state in (checkpoint["state_dict"], self.state_dict())
         )
         require_same_shapes(theirs, ours, source)
         if not self.learn_data_prior:
-            del theirs["pair.data_logits"]
-        self.pair.load_state_dict({name.removeprefix("pair."): value for name, value in theirs.items()}, strict=False)
+            del theirs["channel.data_logits"]
+        self.channel.load_state_dict(
+            {name.removeprefix("channel."): value for name, value in theirs.items()}, strict=False
+        )
 
     def fit_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        if "pair.data_logits" in state:
-            dtype = state["pair.data_logits"].dtype
-            self._cast(dtype) if self.is_built else self._build(len(state["pair.units.centre"]), dtype)
+        if "channel.data_logits" in state:
+            dtype = state["channel.data_logits"].dtype
+            self._cast(dtype) if self.is_built else self._build(len(state["channel.standardizer.centre"]), dtype)
         return state
 
     def move_weights(self, device: torch.device) -> None:
-        self.pair.teacher.to(device)
-        self.pair.learner.to(device)
-        self.pair.data_logits = nn.Parameter(self.pair.data_logits.detach().to(device), self.learn_data_prior)
+        self.channel.teacher.to(device)
+        self.channel.learner.to(device)
+        self.channel.data_logits = nn.Parameter(self.channel.data_logits.detach().to(device), self.learn_data_prior)
 
     def _build(self, dimension: int, dtype: Any) -> None:
         size, self.dimension = self.vocabulary_size, dimension
         teacher = self.agent("teacher", TeacherCallable, dimension, size).to(dtype)
         learner = self.agent("learner", LearnerCallable, size, dimension, self.covariance).to(dtype)
         log_prior = self._log_prior.to(dtype, copy=True)
-        self.pair = Pair(teacher, learner, log_prior, learn_data_prior=self.learn_data_prior, dimension=dimension)
-        self.pair.require_agents_fit()
+        self.channel = SymbolChannel(
+            teacher, learner, log_prior, learn_data_prior=self.learn_data_prior, dimension=dimension
+        )
+        self.channel.require_agents_fit()
         if self.frozen:
-            getattr(self.pair, self.frozen).requires_grad_(False)
+            getattr(self.channel, self.frozen).requires_grad_(False)
         floor = getattr(learner, "variance_floor", DEFAULT_VARIANCE_FLOOR)
         self.problem = GaussianProblem(
-            self.objective, self._log_prior, self.learn_data_prior, self.covariance, floor, self.pair.components
+            self.objective, self._log_prior, self.learn_data_prior, self.covariance, floor, self.channel.components
         )
         self.recipe = self._recipe_class(self.problem, dimension, self._peaks)
         self.hparams["hypothesis_shape"] = [dimension]
         self.finish_building()
 
     def _cast(self, dtype: Any) -> None:
-        """The weights alone, since the units stay in float64. μ is taken afresh, to have all its digits."""
-        if dtype != self.pair.data_logits.dtype:
-            self.pair.teacher.to(dtype)
-            self.pair.learner.to(dtype)
-            self.pair.data_logits.data = self._log_prior.to(self.pair.data_logits.device, dtype, copy=True)
+        """Cast the weights, and leave the standardizer in float64. μ is taken afresh, to have all its digits."""
+        if dtype != self.channel.data_logits.dtype:
+            self.channel.teacher.to(dtype)
+            self.channel.learner.to(dtype)
+            self.channel.data_logits.data = self._log_prior.to(self.channel.data_logits.device, dtype, copy=True)
 
     def _take_coordinates(self, checkpoint: dict[str, Any], source: Path | str) -> None:
-        names, dimension = checkpoint["coordinates"], len(checkpoint["state_dict"]["pair.units.centre"])
+        names, dimension = checkpoint["coordinates"], len(checkpoint["state_dict"]["channel.standardizer.centre"])
         if self.is_built:
             _require_same_coordinates((self.dimension, self.coordinates), (dimension, names), source)
         self.coordinates = self.coordinates or names
@@ -329,15 +360,15 @@ class CommunicationModule(AgentsModule):
         return hypotheses
 
     def _reaching_every_weight(self, loss: Tensor) -> Tensor:
-        """DDP wants a gradient for every weight. Its search for unused ones would wait for the GPU."""
-        return loss if self.ranks.size == 1 else loss + 0 * sum(weight.sum() for weight in self.parameters())
+        """`loss`, with a zero gradient for unused weights. DDP's own search for those would wait for the GPU."""
+        return loss if self.ranks.world_size == 1 else loss + 0 * sum(weight.sum() for weight in self.parameters())
 
     def _update_metric(self, hypotheses: Tensor, loader: int) -> None:
         if loader not in self._metrics:
-            metric = ObjectiveMetric(self.vocabulary_size, self.objective, over_ranks=self.ranks.size > 1)
+            metric = ObjectiveMetric(self.vocabulary_size, self.objective, over_ranks=self.ranks.world_size > 1)
             self._metrics[loader] = metric.to(self.device)
         log_density = self._marginal.log_density(hypotheses.cpu()) if self._marginal else None
-        self._metrics[loader].update(self.pair(hypotheses), log_density)
+        self._metrics[loader].update(self.channel(hypotheses), log_density)
 
     def _log_metrics(self, stage: str) -> None:
         metrics, self._metrics = self._metrics, {}
@@ -354,7 +385,7 @@ class CommunicationModule(AgentsModule):
 def _require_same_coordinates(
     given: tuple[int, list[str] | None], trained: tuple[int, list[str] | None], source: Path | str
 ) -> None:
-    """Each is a number of coordinates, and their names if they have any. Other names are allowed, another order not."""
+    """Refuse another number of coordinates, or the same names in another order. Each is (number, names)."""
     (count, names), (trained_count, trained_names) = given, trained
     is_reordered = names and trained_names and names != trained_names and set(names) == set(trained_names)
     if count != trained_count or is_reordered:

@@ -1,4 +1,4 @@
-"""Finitely many data for finitely many hypotheses, in one pair of networks or an ensemble."""
+"""The LightningModule for finitely many data and hypotheses, in one pair of networks or an ensemble."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -12,31 +12,30 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.optim import Optimizer
 
-from vcc_lightning.agents import CategoricalLearner, Learner, MLPTeacher, Teacher
-from vcc_lightning.agents.base import ROLES, Agent, Role, partner_of
-from vcc_lightning.agents.ensemble import Ensemble, require_room
-from vcc_lightning.agents.networks import tell_apart
-from vcc_lightning.agents.stack import is_perceptron
-from vcc_lightning.checkpoints import require_same_shapes
-from vcc_lightning.datamodules.lexicon import LexiconDataModule
-from vcc_lightning.devices import has_float64
+from vcc_lightning._lightning import data_source
+from vcc_lightning._utils.devices import has_float64, sparse_matrix
+from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning.agents.base import ROLES, Agent, Learner, Role, Teacher, data_dependent_init_, partner_of
+from vcc_lightning.agents.ensemble import Ensemble, is_mlp, require_memory
+from vcc_lightning.agents.learner import CategoricalLearner
+from vcc_lightning.agents.teacher import MLPTeacher
+from vcc_lightning.datamodules.lexicon import LexiconDataModule, Member, MemberGrid
 from vcc_lightning.errors import InputError, require_one_of, require_positive
-from vcc_lightning.exact.memory import sparse_matrix
-from vcc_lightning.factories import plain_prior
-from vcc_lightning.internals import data_source
-from vcc_lightning.lexicons import Member, Roster
-from vcc_lightning.metrics import MemberMetric
+from vcc_lightning.exact.problem import SolverInput, alternation_of
+from vcc_lightning.metrics import MemberMetric, lexicon_metrics
 from vcc_lightning.modules.base import AgentsModule
-from vcc_lightning.modules.members import clip_each_member, map_members, map_moments, zero_members
-from vcc_lightning.modules.queries import rows_for
-from vcc_lightning.ranks import Ranks
+from vcc_lightning.modules.checkpoints import require_same_shapes, to_plain_prior
+from vcc_lightning.modules.distributed import (
+    EnsembleDDPStrategy,
+    clip_each_member,
+    map_members,
+    map_moments,
+    zero_members,
+)
+from vcc_lightning.modules.queries import conditional_of
 from vcc_lightning.recipes import RecipeName
-from vcc_lightning.recipes.discrete import DiscreteRecipe
-from vcc_lightning.recipes.phases import Minimisation, Schedule, usual_rounds
-from vcc_lightning.recipes.rates import learning_rate, peak_rate
-from vcc_lightning.solver.api import game_of
-from vcc_lightning.solver.problem import Problem
-from vcc_lightning.strategy import SharedRunStrategy
+from vcc_lightning.recipes.lexicon import LexiconRecipe
+from vcc_lightning.recipes.phases import Minimisation, PhaseSchedule, default_rounds, learning_rate, peak_rate
 
 TeacherCallable = Callable[[int, int], Teacher]
 LearnerCallable = Callable[[int, int], Learner]
@@ -71,13 +70,22 @@ class LexiconModule(AgentsModule):
         lr_scheduler: Replaces the recipe's schedule. It counts steps under max_steps, and otherwise epochs.
         init_from: A run's folder or a checkpoint, whose agents training starts from.
         frozen: The agent of init_from that stays fixed. The other starts afresh.
+
+    Examples:
+        The networks end where the exact solver does.
+
+        >>> lexicon = [[2, 1], [1, 3]]
+        >>> model = vcc.LexiconModule()
+        >>> Trainer(max_steps=200).fit(model, vcc.LexiconDataModule(lexicon))
+        >>> model.infer([0]).probs.numpy().round(4), vcc.solve(lexicon).learner[0].round(4)
+        (array([[0.7101, 0.2899]]), array([0.7101, 0.2899]))
     """
 
     shares_weights, is_on_lexicon, usual_steps = False, True, 20_000
     fixed_settings = ("data_prior", "hypothesis_prior", "minimisation", "pretrain", "recipe", "member")
     labels: dict[str, list[str]]  # of the data and of the hypotheses
     member_count: int  # over all ranks
-    share: slice  # this rank's members
+    shard: slice  # this rank's members
     data: LexiconDataModule  # while a Trainer runs the module
 
     def __init__(
@@ -120,7 +128,7 @@ class LexiconModule(AgentsModule):
                 case = "a frozen agent" if frozen else "joint minimisation"
                 raise InputError(f"model.rounds does not apply to {case}: set trainer.max_steps")
         priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
-        self._priors = {name: plain_prior(prior, f"model.{name}") for name, prior in priors.items()}
+        self._priors = {name: to_plain_prior(prior, f"model.{name}") for name, prior in priors.items()}
         self.hparams.update(self._priors)
         self.minimisation, self.pretrain, self.recipe_name = minimisation, pretrain, recipe
         self._rounds, self._member, self._resumed_from = rounds, member, 0
@@ -135,22 +143,36 @@ class LexiconModule(AgentsModule):
         self.double()
 
     def teach(self, hypotheses: Any) -> Categorical:
-        """The first member's q(d|h) for indices or labels of hypotheses [N], so `.probs` is [N, K]."""
+        """The first member's choice of datum, q(d|h).
+
+        Args:
+            hypotheses: Indices or labels of hypotheses, [B].
+
+        Returns:
+            A distribution over the data, whose `probs` are [B, K].
+        """
         self.require_built()
-        return rows_for(hypotheses, "hypotheses", self.labels["hypotheses"], self.ensemble.first_tables()[0].T)
+        return conditional_of(hypotheses, "hypotheses", self.labels["hypotheses"], self.ensemble.first_log_probs()[0].T)
 
     def infer(self, data: Any) -> Categorical:
-        """The first member's p(h|d) for indices or labels of data [B], so `.probs` is [B, N]."""
+        """The first member's belief, p(h|d).
+
+        Args:
+            data: Indices or labels of data, [B].
+
+        Returns:
+            A distribution over the hypotheses, whose `probs` are [B, N].
+        """
         self.require_built()
-        return rows_for(data, "data", self.labels["data"], self.ensemble.first_tables()[1])
+        return conditional_of(data, "data", self.labels["data"], self.ensemble.first_log_probs()[1])
 
     def training_step(self, batch: int, batch_idx: int) -> Tensor:
         ensemble, recipe, phase = self.ensemble, self.recipe, self._phase
-        if phase.aim == "pretraining" and not phase.solved:
+        if phase.kind == "pretraining" and not phase.solved:
             return recipe.total(recipe.pretraining_loss())
-        log_teacher, log_learner = recipe.tables(phase, faces_lexicon=self._faces_lexicon)
+        log_teacher, log_learner = recipe.log_probs(phase, faces_lexicon=self._faces_lexicon)
         terms = self.objective(log_teacher, log_learner, ensemble.log_data_prior, ensemble.log_hypothesis_prior.exp())
-        if phase.aim == "joint":
+        if phase.kind == "joint":
             recipe.stop_solved_members(terms, self.global_step)
         return recipe.total(terms.loss)
 
@@ -162,7 +184,7 @@ class LexiconModule(AgentsModule):
 
     def predict_step(self, batch: int, batch_idx: int) -> Tensor:
         """The first member's q(d|h), [N, K]."""
-        return self.ensemble.first_tables()[0].exp().T
+        return self.ensemble.first_log_probs()[0].exp().T
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -170,7 +192,7 @@ class LexiconModule(AgentsModule):
         data = getattr(data_source(trainer, stage), "instance", None)
         if not isinstance(data, LexiconDataModule):
             raise InputError("a LexiconModule sums over a whole lexicon, and takes no loader: give a LexiconDataModule")
-        if stage == "fit" and trainer.world_size > 1 and not isinstance(trainer.strategy, SharedRunStrategy):
+        if stage == "fit" and trainer.world_size > 1 and not isinstance(trainer.strategy, EnsembleDDPStrategy):
             raise InputError(
                 "Lightning's own ddp would overwrite each device's members of the ensemble with those of the first: "
                 "use one device, or vcc fit --trainer.devices N, which splits them"
@@ -186,16 +208,16 @@ class LexiconModule(AgentsModule):
             self.starts_from_lexicon, self.kept_objective, self._resumed_from = not self._trained, True, 0
             self._latest_objective = self.objective.as_dict()
         self._set_up_for, self._begun_step = None, -1
-        lexicons = self.data.lexicons(list(self.members_of(self.data).values())[self.share])
+        lexicons = self.data.lexicons(list(self.members_of(self.data).values())[self.shard])
         solved = self.recipe.prepare(lexicons, self.priors_on(self.data), self.ranks)
         if unsolved := [role for role in self.may_solve if role not in solved]:
             # The run is then a hundred times longer, which should not come as a surprise.
-            self.ranks.say(
+            self.ranks.print(
                 f"Least squares does not apply to the {' or the '.join(unsolved)}: gradient steps take over."
             )
-        rounds = self._rounds or (None if len(solved) == len(ROLES) else usual_rounds(self.ensemble.support.shape))
+        rounds = self._rounds or (None if len(solved) == len(ROLES) else default_rounds(self.ensemble.support.shape))
         pretrain, newcomer = self.pretrain and self.starts_from_lexicon, self.frozen and partner_of(self.frozen)
-        self.schedule = Schedule(self.minimisation, pretrain, solved, rounds, self.total_steps, newcomer)
+        self.schedule = PhaseSchedule(self.minimisation, pretrain, solved, rounds, self.total_steps, newcomer)
         if self._latest_objective == self.objective.as_dict():
             self._stop_if_finished(self._resumed_from)
 
@@ -210,7 +232,7 @@ class LexiconModule(AgentsModule):
         self.recipe.is_steady = self._latest_objective == self.objective.as_dict()
         if not self.recipe.is_steady:
             self._latest_objective, self.kept_objective = self.objective.as_dict(), False
-            self.recipe.follow_objective()
+            self.recipe.on_objective_change()
         if step == self._phase.start:
             self.trainer.optimizers[0].state.clear()
         if self._phase.solved:
@@ -226,8 +248,8 @@ class LexiconModule(AgentsModule):
             clip_each_member(gradients, gradient_clip_val)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
-        """A member that has finished stays still, whatever momentum or weight decay would do to it."""
-        is_own = self._phase.aim == "joint" and not self._has_recipe_optimizer
+        """Take the step, and put finished members back, whatever momentum or weight decay did to them."""
+        is_own = self._phase.kind == "joint" and not self._has_recipe_optimizer
         before = [(weight, weight.detach().clone()) for weight in self.parameters()] if is_own else []
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
         for weight, kept in before:
@@ -237,7 +259,7 @@ class LexiconModule(AgentsModule):
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         # For the recipe's Adam it is enough, and far quicker, to take the momentum from those that have just finished.
-        if self._phase.aim == "joint" and self._has_recipe_optimizer:
+        if self._phase.kind == "joint" and self._has_recipe_optimizer:
             finished = (self.recipe.stopped_at == self.global_step).to(self.ensemble.network_device)
             for state in optimizer.state.values():
                 zero_members(state["exp_avg"], finished)
@@ -246,8 +268,8 @@ class LexiconModule(AgentsModule):
         del self.data
         if stage == "fit" and len(self.ensemble) < self.member_count:
             # Every rank is left with all members, as if it had loaded the checkpoint.
-            joined = map_members(self.state_dict(), self._joined)
-            state = self.ranks.by_first(lambda: joined)
+            joined = map_members(self.state_dict(), self._gather_members)
+            state = self.ranks.run_on_rank_zero(lambda: joined)
             self._build_like(state)
             self.load_state_dict(state)
 
@@ -255,8 +277,8 @@ class LexiconModule(AgentsModule):
         super().on_save_checkpoint(checkpoint)
         checkpoint |= {name: getattr(self, name) for name in _SAVED}
         if len(self.ensemble) < self.member_count:
-            checkpoint["state_dict"] = map_members(checkpoint["state_dict"], self._joined)
-            map_moments(checkpoint, self._joined)
+            checkpoint["state_dict"] = map_members(checkpoint["state_dict"], self._gather_members)
+            map_moments(checkpoint, self._gather_members)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
@@ -266,12 +288,12 @@ class LexiconModule(AgentsModule):
         # The Trainer learns its step only after the start.
         self._resumed_from = checkpoint["global_step"]
         if self.is_built and len(self.ensemble) < self.member_count:
-            map_moments(checkpoint, lambda whole: whole[self.share].clone())
+            map_moments(checkpoint, lambda whole: whole[self.shard].clone())
 
     def network(self, role: Role) -> nn.Module:
-        """A copy of the first member's, which takes one-hot hypotheses or indices of data, and knows no zeros."""
+        """A copy of the first member's network. It takes one-hot hypotheses or indices of data, and masks no zeros."""
         self.require_built()
-        return self.ensemble.stack(role).member(0)
+        return self.ensemble.stacked(role).member(0)
 
     @property
     def has_stopping_rule(self) -> bool:
@@ -279,19 +301,19 @@ class LexiconModule(AgentsModule):
 
     def members_of(self, data: LexiconDataModule) -> dict[int, Member]:
         """The members that this module has on `data`, by their numbers."""
-        roster = self._roster(data)
-        if self._member is not None and not 0 <= self._member < len(roster):
-            raise InputError(f"model.member must be from 0 to {len(roster) - 1}; got {self._member}")
-        return {number: roster[number] for number in (range(len(roster)) if self._member is None else [self._member])}
+        grid = self._member_grid(data)
+        if self._member is not None and not 0 <= self._member < len(grid):
+            raise InputError(f"model.member must be from 0 to {len(grid) - 1}; got {self._member}")
+        return {number: grid[number] for number in (range(len(grid)) if self._member is None else [self._member])}
 
     def priors_on(self, data: LexiconDataModule) -> dict[str, Tensor]:
         """The weights of μ and ν in the order of the lexicon, under the names that the exact solver takes."""
         return {name: prior[0] for name, prior in self._first_problem(data).vectors.items()}
 
-    def of_all_members(self, values: Tensor) -> Tensor:
+    def all_gather_members(self, values: Tensor) -> Tensor:
         """Every member's values [B, ...], in float64 on the CPU, from those of this rank's. All ranks must ask."""
         metric = MemberMetric(self.member_count, values.shape[1:], self.ranks)
-        metric.update(self.share, values)
+        metric.update(self.shard, values)
         # torchmetrics squeezes a single number.
         return metric.compute().view(self.member_count, *values.shape[1:])
 
@@ -304,10 +326,10 @@ class LexiconModule(AgentsModule):
             logger.log_metrics(dict(values), self._begun_step + 1)
 
     def recipe_optimizer(self, *, fused: bool) -> Optimizer:
-        stacks = map(self.ensemble.stack, ROLES)
+        both = map(self.ensemble.stacked, ROLES)
         groups = [
-            {"params": stack.parameters(), "lr": peak_rate(stack, peak=peak, tuned=self._is_tuned)}
-            for stack, peak in zip(stacks, self._peaks, strict=True)
+            {"params": stacked.parameters(), "lr": peak_rate(stacked, peak=peak, tuned=self._is_tuned)}
+            for stacked, peak in zip(both, self._peaks, strict=True)
         ]
         self._has_recipe_optimizer = True
         return torch.optim.Adam(groups, fused=fused)
@@ -315,25 +337,25 @@ class LexiconModule(AgentsModule):
     def recipe_rates(self) -> list[float]:
         phase = self.schedule.at(self.global_step)
         progress = min(1.0, (self.global_step - phase.start) / max(1, phase.length))
-        stacks = zip(map(self.ensemble.stack, ROLES), self._peaks, strict=True)
-        return [learning_rate(stack, progress, peak=peak, tuned=self._is_tuned) for stack, peak in stacks]
+        both = zip(map(self.ensemble.stacked, ROLES), self._peaks, strict=True)
+        return [learning_rate(stacked, progress, peak=peak, tuned=self._is_tuned) for stacked, peak in both]
 
     def trial_loss(self) -> Tensor:
-        return self.ensemble.terms(*self.ensemble.tables()).loss.mean()
+        return self.ensemble.terms(*self.ensemble.log_probs()).loss.mean()
 
     def copy_agents(self, checkpoint: dict[str, Any], roles: tuple[Role, ...], source: Path | str) -> None:
-        """Member for member, or from a single pair to every member."""
+        """Copy the agents of `roles` member for member, or from a single pair to every member."""
         state, support = checkpoint["state_dict"], self.ensemble.support
         if checkpoint["labels"] != self.labels or not torch.equal(state["ensemble.support"], support.cpu()):
             raise InputError(f"{source} was trained on a lexicon with other labels, another shape or other zeros")
         if (count := len(state["recipe.stopped_at"])) not in (1, self.member_count):
             raise InputError(f"{source} has {count:,} members, where this run needs 1 or {self.member_count:,}")
-        state = map_members(state, lambda whole: whole.expand(self.member_count, *whole.shape[1:])[self.share])
+        state = map_members(state, lambda whole: whole.expand(self.member_count, *whole.shape[1:])[self.shard])
         for role in roles:
             prefix = f"ensemble.{role}."
             theirs = {name: value for name, value in state.items() if name.startswith(prefix)}
-            require_same_shapes(theirs, self.ensemble.stack(role).state_dict(prefix=prefix), source)
-            self.ensemble.stack(role).load_state_dict({name.removeprefix(prefix): theirs[name] for name in theirs})
+            require_same_shapes(theirs, self.ensemble.stacked(role).state_dict(prefix=prefix), source)
+            self.ensemble.stacked(role).load_state_dict({name.removeprefix(prefix): theirs[name] for name in theirs})
 
     def fit_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         if not self.is_built:
@@ -341,12 +363,12 @@ class LexiconModule(AgentsModule):
         if (count := len(state["recipe.stopped_at"])) != self.member_count:
             raise InputError(f"the checkpoint has {count:,} members, and this run has {self.member_count:,}")
         for role in ROLES:
-            self.ensemble.stack(role).to(_weight_dtype(state))
-        return map_members(state, lambda whole: whole[self.share])
+            self.ensemble.stacked(role).to(_weight_dtype(state))
+        return map_members(state, lambda whole: whole[self.shard])
 
     def move_weights(self, device: torch.device) -> None:
         for role in ROLES:
-            self.ensemble.stack(role).to(device)
+            self.ensemble.stacked(role).to(device)
 
     def _build_for(self, data: LexiconDataModule, ranks: Ranks) -> None:
         """Make this rank's share of the ensemble. Agents that were trained before keep their weights."""
@@ -354,36 +376,39 @@ class LexiconModule(AgentsModule):
         earlier = {"state_dict": self.state_dict(), "labels": self.labels} if self._trained else None
         is_single = "mixed" in trainer.precision or not has_float64(trainer.strategy.root_device)
         dtype: Any = torch.float32 if is_single else torch.float64 if trainer.precision == "64-true" else self.dtype
-        count = len(self._roster(data)) if self._member is None else 1
-        require_room(partial(self._agent, dtype=dtype), count, len(data.data_labels), len(data.hypothesis_labels))
+        count = len(self._member_grid(data)) if self._member is None else 1
+        require_memory(partial(self._agent, dtype=dtype), count, len(data.data_labels), len(data.hypothesis_labels))
         members = self.members_of(data)
-        game, _ = game_of(self._first_problem(data))
-        self.labels, self.member_count, self.share = data.all_labels, len(members), ranks.share(len(members))
+        alternation, _ = alternation_of(self._first_problem(data))
+        self.labels, self.member_count, self.shard = data.all_labels, len(members), ranks.shard(len(members))
         self._build(
-            [member.weight_seed(data.seed) for member in members.values()][self.share],
-            game.teaching.layout.unpack(game.log_lexicon, -torch.inf)[0].isfinite(),
-            [game.teaching.log_data_prior[0].clone(), game.teaching.log_hypothesis_prior[0].clone()],
+            [member.weight_seed(data.seed) for member in members.values()][self.shard],
+            alternation.teacher_problem.layout.unpack(alternation.log_lexicon, -torch.inf)[0].isfinite(),
+            [
+                alternation.teacher_problem.log_data_prior[0].clone(),
+                alternation.teacher_problem.log_hypothesis_prior[0].clone(),
+            ],
             dtype,
         )
         if earlier:
             self.copy_agents(earlier, self._trained, "this model")
         each = f" for each of {len(members):,} members" if len(members) > 1 else ""
-        self.ranks.say(f"{len(data.data_labels):,} data and {len(data.hypothesis_labels):,} hypotheses{each}.")
-        if len(members) < ranks.size:
-            self.ranks.say("There are more devices than members, so each trains them all, and no time is saved.")
+        self.ranks.print(f"{len(data.data_labels):,} data and {len(data.hypothesis_labels):,} hypotheses{each}.")
+        if len(members) < ranks.world_size:
+            self.ranks.print("There are more devices than members, so each trains them all, and no time is saved.")
 
-    def _roster(self, data: LexiconDataModule) -> Roster:
-        return Roster(data.repeats, data.scales, both_pairings=self.minimisation == "joint")
+    def _member_grid(self, data: LexiconDataModule) -> MemberGrid:
+        return MemberGrid(data.repeats, data.scales, both_pairings=self.minimisation == "joint")
 
-    def _first_problem(self, data: LexiconDataModule) -> Problem:
-        """One lexicon alone, so that errors name its labels. All members share its zeros and its priors."""
-        first = data.labelled(data.lexicons([self._roster(data)[self._member or 0]])[0])
-        return Problem.of("lexicon", first, self._priors, self.objective.as_dict())
+    def _first_problem(self, data: LexiconDataModule) -> SolverInput:
+        """The first lexicon with its labels, for errors to name. All members share its zeros and its priors."""
+        first = data.labelled(data.lexicons([self._member_grid(data)[self._member or 0]])[0])
+        return SolverInput.of("lexicon", first, self._priors, self.objective.as_dict())
 
     def _build_like(self, state: Mapping[str, Any]) -> None:
         """Make the whole ensemble of a checkpoint's `state`. The lexicon is not needed."""
         support, self.member_count = state["ensemble.support"], len(state["recipe.stopped_at"])
-        self.share = slice(0, self.member_count)
+        self.shard = slice(0, self.member_count)
         if not hasattr(self, "labels"):
             self.labels = {"data": [*map(str, range(len(support)))], "hypotheses": [*map(str, range(len(support.T)))]}
         priors = [state[f"ensemble.log_{name}"].cpu().clone() for name in self._priors]
@@ -393,10 +418,10 @@ class LexiconModule(AgentsModule):
         data_prior, hypothesis_prior = log_priors
         make = partial(self._agent, dtype=dtype)
         self.ensemble = Ensemble(make, seeds, support, data_prior, hypothesis_prior, self.objective)
-        self.recipe = DiscreteRecipe(self.ensemble, may_solve=self.may_solve)
+        self.recipe = LexiconRecipe(self.ensemble, may_solve=self.may_solve)
         self._has_recipe_optimizer = False
         if self.frozen:
-            self.ensemble.stack(self.frozen).requires_grad_(False)
+            self.ensemble.stacked(self.frozen).requires_grad_(False)
         self.finish_building()
 
     def _agent(self, role: Role, contexts: int, choices: int, *, dtype: torch.dtype) -> Agent:
@@ -406,8 +431,8 @@ class LexiconModule(AgentsModule):
             # Every member starts from the weights of a ready network.
             return deepcopy(agent).to(dtype)
         agent = agent.to(dtype)
-        if self._is_tuned and is_perceptron(agent):
-            tell_apart(list(agent.network)[:-1], _sparse_identity(contexts, dtype))
+        if self._is_tuned and is_mlp(agent):
+            data_dependent_init_(list(agent.network)[:-1], _sparse_identity(contexts, dtype))
         return agent
 
     def _end_step(self, steps_taken: int) -> None:
@@ -417,22 +442,24 @@ class LexiconModule(AgentsModule):
         self.is_reported_step = self.is_logged_step or is_early or self.trainer.should_stop
         if self.is_reported_step:
             values = self._mean_metrics("train") | self.logged_settings()
-            values["train/unfinished_members"] = float(self.of_all_members(self.recipe.active).sum())
+            values["train/unfinished_members"] = float(self.all_gather_members(self.recipe.active).sum())
             self.report({name: float(value) for name, value in values.items()}, shown=("train/loss", "train/cc"))
 
     def _stop_if_finished(self, steps_taken: int) -> None:
         # Asking a GPU would hold up a gradient step. Finished members stay still, so a late answer changes no plan.
         is_cheap = self.device.type == "cpu" or not self.is_joint or self.is_logged_step
-        all_stopped = self.has_stopping_rule and is_cheap and not self.ranks.any(bool(self.recipe.active.any()))
+        all_stopped = (
+            self.has_stopping_rule and is_cheap and not self.ranks.all_reduce_any(bool(self.recipe.active.any()))
+        )
         if all_stopped or self.schedule.is_over(steps_taken):
             self.trainer.should_stop = True
 
-    def _joined(self, part: Tensor) -> Tensor:
-        return self.ranks.joined(part, self.member_count)
+    def _gather_members(self, part: Tensor) -> Tensor:
+        return self.ranks.gather_shards(part, self.member_count)
 
     def _mean_metrics(self, stage: str) -> dict[str, Any]:
-        metrics = self.ensemble.metrics(*self.ensemble.tables())
-        means = self.of_all_members(torch.stack(list(metrics.values()), 1)).mean(0)
+        metrics = lexicon_metrics(self.ensemble, *self.ensemble.log_probs())
+        means = self.all_gather_members(torch.stack(list(metrics.values()), 1)).mean(0)
         return {f"{stage}/{name}": mean for name, mean in zip(metrics, means, strict=True)}
 
 

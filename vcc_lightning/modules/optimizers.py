@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 
-class RecipeRates(LRScheduler):
-    """It has no state, since the rates follow from the Trainer's step. A resumed run may thus be made longer."""
+class RecipeScheduler(LRScheduler):
+    """Sets the recipe's rates. They follow from the Trainer's step, so a resumed run may be made longer."""
 
     def __init__(self, optimizer: Optimizer, rates: Callable[[], Sequence[float]]) -> None:
         # Torch's constructor would ask for the rates before a resumed Trainer knows its step.
@@ -31,16 +31,16 @@ class RecipeRates(LRScheduler):
 
 
 def scheduler_config(scheduler: LRScheduler, trainer: Trainer) -> dict[str, Any]:
-    """A user's scheduler counts what the run does: steps under `max_steps`, and otherwise epochs."""
+    """Lightning's config for `scheduler`: it is stepped at each step under `max_steps`, and otherwise each epoch."""
     if isinstance(scheduler, ReduceLROnPlateau):
         config = {"scheduler": scheduler, "monitor": getattr(scheduler, "monitor", "val/loss")}
         interval = trainer.val_check_interval
         return config | ({"interval": "step", "frequency": interval} if isinstance(interval, int) else {})
-    by_steps = isinstance(scheduler, RecipeRates) or trainer.max_steps != -1 or trainer.max_epochs == -1
+    by_steps = isinstance(scheduler, RecipeScheduler) or trainer.max_steps != -1 or trainer.max_epochs == -1
     return {"scheduler": scheduler, "interval": "step" if by_steps else "epoch"}
 
 
-def hand_over(configured: Any, weights: list[Tensor]) -> None:
+def rebind_optimizer(configured: Any, weights: list[Tensor]) -> None:
     """Give `weights` to the optimiser that a stock LightningCLI has made for its --optimizer."""
     while not isinstance(configured, Optimizer):
         configured = configured["optimizer"] if isinstance(configured, dict) else configured[0]

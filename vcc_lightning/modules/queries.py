@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
-from vcc_lightning.datamodules.loaders import require_finite
-from vcc_lightning.errors import InputError, listed
+from vcc_lightning.datamodules.hypotheses import require_finite
+from vcc_lightning.errors import InputError, format_labels
 
 
 def as_points(hypotheses: Any, dimension: int, coordinates: list[str] | None) -> Tensor:
-    """[N, D]. A DataFrame's columns are matched by name, if the coordinates have names."""
+    """`hypotheses` as finite points [N, D]. A DataFrame's columns are matched to any named `coordinates`."""
     if isinstance(hypotheses, pd.DataFrame) and coordinates:
         hypotheses = hypotheses.rename(columns=str)
         if missing := [name for name in coordinates if name not in hypotheses]:
@@ -29,7 +29,7 @@ def as_points(hypotheses: Any, dimension: int, coordinates: list[str] | None) ->
 
 
 def as_indices(values: Any, name: str, size: int) -> Tensor:
-    """[B], each from 0 to `size` - 1."""
+    """`values` as indices [B], each from 0 to `size` - 1."""
     indices = torch.atleast_1d(_tensor(values, name, None))
     if indices.ndim != 1 or indices.is_floating_point() or indices.dtype == torch.bool:
         raise InputError(f"{name} must be integer indices of shape [B]; got {indices.dtype} {list(indices.shape)}")
@@ -38,13 +38,15 @@ def as_indices(values: Any, name: str, size: int) -> Tensor:
     return indices.long()
 
 
-def rows_for(contexts: Any, name: str, labels: list[str], log_table: Tensor) -> Categorical:
-    """The rows of `log_table` that `contexts` name, by index or by label."""
+def conditional_of(contexts: Any, name: str, labels: list[str], log_table: Tensor) -> Categorical:
+    """A Categorical over the rows of `log_table` that `contexts` name, by index or by label."""
     asked = [] if isinstance(contexts, Tensor) else np.ravel(np.array(contexts, dtype=object)).tolist()
     if asked and all(isinstance(label, str) for label in asked):
         positions = {label: position for position, label in enumerate(labels)}
         if unknown := [label for label in asked if label not in positions]:
-            raise InputError(f"{name} has the unknown label {listed(unknown)}; the labels are {listed(labels)}")
+            raise InputError(
+                f"{name} has the unknown label {format_labels(unknown)}; the labels are {format_labels(labels)}"
+            )
         contexts = [positions[label] for label in asked]
     indices = as_indices(contexts, name, len(labels)).cpu()
     logits = log_table[indices]

@@ -1,10 +1,9 @@
-"""Ways to train a pair: where it starts, what each step minimises, and how fast it moves."""
+"""Recipes: how training starts, and how fast it moves. `base` and `fast` are for points, `lexicon` for lexicons."""
 
 from typing import Literal
 
-from vcc_lightning.recipes.base import Recipe
+from vcc_lightning.recipes.base import PaperRecipe, Recipe
 from vcc_lightning.recipes.fast import FastRecipe
-from vcc_lightning.recipes.paper import PaperRecipe
 
 RecipeName = Literal["fast", "paper"]
 RECIPES: dict[RecipeName, type[Recipe]] = {"fast": FastRecipe, "paper": PaperRecipe}

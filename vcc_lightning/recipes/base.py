@@ -1,5 +1,6 @@
-"""What a recipe provides."""
+"""The interface of a recipe, the learning-rate schedules, and the paper's own recipe."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -7,16 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning.agents.base import Role
-from vcc_lightning.agents.pair import Pair, Tables
+from vcc_lightning.agents.channel import LogProbs, SymbolChannel
 from vcc_lightning.exact.em import GaussianProblem
-from vcc_lightning.ranks import Ranks
 
 # Up to that many hypotheses from ν, in random order.
 Sampler = Callable[[int], Tensor]
+_RISE = 0.1
+_FIRST_RATE, _LAST_RATE = 5e-4, 1e-5
 
 
-class Rates(NamedTuple):
+class LearningRates(NamedTuple):
     """Adam's learning rates."""
 
     teacher: float
@@ -32,9 +35,9 @@ class PeakRates(NamedTuple):
 
 
 class Recipe(nn.Module, ABC):
-    """A module, so that what it finds at the start is saved in checkpoints.
+    """The warm start and the default learning rates. It is a module, so that checkpoints hold what its start finds.
 
-    Where a method takes `hypotheses`, they are this rank's share of a batch. Steps are counted from 0.
+    Where a method takes `hypotheses`, they are this rank's shard of a batch. Steps are counted from 0.
     """
 
     adam_betas: tuple[float, float]
@@ -44,29 +47,67 @@ class Recipe(nn.Module, ABC):
         self.problem, self.peaks = problem, peaks
 
     def start(
-        self, pair: Pair, sample: Sampler, generator: torch.Generator, *, steps: int, trained: Collection[Role]
+        self,
+        channel: SymbolChannel,
+        sample: Sampler,
+        generator: torch.Generator,
+        *,
+        steps: int,
+        trained: Collection[Role],
     ) -> None:
-        """Prepare `pair` for a run of `steps` steps. The agents that are `trained` keep their weights."""
+        """Prepare `channel` for a run of `steps` steps. The agents that are `trained` keep their weights."""
 
     def is_imitating(self, step: int) -> bool:
         """Whether the step minimises `imitation_loss`, and not the objective."""
         return False
 
-    def imitation_loss(self, pair: Pair, hypotheses: Tensor, ranks: Ranks) -> Tensor:
+    def imitation_loss(self, channel: SymbolChannel, hypotheses: Tensor, ranks: Ranks) -> Tensor:
         raise NotImplementedError
 
-    def control_variate(self, data_marginal: Tensor, pair: Pair, hypotheses: Tensor, ranks: Ranks) -> Tensor:
+    def control_variate(
+        self, data_marginal: Tensor, channel: SymbolChannel, hypotheses: Tensor, ranks: Ranks
+    ) -> Tensor:
         """A batch's f_T [K], with less of its sampling error if the recipe can take some away."""
         return data_marginal
 
-    def outlier_penalty(self, tables: Tables, ranks: Ranks) -> Tensor | float:
+    def outlier_penalty(self, log_probs: LogProbs, ranks: Ranks) -> Tensor | float:
         """What is added to the objective where that has no gradient left."""
         return 0.0
 
     @property
     @abstractmethod
-    def peak_rates(self) -> Rates: ...
+    def peak_rates(self) -> LearningRates: ...
 
     @abstractmethod
-    def rates(self, step: int, steps: int) -> Rates:
-        """The rates follow from the step alone, so a resume needs no scheduler's state."""
+    def rates(self, step: int, steps: int) -> LearningRates:
+        """The learning rates at `step` of `steps`. They have no other state, so a resumed run finds them again."""
+
+
+def cosine(progress: float, *, end: float = 0.0) -> float:
+    """The share of the peak rate, which falls from 1 to `end` as `progress` runs from 0 to 1."""
+    return end + (1 - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def one_cycle(progress: float) -> float:
+    """The share of the peak rate: a short linear rise, then a cosine down to 0."""
+    if progress < _RISE:
+        return 0.04 + 0.96 * progress / _RISE
+    return cosine((progress - _RISE) / (1 - _RISE))
+
+
+def paper_rate(progress: float, peak: float | None = None) -> float:
+    """The paper's rate at `progress` from 0 to 1, or the same curve from another `peak`."""
+    return (peak or _FIRST_RATE) * cosine(progress, end=_LAST_RATE / _FIRST_RATE)
+
+
+class PaperRecipe(Recipe):
+    """The recipe of the paper's section 6.3.3: a random start, and Adam on a cosine from 5e-4 to 1e-5."""
+
+    adam_betas = (0.9, 0.999)
+
+    @property
+    def peak_rates(self) -> LearningRates:
+        return self.rates(0, 1)
+
+    def rates(self, step: int, steps: int) -> LearningRates:
+        return LearningRates(*(paper_rate(step / steps, peak) for peak in (*self.peaks, None)))

@@ -1,57 +1,82 @@
-"""Preparing agents of any kind for the fast recipe, and choosing rates that suit each network."""
+"""The fast recipe's warm start: fitting the learner to Gaussians, initialising the teacher, and choosing rates.
+
+A small teacher cannot imitate the best response, and the learner that suits a free teacher can lead it into a local
+minimum, tenths of a nat too high. So many copies of it take gradient steps as one batch, each with an exact learner.
+"""
+
+from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
 
-from vcc_lightning.agents import GaussianLearner, Learner, MLPTeacher, Teacher
-from vcc_lightning.agents.networks import tell_apart
-from vcc_lightning.exact.mixtures import Mixtures
-from vcc_lightning.recipes.schedules import one_cycle
+from vcc_lightning.agents.base import Learner, Teacher, data_dependent_init_
+from vcc_lightning.agents.channel import Standardizer
+from vcc_lightning.agents.learner import GaussianLearner
+from vcc_lightning.agents.teacher import MLPTeacher
+from vcc_lightning.exact.best_response import log_teacher_from_potentials
+from vcc_lightning.exact.em import (
+    GaussianFits,
+    GaussianProblem,
+    init_from_teacher,
+    kmeans_plus_plus,
+    learner_step,
+    number_of_starts,
+    rank_fits,
+)
+from vcc_lightning.exact.gaussians import Mixtures, by_component
+from vcc_lightning.objective import compute_terms
+from vcc_lightning.recipes.base import cosine, one_cycle
 
 _FITTING_STEPS = 1_500
 _SAMPLES_PER_DATUM = 64
-_READYING_POINTS = 2_000
+_INIT_POINTS = 2_000
 _PROBE_RATE = 1e-5
 _NATS_PER_STEP = 0.3
 _LARGEST_LEARNER_RATE = 3e-2
+_WIDEST = 8
+_SCREENING_POINTS, _RANKING_POINTS = 1_000, 5_000
+_IMITATION_STEPS, _SCREENING_STEPS, _RANKING_STEPS = 100, 160, 100
+_FINALISTS = 3
+# Imitating a harder teacher drives the logits so far apart that the objective's gradient vanishes.
+SMALLEST_EPSILON = 0.05
 
 
-def fit_learner(learner: Learner, data: Tensor, meanings: Mixtures, generator: torch.Generator) -> None:
-    """Solve for the output layer. Where that falls short, take likelihood steps on the Gaussians' samples."""
-    if isinstance(learner, GaussianLearner) and learner.assign(meanings):
+def fit_learner(learner: Learner, data: Tensor, mixtures: Mixtures, generator: torch.Generator) -> None:
+    """Fit `learner` to `mixtures`: by least squares on its last layer, or else by likelihood steps on their samples."""
+    if isinstance(learner, GaussianLearner) and learner.assign(mixtures):
         return
-    peak = learner_rate(learner, data, meanings, generator)
+    peak = learner_rate(learner, data, mixtures, generator)
     optimizer = torch.optim.Adam(learner.parameters(), betas=(0.9, 0.99))
     for step in range(_FITTING_STEPS):
         optimizer.param_groups[0]["lr"] = peak * one_cycle(step / _FITTING_STEPS)
         optimizer.zero_grad()
-        (-learner(data).log_prob(_samples(learner, meanings, generator)).mean()).backward()
+        (-learner(data).log_prob(_samples(learner, mixtures, generator)).mean()).backward()
         optimizer.step()
     optimizer.zero_grad()
 
 
-def ready_teacher(teacher: Teacher, points: Tensor) -> None:
-    """Fit the built-in teacher's hidden units to the spread of `points`, so that a deep one trains too."""
+def init_teacher_(teacher: Teacher, points: Tensor) -> None:
+    """Scale the built-in teacher's hidden units to the spread of `points` [N, D], so that a deep one trains too."""
     if isinstance(teacher, MLPTeacher):
-        tell_apart(list(teacher.network)[:-1], points[:_READYING_POINTS].to(next(teacher.parameters())))
+        data_dependent_init_(list(teacher.network)[:-1], points[:_INIT_POINTS].to(next(teacher.parameters())))
 
 
 def teacher_rate(teacher: Teacher) -> float:
-    """Adam moves all weights at once, so a wider or deeper network needs a smaller rate, or its units die.
+    """The teacher's peak learning rate. A wider or deeper network needs a smaller one, or its units die.
 
-    The constants are empirical: 0.4 for a linear teacher in the plane, and 0.01 for the paper's.
+    The constants are empirical: they give 0.4 for a linear teacher in the plane, and 0.01 for the paper's.
     """
     fan_ins = [weight[0].numel() for weight in teacher.parameters() if weight.ndim > 1] or [256]
     return 0.7 / max(fan_ins) ** 0.75 * min(1.0, 3 / len(fan_ins)) ** 2
 
 
-def learner_rate(learner: Learner, data: Tensor, meanings: Mixtures, generator: torch.Generator) -> float:
+def learner_rate(learner: Learner, data: Tensor, mixtures: Mixtures, generator: torch.Generator) -> float:
     """The rate at which one step of Adam changes log p(h|d) by a set number of nats.
 
     That change depends on depth, width and how tight the Gaussians are, over orders of magnitude, so it is
     measured with a trial step.
     """
-    samples = _samples(learner, meanings, generator)
+    samples = _samples(learner, mixtures, generator)
     weights = {name: weight for name, weight in learner.named_parameters() if weight.requires_grad}
     if not weights:
         return _PROBE_RATE  # a frozen learner takes no steps
@@ -68,16 +93,128 @@ def learner_rate(learner: Learner, data: Tensor, meanings: Mixtures, generator: 
     return float((_NATS_PER_STEP / nats_per_rate).clamp_max(_LARGEST_LEARNER_RATE))
 
 
-def _samples(learner: nn.Module, meanings: Mixtures, generator: torch.Generator) -> Tensor:
-    """[samples, K, D], in the learner's precision and on its device."""
-    gaussians = meanings.components
+def _samples(learner: nn.Module, mixtures: Mixtures, generator: torch.Generator) -> Tensor:
+    """Samples [S, K, D] of each datum's mixture, in the learner's precision and on its device."""
+    gaussians = mixtures.components
     noise = torch.randn(_SAMPLES_PER_DATUM, *gaussians.mean.shape, generator=generator, dtype=torch.float64)
     if gaussians.correlated:
         offsets = torch.einsum("kij,skj->ski", torch.linalg.cholesky(gaussians.spread), noise)
     else:
         offsets = gaussians.spread.sqrt() * noise
-    samples = (gaussians.mean + offsets).unflatten(1, meanings.log_weights.shape)
-    if not meanings.is_single:
-        chosen = torch.multinomial(meanings.log_weights.exp(), _SAMPLES_PER_DATUM, True, generator=generator)
+    samples = (gaussians.mean + offsets).unflatten(1, mixtures.log_weights.shape)
+    if not mixtures.is_single:
+        chosen = torch.multinomial(mixtures.log_weights.exp(), _SAMPLES_PER_DATUM, True, generator=generator)
         samples = samples.take_along_dim(chosen.T[..., None, None], 2)
     return samples.squeeze(2).to(next(learner.parameters()))
+
+
+def is_small(teacher: Teacher) -> bool:
+    """Whether `teacher` is the built-in network, and linear or narrow."""
+    return type(teacher) is MLPTeacher and all(layer.out_features <= _WIDEST for layer in _layers(teacher)[:-1])
+
+
+def input_scale(points: Tensor) -> float:
+    """The typical size of `points` [N, D], and at least 1. A small teacher's rate is divided by it."""
+    return max(1.0, float(points.square().mean(1).median().sqrt()))
+
+
+def search_with_teacher(
+    teacher: Teacher, unrestricted: GaussianFits, points: Tensor, problem: GaussianProblem, generator: torch.Generator
+) -> GaussianFits:
+    """Train many copies of a small `teacher`, give it the best one's weights, and return that copy's learner.
+
+    Half of the copies start from the best `unrestricted` fit, and the others from k-means++.
+    """
+    few, epsilon = points[:_SCREENING_POINTS], max(problem.objective.epsilon, SMALLEST_EPSILON)
+    count = number_of_starts(points.shape[1], problem) // 3 + 1
+    cost, shares = unrestricted.learner.cost_and_responsibilities(few)
+    best = by_component(
+        log_teacher_from_potentials(cost, unrestricted.potentials, unrestricted.log_data_prior, epsilon).exp(), shares
+    )
+    starts = torch.stack([kmeans_plus_plus(few, len(best), generator) if at % 2 else best for at in range(count)])
+
+    # The run itself may not standardise, and the random weights and their rate assume it.
+    standardizer = Standardizer(points.shape[1])
+    standardizer.fit(points, isotropic=False)
+    drawn = [_random_weights(teacher, standardizer(few), generator) for _ in range(count)]
+    teachers = _TeacherBatch(
+        [torch.stack(layers) for layers in zip(*drawn, strict=True)], teacher_rate(teacher), standardizer
+    )
+    wanted = starts.unflatten(1, (-1, problem.components)).sum(2)
+    for _ in range(_IMITATION_STEPS):
+        teachers.step(-(wanted * teachers(few)).sum(1).mean(1))
+    fits = _alternate(teachers, init_from_teacher(starts, few, problem), few, problem, [1.0] * _SCREENING_STEPS)
+
+    finalists = rank_fits(fits, problem)[:_FINALISTS]
+    teachers = _TeacherBatch([weights[finalists] for weights in teachers.weights], teachers.rate, standardizer)
+    slowing = [cosine(step / _RANKING_STEPS) / 2 for step in range(_RANKING_STEPS)]
+    fits = _alternate(teachers, fits[finalists], points[:_RANKING_POINTS], problem, slowing)
+
+    winner = int(rank_fits(fits, problem)[0])
+    teachers.write(winner, teacher)
+    return fits[winner]
+
+
+class _TeacherBatch:
+    """S perceptrons. Each layer is [S, outputs, inputs + 1], with the bias last."""
+
+    def __init__(self, weights: list[Tensor], rate: float, standardizer: Standardizer) -> None:
+        self.weights, self.rate, self._standardizer = (
+            [layer.detach().requires_grad_() for layer in weights],
+            rate,
+            standardizer,
+        )
+        self._optimizer = torch.optim.Adam(self.weights, betas=(0.9, 0.99), fused=True)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """log q(d|h), [S, K, N]."""
+        signal = self._standardizer(points).T
+        for depth, layer in enumerate(self.weights):
+            signal = layer[..., :-1] @ (signal.relu() if depth else signal) + layer[..., -1:]
+        return signal.log_softmax(1)
+
+    def step(self, losses: Tensor, share_of_rate: float = 1.0) -> None:
+        self._optimizer.param_groups[0]["lr"] = share_of_rate * self.rate
+        self._optimizer.zero_grad()
+        losses.sum().backward()
+        self._optimizer.step()
+
+    @torch.no_grad()
+    def write(self, copy: int, teacher: Teacher) -> None:
+        """Give `teacher` the weights of one `copy`. Its first layer absorbs the standardisation."""
+        for depth, (layer, weights) in enumerate(zip(_layers(teacher), self.weights, strict=True)):
+            weight, bias = weights[copy, :, :-1], weights[copy, :, -1]
+            if depth == 0:
+                weight = weight / self._standardizer.scale
+                bias = bias - weight @ self._standardizer.centre
+            layer.weight.copy_(weight)
+            layer.bias.copy_(bias)
+
+
+def _alternate(
+    teachers: _TeacherBatch, fits: GaussianFits, points: Tensor, problem: GaussianProblem, shares_of_rate: list[float]
+) -> GaussianFits:
+    """For each of `shares_of_rate`, take a gradient step for the teachers and an M step for the learners."""
+    learner, log_prior = fits.learner, fits.log_data_prior
+    epsilon, delta = max(problem.objective.epsilon, SMALLEST_EPSILON), problem.acting_delta
+    for share in shares_of_rate:
+        (cost, shares), log_choices = learner.cost_and_responsibilities(points), teachers(points)
+        losses = compute_terms(log_choices, -cost, log_prior, epsilon=epsilon, delta=delta).loss
+        teachers.step(losses, share)
+        learner, log_prior = learner_step(by_component(log_choices.detach().exp(), shares), points, problem)
+    return GaussianFits.of(learner, log_prior, fits.potentials, losses.detach(), fits.settled)
+
+
+def _layers(network: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+
+
+@torch.no_grad()
+def _random_weights(teacher: Teacher, standard: Tensor, generator: torch.Generator) -> list[Tensor]:
+    """The layers of one copy. Each hidden unit is centred on the points, since a narrow network has none to spare."""
+    copy = deepcopy(teacher).double()
+    for layer in _layers(copy):
+        for weight in layer.parameters():
+            weight.normal_(std=(2 / (layer.in_features + 1)) ** 0.5, generator=generator)
+    init_teacher_(copy, standard)
+    return [torch.cat([layer.weight, layer.bias.unsqueeze(1)], 1) for layer in _layers(copy)]

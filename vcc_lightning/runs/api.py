@@ -1,4 +1,4 @@
-"""The ways in: `vcc.fit`, `vcc.load`, and the commands on a run."""
+"""A trained module with its folder and its summary, as a notebook sees it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,21 +7,49 @@ from typing import Any
 
 import pandas as pd
 from lightning.pytorch import Callback
+from torch.distributions import Categorical, Distribution
 
 from vcc_lightning.errors import InputError
-from vcc_lightning.factories import plain, plain_prior
-from vcc_lightning.runs.command import listed
-from vcc_lightning.runs.configs import PRIORS, anchored
-from vcc_lightning.runs.evaluating import EvaluateCommand
-from vcc_lightning.runs.fitting import Extras, FitCommand
-from vcc_lightning.runs.invocation import Argument, resolve
-from vcc_lightning.runs.launch import follow_parent
-from vcc_lightning.runs.parser import BriefParser
-from vcc_lightning.runs.run import Run
+from vcc_lightning.modules.checkpoints import to_plain, to_plain_prior
+from vcc_lightning.runs.commands import EvaluateCommand, FitCommand, FitOptions, as_list
+from vcc_lightning.runs.configs import PRIORS, resolve_paths
+from vcc_lightning.runs.launch import exit_with_parent
+from vcc_lightning.runs.parser import Argument, BriefParser, resolve
 from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.runs.tasks import TASKS
 
 Config = str | os.PathLike[str]
+
+
+class Run:
+    """A trained run, as `fit` and `load` return it. It may stand for its folder, as in `init_from=run`.
+
+    Attributes:
+        summary: The content of summary.json, or None if there is none for these weights.
+        folder: The run's folder, or None if there is none.
+    """
+
+    def __init__(self, module: Any, folder: Path | None, summary: dict[str, Any] | None) -> None:
+        # The Trainer would keep the optimiser's state and the data alive.
+        module.trainer = None
+        self._module, self.folder, self.summary = module.cpu(), folder and folder.resolve(), summary
+
+    def __repr__(self) -> str:
+        loss = f", loss={self.summary['loss']:.4f}" if self.summary else ""
+        return f"Run(folder={self.folder}{loss})"
+
+    def __fspath__(self) -> str:
+        if self.folder is None:
+            raise InputError("this run has no folder: give the path of its checkpoint")
+        return str(self.folder)
+
+    def teach(self, hypotheses: Any) -> Categorical:
+        """q(d|h), so `.probs` is [N, K]. It takes points [N, D], or on a lexicon indices or labels [N]."""
+        return self._module.teach(hypotheses)
+
+    def infer(self, data: Any) -> Distribution:
+        """p(h|d) for indices of data [B], with batch shape [B]. On a lexicon it takes labels too."""
+        return self._module.infer(data)
 
 
 def fit(
@@ -36,12 +64,13 @@ def fit(
     checkpoint_every: int | None = None,
     ckpt_path: Config | None = None,
 ) -> Run:
-    """`vcc fit` as a function: the same settings, and the same folder.
+    """Train a teacher and a learner. This is `vcc fit` as a function, with the same settings and the same folder.
 
     Args:
         config: A preset's name or a YAML file, or several to stack. By default `gaussian5`, or `points`
             if there is a `table`.
-        table: A DataFrame or an array in place of `data.path`. It is saved in the run's folder.
+        table: A DataFrame or an array in place of `data.path`: points [N, D], or a wide lexicon [K, N]. It is saved
+            in the run's folder.
         model: The `--model.*` settings, as in `{"vocabulary_size": 3, "teacher": {"depth": 1}}`.
         data: The `--data.*` settings.
         trainer: The `--trainer.*` settings. Its `callbacks` may be objects, which config.yaml leaves out.
@@ -50,18 +79,26 @@ def fit(
         checkpoint_every: The steps between writes of last.ckpt.
         ckpt_path: A checkpoint or a run's folder to resume.
 
+    Returns:
+        The trained run, with its summary and its folder.
+
     Raises:
         ValueError: For bad input, before anything is written.
         RuntimeError: If the loss turns NaN, a file cannot be written, or SIGTERM stops the run.
         KeyboardInterrupt: On Ctrl-C, once the step is saved.
+
+    Examples:
+        >>> run = vcc.fit("discrete", table=[[2, 1], [1, 3]])
+        >>> run.summary["l1_to_exact"] < 1e-10
+        True
     """
     if config is None:
         config = [] if table is None else "points"
     configs = [config] if isinstance(config, str | os.PathLike) else config
     arguments: list[Argument] = [f"--config={os.fspath(item)}" for item in configs]
 
-    trainer, data = dict(trainer or {}), plain(data or {}, "data")
-    callbacks = listed(trainer.pop("callbacks", None))
+    trainer, data = dict(trainer or {}), to_plain(data or {}, "data")
+    callbacks = as_list(trainer.pop("callbacks", None))
     if described := [callback for callback in callbacks if not isinstance(callback, Callback)]:
         trainer["callbacks"] = described
     for key in ("columns", "long"):
@@ -78,31 +115,43 @@ def fit(
         "checkpoint_every": checkpoint_every,
         "ckpt_path": ckpt_path,
     }
-    settings = {key: plain(value, key) for key, value in given.items() if value is not None and value != {}}
+    settings = {key: to_plain(value, key) for key, value in given.items() if value is not None and value != {}}
 
-    invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd())])
+    invocation = resolve("fit", [*arguments, resolve_paths(settings, Path.cwd())])
     series = {name: model[name] for name in PRIORS if model and isinstance(model.get(name), pd.Series)}
     if invocation.task == "lexicon" and series:
-        priors = {name: plain_prior(prior, f"model.{name}") for name, prior in series.items()}
-        invocation = resolve("fit", [*arguments, anchored(settings, Path.cwd()), {"model": priors}])
+        priors = {name: to_plain_prior(prior, f"model.{name}") for name, prior in series.items()}
+        invocation = resolve("fit", [*arguments, resolve_paths(settings, Path.cwd()), {"model": priors}])
     if table is not None and invocation.task == "mixture":
         raise InputError(
             "a table needs the points task or the lexicon task: call fit('points' or 'discrete', table=...)"
         )
     objects = [callback for callback in callbacks if isinstance(callback, Callback)]
-    command = FitCommand(invocation, Extras(table, objects))
+    command = FitCommand(invocation, FitOptions(table, objects))
     if command.is_delegated and command.folder:
         return load(command.folder)
     return Run(command.model, command.folder, command.summary.values)
 
 
 def load(path: Config) -> Run:
-    """Open a run's folder or a checkpoint, on the CPU and in its own precision. The run's data are not needed."""
+    """Open a stored run on the CPU, in its own precision. The run's data are not needed.
+
+    Args:
+        path: A run's folder or a checkpoint, of `vcc fit` or of your own Trainer.
+
+    Returns:
+        The run, ready to `teach` and `infer`.
+
+    Examples:
+        >>> folder = vcc.fit("discrete", table=[[2, 1], [1, 3]]).folder
+        >>> vcc.load(folder).teach([0]).probs.numpy().round(2)
+        array([[0.71, 0.29]])
+    """
     stored = StoredRun.open(path)
     return Run(stored.load_module(), stored.folder, stored.summary)
 
 
-def loaded_data(stored: StoredRun) -> Any:
+def load_datamodule(stored: StoredRun) -> Any:
     """The run's DataModule, with its input read again."""
     parser = BriefParser()
     parser.add_lightning_class_args(TASKS[stored.settings["task"]].datamodule, "data")
@@ -111,14 +160,15 @@ def loaded_data(stored: StoredRun) -> Any:
     return data
 
 
-def fit_with(arguments: Sequence[Argument], extras: Extras) -> FitCommand:
-    return FitCommand(resolve("fit", arguments), extras)
+def fit_with(arguments: Sequence[Argument], options: FitOptions) -> FitCommand:
+    """Run `vcc fit` on `arguments`, which are words of a command line or the settings of configs."""
+    return FitCommand(resolve("fit", arguments), options)
 
 
 def run_command(command: str, flags: Sequence[str]) -> None:
     """`vcc fit`, `validate`, `test` or `predict`."""
-    follow_parent()
+    exit_with_parent()
     if command == "fit":
-        fit_with(flags, Extras())
+        fit_with(flags, FitOptions())
     else:
         EvaluateCommand(resolve(command, flags))

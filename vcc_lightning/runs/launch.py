@@ -1,26 +1,34 @@
-"""Starting and joining a run's processes, and leaving none behind."""
+"""Starting and joining a run's processes, and leaving none behind.
+
+Lightning starts other ranks by running the program again, which would repeat a script and cannot repeat a notebook.
+So on several devices `vcc.fit` delegates its run to the command.
+"""
 
 import atexit
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from vcc_lightning.callbacks.stopping import handling
+from vcc_lightning._utils.distributed import Ranks, destroy_process_groups
+from vcc_lightning.callbacks.checkpointing import StopSignals, signal_handlers
 from vcc_lightning.errors import InputError, RunError
-from vcc_lightning.ranks import Ranks, disband
-from vcc_lightning.runs.configs import differing
+from vcc_lightning.runs.configs import CONFIG_FILE, as_yaml, differing_flags
 
 PARENT_VARIABLE = "VCC_PARENT_PROCESS"
 _WATCH_SECONDS = 0.5
+_FOLDER_VARIABLE = "VCC_RUN_FOLDER"
+_ERROR = "vcc: error: "
 
 
 def starts_processes(trainer: Trainer) -> bool:
@@ -29,8 +37,8 @@ def starts_processes(trainer: Trainer) -> bool:
 
 
 @cache
-def follow_parent() -> bool:
-    """If vcc started this process, end when the parent does, and say so. A rank would wait half an hour for it."""
+def exit_with_parent() -> bool:
+    """If vcc started this process, end it when the parent ends, and return True. A rank would wait half an hour."""
     parent = os.environ.pop(PARENT_VARIABLE, None)
     if parent and os.name == "posix":
         threading.Thread(target=_exit_without, args=(int(parent),), daemon=True).start()
@@ -38,34 +46,34 @@ def follow_parent() -> bool:
 
 
 @contextmanager
-def joined(trainer: Trainer, ranks: Ranks, settings: dict[str, Any]) -> Iterator[None]:
-    """Meet the other ranks, which must have the same `settings`, keyed by flag."""
-    if ranks.size == 1:
+def process_group(trainer: Trainer, ranks: Ranks, settings: dict[str, Any]) -> Iterator[None]:
+    """Join the other ranks for a while. They must have the same `settings`, which are keyed by flag."""
+    if ranks.world_size == 1:
         yield
         return
-    ranks.say(f"Waiting for {ranks.size} processes to start…")
-    _meet(trainer, settings["seed_everything"])
+    ranks.print(f"Waiting for {ranks.world_size} processes to start…")
+    _init_process_group(trainer, settings["seed_everything"])
     try:
         with _noticing_lost_ranks():
-            ranks.by_first(partial(_require_same, ranks.gathered(settings)))
+            ranks.run_on_rank_zero(partial(_require_same, ranks.gather_object(settings)))
             yield
     except (InputError, RunError, KeyboardInterrupt):
-        if trainer.local_rank > 0 and follow_parent():
+        if trainer.local_rank > 0 and exit_with_parent():
             # The parent reports it. Lightning would kill the parent if a child failed.
             sys.exit(0)
         raise
 
 
-def _meet(trainer: Trainer, seed: int) -> None:
-    """Lightning does this when it starts to fit, but the ranks need to agree on their folder before."""
+def _init_process_group(trainer: Trainer, seed: int) -> None:
+    """Launch and join the ranks before Lightning would, since they must first agree on their folder."""
     if starts_processes(trainer):
         os.environ[PARENT_VARIABLE] = str(os.getpid())
         # The children repeat this command line, and must not draw seeds of their own.
         sys.argv.append(f"--seed_everything={seed}")
     if not dist.is_initialized():
-        atexit.register(disband)
+        atexit.register(destroy_process_groups)
     # Python's own handler would not run until the wait was over.
-    with handling([signal.SIGINT], signal.SIG_DFL):
+    with signal_handlers([signal.SIGINT], signal.SIG_DFL):
         cast(Any, trainer.strategy.launcher).launch(trainer.strategy.setup_environment, trainer=trainer)
     os.environ.pop(PARENT_VARIABLE, None)
 
@@ -73,7 +81,7 @@ def _meet(trainer: Trainer, seed: int) -> None:
 def _require_same(everyone: list[dict[str, Any]]) -> None:
     first, *others = everyone
     for rank, own in enumerate(others, 1):
-        if keys := differing(first, own):
+        if keys := differing_flags(first, own):
             key = keys[0]
             raise InputError(f"the processes differ in {key}: rank 0 has {first.get(key)}, rank {rank} {own.get(key)}")
 
@@ -94,3 +102,69 @@ def _exit_without(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
     os._exit(1)
+
+
+def delegated_folder() -> Path | None:
+    """The folder that `vcc.fit` has made for this process's run, if it has."""
+    folder = os.environ.pop(_FOLDER_VARIABLE, None)
+    return Path(folder) if folder else None
+
+
+def require_delegable(settings: dict[str, Any], callback_objects: Sequence[object]) -> None:
+    """Refuse a run that its config.yaml cannot describe, since the other processes read nothing else."""
+    obstacles = {
+        "a callback given as an object: give {'class_path': TheClass}": callback_objects,
+        "a class defined in a script or a notebook: move it to a module": "class_path: __main__." in as_yaml(settings),
+        "trainer.enable_checkpointing=False, since it reads the result from the checkpoint: leave that out": (
+            settings["trainer"].get("enable_checkpointing") is False
+        ),
+        "trainer.fast_dev_run, which writes no config: use the command": settings["trainer"].get("fast_dev_run"),
+    }
+    for obstacle, is_met in obstacles.items():
+        if is_met:
+            raise InputError(f"on several devices vcc.fit cannot take {obstacle}, or start the script with torchrun")
+
+
+def fit_by_command(folder: Path, checkpoint: Path | None) -> None:
+    """Train the run whose config is in `folder`, passing on its output and its errors, and our signals."""
+    command = [sys.executable, "-m", "vcc_lightning", "fit", f"--config={folder / CONFIG_FILE}"]
+    command += [f"--ckpt_path={checkpoint}"] if checkpoint else []
+    variables = {
+        _FOLDER_VARIABLE: str(folder),
+        PARENT_VARIABLE: str(os.getpid()),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PYTHONIOENCODING": "utf-8",
+    }
+    with (
+        subprocess.Popen(
+            command,
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            # A terminal's Ctrl-C would otherwise reach it twice.
+            start_new_session=True,
+        ) as process,
+        StopSignals(process.send_signal) as signals,
+    ):
+        try:
+            message = _relay(process)
+            process.wait()
+        finally:
+            process.kill()
+    if signals.received:
+        raise signals.error(message or "stopped before training began")
+    if process.returncode:
+        kind = InputError if process.returncode == 2 else RunError
+        raise kind(message or f"the run's processes ended with status {process.returncode}")
+
+
+def _relay(process: subprocess.Popen[str]) -> str:
+    """Print the output up to the error message, and return that."""
+    assert process.stdout
+    for line in process.stdout:
+        if line.startswith(_ERROR):
+            return (line.removeprefix(_ERROR) + process.stdout.read()).strip()
+        print(line, end="", flush=True)
+    return ""

@@ -1,33 +1,38 @@
-"""A checkpoint with its run's folder and settings, and holding a command to those that it was trained with."""
+"""A stored run: its checkpoint, settings and summary, and the callback that records those settings."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from vcc_lightning.callbacks.summary import SUMMARY_FILE, read_summary
-from vcc_lightning.checkpoints import LAST_CHECKPOINT, checkpoint_path, is_on_lexicon, read_checkpoint
+from lightning.pytorch import Callback, Trainer
+
+from vcc_lightning.callbacks.logging import RunLogger
+from vcc_lightning.callbacks.summary import SUMMARY_FILE, Summary, read_summary
 from vcc_lightning.errors import InputError
+from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT, checkpoint_path, is_on_lexicon, read_checkpoint
 from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
-from vcc_lightning.runs.configs import anchored, by_flag, differing
-from vcc_lightning.runs.folder import CONFIG_FILE
+from vcc_lightning.runs.configs import CONFIG_FILE, differing_flags, flatten_settings, resolve_paths
 from vcc_lightning.runs.tasks import TASKS
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A checkpoint that has been read, with the run's folder around it."""
+
     path: Path
     checkpoint: dict[str, Any]
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "StoredRun":
-        """`path` is a checkpoint or a run's folder."""
+        """Read the checkpoint at `path`, which is its file or a run's folder."""
         file = checkpoint_path(path)
         return cls(file, read_checkpoint(file))
 
     def load_module(self) -> Any:
-        """On the CPU and in its own precision. The run's data are not needed."""
+        """The trained module, on the CPU and in its own precision. The run's data are not needed."""
         module_class = LexiconModule if is_on_lexicon(self.checkpoint) else CommunicationModule
         return module_class.load_from_checkpoint(self.path, map_location="cpu")
 
@@ -46,7 +51,7 @@ class StoredRun:
                 "optimiser: open it with vcc.load, or start from it with --model.init_from"
             )
         settings = {key: value for key, value in self.checkpoint["settings"].items() if key != "format_version"}
-        return anchored(settings, self.folder or self.path.parent)
+        return resolve_paths(settings, self.folder or self.path.parent)
 
     @property
     def step(self) -> int:
@@ -68,13 +73,13 @@ class StoredRun:
 
     @property
     def fingerprint(self) -> str | None:
-        """That of the table that it was trained on."""
+        """The checksum of the table that the run was trained on."""
         return self.data_state["fingerprint"]
 
     def require_same(self, settings: dict[str, Any], keys: tuple[str, ...]) -> None:
         """Refuse `settings` that differ from the checkpoint's at or under any of the dotted `keys`."""
-        stored, given = by_flag(self.settings), by_flag(settings)
-        for key in differing(stored, given):
+        stored, given = flatten_settings(self.settings), flatten_settings(settings)
+        for key in differing_flags(stored, given):
             if any(f"{key}.".startswith(f"{held}.") for held in keys):
                 raise InputError(
                     f"{key} is {_shown(given.get(key))}, but {self.path} was trained with {_shown(stored.get(key))}"
@@ -83,3 +88,40 @@ class StoredRun:
 
 def _shown(value: Any) -> str:
     return "the default" if value is None else str(value)
+
+
+class RunRecord(Callback):
+    """Puts the settings into checkpoints, and with the final scores on TensorBoard's HParams page.
+
+    It must come after `summary` among the callbacks. `tags` are more columns for that page.
+    """
+
+    settings: dict[str, Any]  # as config.yaml has them
+
+    def __init__(self, summary: Summary, tags: Mapping[str, Any]) -> None:
+        self._summary, self._tags = summary, tags
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["settings"] = self.settings
+
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        summary = cast(dict[str, Any], self._summary.values)
+        shown = {**self._tags, "name": self.settings["name"], "seed": summary["seed"], "steps": summary["steps"]}
+        for flag, value in flatten_settings(self.settings).items():
+            if flag.startswith(("model.", "data.")) and "_prior." not in flag and _fits_a_cell(value):
+                shown[flag.removeprefix("model.")] = value
+        shown |= module.objective.as_dict()
+        # TensorBoard sorts its groups by name, and these single points belong after the curves.
+        scores = {name: value for name, value in summary.items() if isinstance(value, float) and name not in shown}
+        metrics = {f"verdict/{name}": value for name, value in scores.items()}
+        for logger in trainer.loggers:
+            if isinstance(logger, RunLogger):
+                logger.log_verdict(shown, metrics, summary["notes"], trainer.global_step)
+            else:
+                logger.log_hyperparams(shown)
+                logger.log_metrics(metrics, trainer.global_step)
+
+
+def _fits_a_cell(value: Any) -> bool:
+    is_matrix = isinstance(value, list) and any(isinstance(item, list) for item in value)
+    return value is not None and not is_matrix

@@ -1,6 +1,11 @@
-"""The Trainer of a run: the settings that it refuses, and those that it fills in."""
+"""Building the Trainer of a run, and keeping Lightning's banners out of its output."""
 
+import logging
 import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,12 +14,12 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from vcc_lightning.callbacks.checkpointing import ReplacingCheckpointIO
-from vcc_lightning.datamodules.base import USUAL_EPOCH
-from vcc_lightning.devices import has_float64
+from vcc_lightning._utils.devices import has_float64
+from vcc_lightning.callbacks.checkpointing import AtomicCheckpointIO
+from vcc_lightning.datamodules.base import DEFAULT_EPOCH
 from vcc_lightning.errors import InputError
+from vcc_lightning.modules.distributed import EnsembleDDPStrategy
 from vcc_lightning.runs.launch import starts_processes
-from vcc_lightning.strategy import SharedRunStrategy
 
 # They mean nothing in the one endless epoch of a run that counts steps.
 _EPOCH_SETTINGS = {"min_epochs": None, "limit_train_batches": None, "overfit_batches": 0, "check_val_every_n_epoch": 1}
@@ -22,9 +27,24 @@ _PRECISIONS = ("32-true", "64-true", "bf16-mixed")
 _DDP_NAMES = [name for name in StrategyRegistry if name.startswith("ddp")]
 _WHEN_UNSET = {"num_sanity_val_steps": 0, "enable_model_summary": False}
 _VALIDATIONS = 10
+# Batches are drawn in memory from (seed, step), and logged values are pooled already.
+_IDLE_WARNINGS = (
+    ".*does not have many workers",
+    ".*resuming from a checkpoint that ended before the epoch ended",
+    r"(?s).*(instantiate_classes|add_instantiator|skip_none).* was deprecated",
+    r"(?s).*only one JsonargparseDeprecationWarning",
+    # Under version 5, which pyproject.toml rules out, a new class_path would lose the depth and width set before it.
+    r"(?s).*Changing class_path from .* kept init_args",
+    ".*is smaller than the logging interval",
+    ".*It is recommended to use `self.log.*sync_dist=True",
+    # Older versions of torch lack its successor.
+    "`broadcast_buffers` is deprecated",
+    r".*isinstance\(treespec, LeafSpec\)",
+)
 
 
 def build_trainer(settings: dict[str, Any]) -> Trainer:
+    """The Trainer for the parsed `settings`, with the unset ones filled in. Those that cannot work are refused."""
     settings = settings | {name: value for name, value in _WHEN_UNSET.items() if settings[name] is None}
     settings |= _length(settings) | _processes(settings) | {"enable_autolog_hparams": False}
     # Apple's GPUs are used only on request, since all float64 work would go back and forth to the CPU.
@@ -47,7 +67,7 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
             f"trainer.num_nodes is {trainer.num_nodes}, but nothing starts the other nodes: use torchrun or srun, "
             "or add --trainer.num_nodes 1"
         )
-    trainer.strategy.checkpoint_io = ReplacingCheckpointIO()
+    trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     return trainer
 
 
@@ -67,12 +87,12 @@ def _length(settings: dict[str, Any]) -> dict[str, Any]:
     for name, neutral in _EPOCH_SETTINGS.items():
         if settings[name] != neutral:
             raise InputError(f"trainer.{name} needs trainer.max_epochs: under trainer.max_steps a run has no epochs")
-    steps_apart = max(USUAL_EPOCH, settings["max_steps"] // _VALIDATIONS)
+    steps_apart = max(DEFAULT_EPOCH, settings["max_steps"] // _VALIDATIONS)
     return {"val_check_interval": interval or steps_apart * settings["accumulate_grad_batches"]}
 
 
 def _processes(settings: dict[str, Any]) -> dict[str, Any]:
-    """What is unset is one device, or what torchrun has started."""
+    """The devices and nodes that are unset: one device, or what torchrun has started."""
     if not TorchElasticEnvironment.detect():
         return {"devices": 1} if settings["devices"] == "auto" else {}
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -82,7 +102,7 @@ def _processes(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _strategy(settings: dict[str, Any]) -> Any:
-    """Any form of ddp becomes ours on several devices, and none on one."""
+    """The strategy to use. Any form of ddp becomes EnsembleDDPStrategy on several devices, and "auto" on one."""
     asked, devices = settings["strategy"], settings["devices"]
     # As text they are a number, or a list such as "0,2".
     named = (
@@ -93,8 +113,33 @@ def _strategy(settings: dict[str, Any]) -> Any:
     is_single = settings["num_nodes"] == 1 and (len(named) == 1 if isinstance(named, list) else str(named) == "1")
     if asked == "auto" or asked in _DDP_NAMES or type(asked) is DDPStrategy:
         given = asked if isinstance(asked, DDPStrategy) else DDPStrategy()
-        return "auto" if is_single else SharedRunStrategy.in_place_of(given)
+        return "auto" if is_single else EnsembleDDPStrategy.in_place_of(given)
     if not is_single:
         name = asked if isinstance(asked, str) else type(asked).__name__
         raise ValueError(f"on several devices the strategy must be ddp; got {name}")
     return asked
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Keep Lightning's banners and tips out of the run's output. Its other warnings still show."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    report = threading.excepthook
+    # TensorBoard's writer prints a traceback from its thread, and raises the same error in ours.
+    threading.excepthook = lambda failure: None if _is_tensorboards(failure) else report(failure)
+    try:
+        with warnings.catch_warnings():
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
+            for message in _IDLE_WARNINGS:
+                warnings.filterwarnings("ignore", message)
+            yield
+    finally:
+        threading.excepthook = report
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _is_tensorboards(failure: threading.ExceptHookArgs) -> bool:
+    return issubclass(failure.exc_type, OSError) and type(failure.thread).__module__.startswith("tensorboard.")

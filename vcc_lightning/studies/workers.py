@@ -1,7 +1,4 @@
-"""Processes that each take one job after another, so that only their first pays for the imports.
-
-The standard library's pools hang, or fail every job, when one process dies. Here that costs its own job alone.
-"""
+"""Worker processes, each with its own share of the cores and at most one GPU."""
 
 import multiprocessing
 import os
@@ -9,77 +6,76 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
-from vcc_lightning.callbacks.stopping import handling
+from vcc_lightning.callbacks.checkpointing import signal_handlers
 from vcc_lightning.errors import InputError, RunError
 
 Item = TypeVar("Item")
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
-# A forked copy of a process that has used threads or a GPU may hang.
-_PROCESSES: Any = multiprocessing.get_context("spawn")
 
 
 class Failure(NamedTuple):
+    """What stands for the result of a call that raised, or whose process died."""
+
     cause: str
 
 
-class Place(NamedTuple):
-    """A worker's share of the machine."""
+class Resources(NamedTuple):
+    """One worker's share of the machine."""
 
     threads: int
     gpu: str | None  # the only one that it sees
 
 
-def places(count: int | None, *, with_gpus: bool) -> list[Place]:
-    """`count` shares. By default there is one for each GPU, or else for each core."""
+def divide_resources(count: int | None, *, with_gpus: bool) -> list[Resources]:
+    """Divide the machine among `count` workers. By default there is one for each GPU, or else for each core."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     gpus: list[Any] = [str(index) for index in range(torch.cuda.device_count() if with_gpus else 0)]
     if visible := os.environ.get(_VISIBLE_GPUS):
         gpus = visible.split(",")[: len(gpus)]
     count, gpus = count or len(gpus) or cores, gpus or [None]
-    return [Place(max(1, cores // count), gpus[index % len(gpus)]) for index in range(count)]
+    return [Resources(max(1, cores // count), gpus[index % len(gpus)]) for index in range(count)]
 
 
 class Workers:
-    """A process starts when its place first has work."""
+    """One executor for each worker, since a process that dies fails all the jobs of its executor."""
 
-    def __init__(self, places: Sequence[Place]) -> None:
-        self._workers, self.is_stopping = [_Worker(place) for place in places], False
+    def __init__(self, resources: Sequence[Resources]) -> None:
+        self._workers, self.is_stopping = [_Worker(own) for own in resources], False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: Any) -> None:
         for worker in self._workers:
-            worker.end()
+            worker.close()
 
     def __len__(self) -> int:
         return len(self._workers)
 
     def map(self, function: Callable[[Item], Any], items: Sequence[Item]) -> Iterator[tuple[Item, Any]]:
-        """Each item with its result or its Failure, as they end. What fails after `stop` is left out."""
+        """Yield each item with its result or its Failure, as they end. What fails after `stop` is left out."""
         waiting, idle = deque(items), deque(self._workers)
-        busy: dict[Any, tuple[_Worker, Item]] = {}
-        while True:
+        running: dict[Future, tuple[_Worker, Item]] = {}
+        while running or (waiting and not self.is_stopping):
             while waiting and idle and not self.is_stopping:
                 worker, item = idle.popleft(), waiting.popleft()
-                busy[worker.give(function, item)] = worker, item
-            if not busy:
-                return
-            for connection in wait(list(busy)):
-                worker, item = busy.pop(connection)
-                result = worker.take()
+                running[worker.submit(function, item)] = worker, item
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                worker, item = running.pop(future)
+                result = worker.death() if isinstance(future.exception(), BrokenProcessPool) else future.result()
                 idle.append(worker)
                 if not (self.is_stopping and isinstance(result, Failure)):
                     yield item, result
 
     def stop(self, *_: Any) -> None:
-        """Hand out no more, and ask the runs to save and end. A signal handler may call it."""
+        """Start no more jobs, and send SIGTERM, on which a run saves and ends. A signal handler may call it."""
         self.is_stopping = True
         for worker in self._workers:
             if worker.process:
@@ -87,42 +83,41 @@ class Workers:
 
 
 class _Worker:
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    """A process that starts with its first job, and again after it has died."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
         self.process: Any = None
 
-    def give(self, function: Callable[[Any], Any], item: Any) -> Connection:
-        if not (self.process and self.process.is_alive()):
-            self._connection, theirs = _PROCESSES.Pipe()
-            process = _PROCESSES.Process(target=_serve, args=(theirs, self._place.threads))
-            # It inherits this, so that Ctrl-C during its imports prints no traceback.
-            with handling([signal.SIGINT], signal.SIG_IGN), _showing_only(self._place.gpu), theirs:
-                process.start()
-            self.process = process
-        # If it has just died, `take` says so.
-        with suppress(OSError):
-            self._connection.send((function, item))
-        return self._connection
+    def submit(self, function: Callable[[Any], Any], item: Any) -> Future:
+        if self.process and self.process.is_alive():
+            return self._executor.submit(_attempt, function, item)
+        # A forked copy of a process that has used threads or a GPU may hang.
+        context, others = multiprocessing.get_context("spawn"), set(multiprocessing.active_children())
+        self._executor: ProcessPoolExecutor = ProcessPoolExecutor(1, context, _initialize, (self._resources.threads,))
+        # The process inherits both: Ctrl-C during its imports prints no traceback, and CUDA sees one GPU.
+        with signal_handlers([signal.SIGINT], signal.SIG_IGN), _only_gpu(self._resources.gpu):
+            future = self._executor.submit(_attempt, function, item)
+        self.process = next(iter(set(multiprocessing.active_children()) - others), None)
+        return future
 
-    def take(self) -> Any:
-        try:
-            return self._connection.recv()
-        except (EOFError, OSError):
-            self.process.join()
-        if (status := self.process.exitcode) >= 0:
+    def death(self) -> Failure:
+        """Why the process ended in the middle of a job."""
+        self._executor.shutdown()
+        status = self.process.exitcode if self.process else None
+        if status is None or status >= 0:
             return Failure(f"its process ended with status {status}")
         hint = ", as when memory runs out: try fewer --workers" if -status == signal.SIGKILL else ""
         return Failure(f"its process was ended by {signal.Signals(-status).name}{hint}")
 
-    def end(self) -> None:
+    def close(self) -> None:
         if self.process:
             self.process.kill()
-            self.process.join()
+            self._executor.shutdown()
 
 
 @contextmanager
-def _showing_only(gpu: str | None) -> Iterator[None]:
-    """To a process that starts meanwhile. Once its imports have asked CUDA anything, it would be too late."""
+def _only_gpu(gpu: str | None) -> Iterator[None]:
     before = os.environ.get(_VISIBLE_GPUS)
     if gpu is not None:
         os.environ[_VISIBLE_GPUS] = gpu
@@ -134,27 +129,24 @@ def _showing_only(gpu: str | None) -> Iterator[None]:
             os.environ[_VISIBLE_GPUS] = before
 
 
-def _serve(connection: Connection, threads: int) -> None:
+def _initialize(threads: int) -> None:
     torch.set_num_threads(threads)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    with suppress(EOFError, ConnectionError):
-        while True:
-            function, item = connection.recv()
-            connection.send(_attempt(function, item))
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """An orphan would go on writing to folders that the next command takes for its own."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
 
 
 def _attempt(function: Callable[[Any], Any], item: Any) -> Any:
+    """Errors come back as text, since a user's own exception may not survive pickling."""
     try:
         return function(item)
     except (InputError, RunError) as error:
         return Failure(str(error))
     except (Exception, KeyboardInterrupt) as error:
         return Failure(f"{type(error).__name__}: {error}")
-
-
-def _end_with_parent() -> None:
-    """An orphan would go on writing to folders that the next command takes for its own."""
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os._exit(1)

@@ -1,19 +1,20 @@
-"""A labelled lexicon from a wide or a long table, and weights for one of its sides."""
+"""Reading a lexicon from a wide or a long table, and its priors or costs from a file or from typed numbers."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from vcc_lightning.errors import InputError
-from vcc_lightning.tables.cells import mostly_text, values_of
-from vcc_lightning.tables.limits import MOST_LEXICON_CELLS, require_lexicon_fits
-from vcc_lightning.tables.reading import Table, read_table, refuse_totals
+from vcc_lightning.errors import InputError, require_distinct
+from vcc_lightning.tables.cells import MOST_LEXICON_CELLS, mostly_text, parse_cells, require_lexicon_fits
+from vcc_lightning.tables.reading import Table, file_and_sheet, read_table, refuse_totals
 
 _LONG_COLUMNS = ("datum", "hypothesis", "weight")
 _LABELLED = {"both": (True, True), "rows": (True, False), "columns": (False, True), "none": (False, False)}
@@ -25,14 +26,18 @@ _CORNERS = re.compile(
 
 
 @dataclass(frozen=True)
-class Wide:
+class _WideTable:
     weights: pd.DataFrame  # a side without labels is numbered from "0"
     has_row_labels: bool
     has_column_labels: bool
 
 
 def read_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str | None = None) -> pd.DataFrame:
-    """Weights with labels on both sides. `long` names the datum, hypothesis and, if there is one, weight columns."""
+    """Read a lexicon as a DataFrame of weights [K, N], with data in rows and text labels on both sides.
+
+    `long` names the datum, hypothesis and optional weight columns of a long table. `labels` says which sides of a wide
+    table are labelled: "both", "rows", "columns" or "none". By default that is detected.
+    """
 
     def text_columns(header: list[str]) -> list[int]:
         names = long or _long_by_header(header, labels)
@@ -61,7 +66,7 @@ def _long_by_header(header: list[str], labels: str | None) -> Sequence[str] | No
 
 
 def read_weights(path: Path) -> pd.Series | np.ndarray:
-    """One row or one column of weights, with its labels if it has any."""
+    """Read one row or one column of weights: as a Series if it has labels, and otherwise as an array."""
     table = read_table(path, lambda header: [0])
     wide = _wide(table, None)
     rows, columns = wide.weights.shape
@@ -72,23 +77,24 @@ def read_weights(path: Path) -> pd.Series | np.ndarray:
     return wide.weights.iloc[0] if wide.has_column_labels else wide.weights.to_numpy()[0]
 
 
-def _wide(table: Table, labels: str | None, advice: str = "") -> Wide:
+def _wide(table: Table, labels: str | None, advice: str = "") -> _WideTable:
+    """Split a wide table into its labels and its weights."""
     frame, top = table.frame, list(table.frame.columns)
     if table.header_line is None:
         if frame.shape[1] and not all(dtype.kind in "biuf" for dtype in set(frame.dtypes)):
             raise InputError(f"{table.source} must hold real numbers")
         table.require_rows()
         weights = _checked(table, frame.to_numpy(), frame.index, top)
-        return Wide(pd.DataFrame(weights, _numbered(len(frame)), top, copy=False), False, False)
+        return _WideTable(pd.DataFrame(weights, _numbered(len(frame)), top, copy=False), False, False)
     side = frame.iloc[:, 0].tolist()
     row_labels, column_labels = _find_labels(top, side) if labels is None else _LABELLED[labels]
     lines, parts = list(frame.index), [frame.iloc[:, 1:].to_numpy()]
     if not row_labels:
-        parts.insert(0, values_of(side, table.decimal_commas)[:, None])
+        parts.insert(0, parse_cells(side, table.decimal_commas)[:, None])
     cells = np.hstack(parts) if len(parts) > 1 else parts[0]
     names: list[str] = top[row_labels:]
     if not column_labels:
-        cells = np.vstack([values_of(names, table.decimal_commas)[None], cells])
+        cells = np.vstack([parse_cells(names, table.decimal_commas)[None], cells])
         lines, side = [table.header_line, *lines], [top[0], *side]
     if not cells.size:
         raise InputError(f"{table.source} has labels but no weights")
@@ -101,7 +107,7 @@ def _wide(table: Table, labels: str | None, advice: str = "") -> Wide:
         _require_distinct(table, names, [f"{table.row_word} {table.header_line}, column {at}" for at in columns])
         refuse_totals(f"{table.source}, column {names[-1]!r}", names[-1:], weights.T)
     index, header = side if row_labels else _numbered(len(lines)), names if column_labels else _numbered(len(names))
-    return Wide(pd.DataFrame(weights, index, header, copy=False), row_labels, column_labels)
+    return _WideTable(pd.DataFrame(weights, index, header, copy=False), row_labels, column_labels)
 
 
 def _numbered(count: int) -> list[str]:
@@ -116,7 +122,7 @@ def _find_labels(top: list[str], side: list[str]) -> tuple[bool, bool]:
     return row_labels, mostly_text(top[row_labels:])
 
 
-def _refuse_possible_labels(table: Table, wide: Wide) -> None:
+def _refuse_possible_labels(table: Table, wide: _WideTable) -> None:
     """A first row or column of rising whole numbers, unlike the rest, may be numbering and not weights."""
     weights, row_labels, column_labels = wide.weights.to_numpy(), wide.has_row_labels, wide.has_column_labels
     corner = not row_labels and not column_labels
@@ -133,6 +139,7 @@ def _refuse_possible_labels(table: Table, wide: Wide) -> None:
 
 
 def _long(table: Table, names: Sequence[str]) -> pd.DataFrame:
+    """Pivot a long table, whose datum, hypothesis and optional weight columns are called `names`."""
     table.require_rows()
     if len(set(names)) < len(names):
         raise InputError(f"--long names a column twice: {' '.join(names)}")
@@ -159,7 +166,7 @@ def _long(table: Table, names: Sequence[str]) -> pd.DataFrame:
 
 
 def _checked(table: Table, cells: np.ndarray, lines: Sequence[int], columns: Sequence, advice: str = "") -> np.ndarray:
-    """`cells` as float64 weights."""
+    """`cells` as float64 weights. The first one that is text, missing, negative or infinite is refused."""
 
     def place(wrong: np.ndarray) -> tuple[str, Any]:
         row, column = divmod(int(wrong.argmax()), wrong.shape[1])
@@ -186,3 +193,30 @@ def _require_distinct(table: Table, labels: Sequence[str], places: Sequence[str]
         first = seen.setdefault(unicodedata.normalize("NFC", label), place)
         if first != place:
             raise InputError(f"{table.source}, {place}: the label {label!r} is a duplicate of that in {first}")
+
+
+def names_a_file(text: str, folder: Path = Path()) -> bool:
+    # Path.is_file raises on a long list of numbers, which is too long for a name.
+    return os.path.isfile(folder / file_and_sheet(Path(text))[0].expanduser())  # noqa: PTH113
+
+
+def read_numbers(flag: str, text: str, folder: Path = Path()) -> list[float] | dict[str, float]:
+    """Parse the `text` of a `flag`: the name of a file in `folder`, numbers (2,1,1), or labelled ones (a=2,b=1/3)."""
+    if names_a_file(text, folder):
+        weights: Any = read_weights(folder / Path(text).expanduser())
+        return weights.to_dict() if hasattr(weights, "to_dict") else weights.tolist()
+    items = [item.rpartition("=") for item in text.strip().removeprefix("[").removesuffix("]").split(",")]
+    numbers = []
+    for _, _, number in items:
+        try:
+            numbers.append(float(Fraction(number) if "/" in number else number))
+        except (ValueError, ZeroDivisionError):
+            cause = f"there is no file {text}" if len(items) == 1 else f"{number.strip()!r} is not a number"
+            raise InputError(f"{flag}: {cause}. It takes a file, numbers (2,1) or labelled numbers (a=2,b=1)") from None
+    labels = [label.strip() for label, sign, _ in items if sign]
+    if not labels:
+        return numbers
+    if len(labels) < len(numbers):
+        raise InputError(f"{flag} must label all of its numbers or none")
+    require_distinct(flag, labels)
+    return dict(zip(labels, numbers, strict=True))

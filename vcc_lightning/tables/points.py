@@ -17,6 +17,8 @@ _ROW_NAMES = re.compile(r"|Unnamed: 0")
 
 @dataclass(frozen=True)
 class Points:
+    """The rows of a table that a run can use."""
+
     values: np.ndarray  # the complete rows, float64, [N, D]
     columns: list[str]
     rows: np.ndarray  # each one's position in the table, counted from 0, [N]
@@ -25,7 +27,7 @@ class Points:
 
 
 def select_points(table: Table, columns: list[str] | None) -> Points:
-    """The complete rows of `columns`, which are all the numeric ones by default."""
+    """Take the rows that have a value in each of `columns`. None stands for all the numeric columns."""
     table.require_rows()
     if columns is None:
         columns = _numeric_columns(table)

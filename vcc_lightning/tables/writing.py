@@ -6,18 +6,19 @@ from typing import Any
 
 import pandas as pd
 
-from vcc_lightning.files import replacing
+from vcc_lightning._utils.files import atomic_write
 
 # Anything that starts as a formula does, other than a plain number.
 _FORMULA = re.compile(r"(?![-+][\d.]+([eE][-+]?\d+)?$)'*[=+@-]")
 
 
 def escape(cell: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running a label such as =1+1."""
+    """Put an apostrophe before text such as =1+1, which a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def unescape(label: str) -> str:
+    """Undo `escape`."""
     return label[1:] if label.startswith("'") and _FORMULA.match(label[1:]) else label
 
 
@@ -27,10 +28,10 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
     for position, dtype in enumerate(frame.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
             frame.isetitem(position, frame.iloc[:, position].map(escape))
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         frame.to_csv(file, index=False)
 
 
 def write_labelled(matrix: pd.DataFrame, path: Path) -> None:
-    """A header of hypotheses and a first column of data, which `read_lexicon` reads back."""
+    """Write `matrix` with hypotheses in the header and data in the first column, as `read_lexicon` reads it."""
     write_csv(matrix.rename_axis(index="datum").reset_index(allow_duplicates=True), path)

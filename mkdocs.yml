@@ -1,0 +1,52 @@
+site_name: vcc_lightning
+site_dir: build/docs
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - index.md
+  - Tutorials:
+      - tutorials/training.md
+      - tutorials/lexicons.md
+      - tutorials/experiments.md
+  - How to:
+      - how-to/lightning.md
+      - how-to/own-classes.md
+      - how-to/runs.md
+      - how-to/devices.md
+      - how-to/lexicon-networks.md
+      - how-to/sweeps.md
+      - how-to/reproduce.md
+  - Reference:
+      - reference/api.md
+      - reference/settings.md
+      - reference/run-folder.md
+      - reference/tables.md
+      - reference/solver.md
+      - reference/calibration.md
+  - Background:
+      - background/model.md
+      - background/results.md
+      - background/common-ground.md
+      - background/speed.md
+      - background/architecture.md
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            show_signature: false
+            merge_init_into_class: true
+            members: false

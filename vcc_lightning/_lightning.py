@@ -1,0 +1,57 @@
+"""Every use of Lightning's private names. Each stands where Lightning has no public way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+
+
+def is_interactive() -> bool:
+    """Whether Lightning takes this process for a notebook."""
+    return _IS_INTERACTIVE
+
+
+def timeout_of(strategy: DDPStrategy) -> timedelta | None:
+    return strategy._timeout
+
+
+def data_source(trainer: Trainer, stage: str) -> Any:
+    """What the Trainer was given for a stage, or None. Its `instance` is a loader, or a module that makes one.
+
+    `trainer.train_dataloader` is empty until training starts, and to fill it early would start a resumed run's
+    batches from step 0. The stage "val" is the validation within a fit.
+    """
+    loops = {
+        "fit": trainer.fit_loop,
+        "val": trainer.fit_loop.epoch_loop.val_loop,
+        "validate": trainer.validate_loop,
+        "test": trainer.test_loop,
+        "predict": trainer.predict_loop,
+    }
+    source = loops[stage]._data_source  # type: ignore[attr-defined]
+    return source if source.is_defined() else None
+
+
+def attach(trainer: Trainer, module: LightningModule, datamodule: LightningDataModule) -> None:
+    """What `trainer.fit` does first, so that the parts can be set up before it is called."""
+    trainer._data_connector.attach_data(module, datamodule=datamodule)
+
+
+def batches_taken(trainer: Trainer) -> int:
+    """The number of training batches so far, over all epochs and resumes. Accumulation makes it exceed the steps."""
+    return trainer.fit_loop.total_batch_idx + 1
+
+
+@contextmanager
+def without_lightnings_signals(trainer: Any) -> Iterator[None]:
+    """Turn off Lightning's signal handling: it can deadlock under DDP, and its poll waits for the GPU."""
+    connector, loop = trainer._signal_connector, trainer.fit_loop.epoch_loop
+    connector.register_signal_handlers = loop._broadcast_sigterm_tensor = lambda: None
+    try:
+        yield
+    finally:
+        del connector.register_signal_handlers, loop._broadcast_sigterm_tensor

@@ -1,0 +1,46 @@
+"""Where tensors live: devices without float64, and memory for large matrices."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+WITHOUT_FLOAT64 = {"mps"}
+# From this size NumPy asks the system for huge pages, which torch does not.
+_LARGE_BYTES = 2**22
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type not in WITHOUT_FLOAT64
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """`device` if it has float64, and otherwise the CPU."""
+    return device if has_float64(device) else torch.device("cpu")
+
+
+def to_float64(tensor: Tensor) -> Tensor:
+    """`tensor` in float64, on the CPU if its own device has none."""
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+def empty_like_huge_pages(values: Tensor) -> Tensor:
+    """A contiguous `torch.empty_like` in huge pages. Much of a quick solve goes in first writes to small pages."""
+    if values.is_cpu and values.dtype == torch.float64 and values.nbytes >= _LARGE_BYTES:
+        return torch.from_numpy(np.empty(values.shape))
+    return values.new_empty(values.shape)
+
+
+def into_huge_pages(operation: Callable[..., Tensor], entries: Tensor, other: Tensor | float) -> Tensor:
+    """`operation(entries, other)`, written into huge pages if `entries` is large and needs no gradient."""
+    if entries.nbytes < _LARGE_BYTES or entries.requires_grad or getattr(other, "requires_grad", False):
+        return operation(entries, other)
+    return operation(entries, other, out=empty_like_huge_pages(entries))
+
+
+def sparse_matrix(cells: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A COO matrix with `values` [E] at the rows and columns in `cells` [2, E], which are not checked."""
+    # torch 2.11 warns unless its global switch is set, whatever `check_invariants` says.
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        return torch.sparse_coo_tensor(cells, values, shape, device=cells.device)

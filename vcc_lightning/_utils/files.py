@@ -1,0 +1,90 @@
+"""Atomic writes, the version of the stored formats, and the presets that ship with the package."""
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from vcc_lightning.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Of config.yaml and the JSON files. A new key may be added, and any other change needs a migration.
+FORMAT_VERSION = 1
+_SWEEPS = "sweeps/"
+
+
+def require_known_format(version: Any, path: Path | str, newest: int = FORMAT_VERSION) -> None:
+    """Refuse the file at `path` if its format `version` is newer than this release can read."""
+    if version not in range(1, newest + 1):
+        raise InputError(
+            f"{path} has format_version {version}, and this release reads up to {newest}: "
+            "if a newer one wrote it, upgrade vcc_lightning"
+        )
+
+
+def require_writable(out: Path) -> None:
+    """Refuse an --out folder that cannot be made or written."""
+    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"--out must be a folder that can be written, and {nearest} is not")
+
+
+def display_path(path: Path) -> str:
+    """`path` relative to the working directory if it lies inside it, and otherwise as it is."""
+    return os.path.relpath(path) if path.resolve().is_relative_to(Path.cwd()) else str(path)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path` and rename, so that a failed write leaves the previous file whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_json(values: dict[str, Any], path: Path) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(values, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def preset_files() -> dict[str, Path]:
+    """The YAML file of each preset of `vcc fit`, by name."""
+    return {name: path for name, path in _shipped_files().items() if not name.startswith(_SWEEPS)}
+
+
+def sweep_files() -> dict[str, Path]:
+    """The YAML file of each shipped sweep, by name."""
+    return {name.removeprefix(_SWEEPS): path for name, path in _shipped_files().items() if name.startswith(_SWEEPS)}
+
+
+def _shipped_files() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel has them inside the package, and a checkout beside it.
+    root = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    found = {path.relative_to(root).with_suffix("").as_posix(): path for path in root.rglob("*.yaml")}
+    return {name: found[name] for name in sorted(found, key=lambda name: ("/" in name, name))}
+
+
+def save_png(figure: "Figure", path: Path) -> None:
+    """Write `figure` atomically. If the font lacks some letters, warn once and not for each of them."""
+    with warnings.catch_warnings(record=True) as caught, atomic_write(path) as file:
+        warnings.simplefilter("always")
+        figure.savefig(file, format="png")
+    if any("Glyph" in str(warning.message) for warning in caught):
+        print(f"vcc: warning: Matplotlib's font lacks some of the labels' letters in {path.name}", file=sys.stderr)

@@ -1,0 +1,244 @@
+"""The exact solver's three functions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vcc_lightning.errors import InputError
+from vcc_lightning.exact.alternation import (
+    PRIOR_PLACES,
+    AlternationProblem,
+    AlternationState,
+    alternate,
+    distance_left,
+    solve_limit,
+)
+from vcc_lightning.exact.best_response import TeacherProblem
+from vcc_lightning.exact.conversion import as_choice, as_whole_number, first_true
+from vcc_lightning.exact.diagnostics import has_ties, name_first_selected, warn_if_unconverged
+from vcc_lightning.exact.layout import select_members
+from vcc_lightning.exact.linear_domain import linear_domain_limit, linear_domain_teacher
+from vcc_lightning.exact.problem import (
+    SolverInput,
+    alternation_of,
+    forbid_undefined_gradients,
+    mask_logs,
+    safe_log,
+    speech_acts_of,
+)
+from vcc_lightning.exact.results import Solution, SpeechActs, TeacherResult
+from vcc_lightning.exact.scaling import TOLERANCE
+from vcc_lightning.objective import Terms, compute_terms, entropy, plan_gap, success
+
+
+def solve(
+    lexicon: Any,
+    *,
+    epsilon: Any = 1.0,
+    delta: Any = 0.0,
+    data_prior: Any = None,
+    hypothesis_prior: Any = None,
+    rounds: int | None = None,
+    start: str = "teacher",
+) -> Solution:
+    """Alternate p(h|d) ∝ q(d|h) ν(h) and q(d|h) ∝ μ(d) (μ/f_T)^(δ/ε) p(h|d)^(1/ε), starting from a lexicon.
+
+    With the default ε and δ this is cooperative inference. Leading dimensions are a batch, over which all the numeric
+    arguments broadcast.
+
+    Args:
+        lexicon: Weights [..., K, N], with data in rows and hypotheses in columns. A zero stays zero.
+        epsilon: ε, the weight of the rate, [...]. It is finite, and 0 or more. At 0 the teacher takes the best datum,
+            tied data share in proportion to μ, and δ must be 0.
+        delta: δ, the weight of the marginal KL, [...]. At inf, f_T = μ is a constraint.
+        data_prior: Weights for μ, [..., K]. Uniform by default. A Series or a dict is matched by label.
+        hypothesis_prior: Weights for ν, [..., N], in the same forms.
+        rounds: The number of rounds, each a learner step and then a teacher step. None gives the limit, and 0 the
+            normalised lexicon.
+        start: The agent that begins as the normalised lexicon, "teacher" or "learner". The other moves first.
+
+    Returns:
+        Both agents, their plans and their metrics: as tensors if any argument is one, as DataFrames if the lexicon
+            is one, and otherwise as NumPy arrays.
+
+    Raises:
+        ValueError: For a bad argument, which it names.
+
+    Examples:
+        >>> solution = vcc.solve([[1, 1], [0, 1]])
+        >>> solution.learner.tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+        >>> solution.converged, round(solution.success, 6)
+        (True, 1.0)
+    """
+    as_choice("start", start, ("teacher", "learner"))
+    rounds = None if rounds is None else as_whole_number("rounds", rounds)
+    priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
+    problem = SolverInput.of("lexicon", lexicon, priors, {"epsilon": epsilon, "delta": delta})
+    if rounds is None and (solution := linear_domain_limit(problem)):
+        return solution
+    alternation, bottleneck = alternation_of(problem, start)
+    converter, teacher_problem, log_lexicon = problem.converter, alternation.teacher_problem, alternation.log_lexicon
+    if rounds is None:
+        state = solve_limit(alternation)
+        residual = state.residual
+        warn_if_unconverged(converter, residual, "the limit")
+        _warn_of_ties(problem, alternation, state)
+    else:
+        state = alternate(alternation, rounds)
+        warn_if_unconverged(converter, state.residual, "a teacher step")
+        residual = torch.maximum(state.residual, distance_left(alternation, state))
+    zero = forbid_undefined_gradients(
+        problem, teacher_problem, state.log_teacher, limit_of=log_lexicon if rounds is None else None
+    )
+    terms = _terms(problem, teacher_problem, state.log_teacher, state.log_learner)
+    matrices = _matrices(teacher_problem, state.log_teacher, state.log_learner)
+    numbers = terms._asdict() | {
+        "cc": terms.cc(entropy(teacher_problem.log_hypothesis_prior)),
+        "plan_gap": plan_gap(matrices["teacher_plan"], matrices["learner_plan"]),
+        "success": success(matrices["teacher_plan"], matrices["learner"]),
+    }
+    fields = _fields(problem, matrices, numbers, residual, zero)
+    converter.warn()
+    return Solution(**fields, rounds=converter.to_scalar(state.rounds.long()), bottleneck=bottleneck)
+
+
+def best_teacher(
+    cost: Any, *, epsilon: Any = 1.0, delta: Any = 0.0, data_prior: Any = None, hypothesis_prior: Any = None
+) -> TeacherResult:
+    """Minimise E[cost] + ε KL(P_T | μ⊗ν) + δ KL(f_T | μ) over the teacher.
+
+    At δ = inf this is entropic optimal transport between μ and ν.
+
+    Args:
+        cost: -log p(h|d), or any other cost, [..., K, N], with data in rows. inf rules a pair out.
+        epsilon: ε, the weight of the rate, 0 or more, [...].
+        delta: δ, the weight of the marginal KL, from 0 to inf, [...].
+        data_prior: Weights for μ, [..., K]. Uniform by default.
+        hypothesis_prior: Weights for ν, [..., N]. Uniform by default.
+
+    Returns:
+        The teacher, its plan and its metrics, in the same forms as for `solve`.
+
+    Examples:
+        >>> result = vcc.best_teacher([[0, 1, 2], [2, 1, 0]], epsilon=0.01, delta=float("inf"))
+        >>> result.teacher_plan.round(3).tolist()
+        [[0.333, 0.167, 0.0], [0.0, 0.167, 0.333]]
+    """
+    priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
+    problem = SolverInput.of("cost", cost, priors, {"epsilon": epsilon, "delta": delta})
+    if result := linear_domain_teacher(problem):
+        return result
+    converter, layout = problem.converter, problem.layout
+    log_data_prior, log_hypothesis_prior = map(safe_log, problem.vectors.values())
+    gain = mask_logs(problem.logs, layout.rows.broadcast(log_data_prior.isneginf()))
+    untaught = layout.columns.max(gain).isneginf() & log_hypothesis_prior.isfinite()
+    if bool(untaught.any()):
+        raise InputError(
+            f"{converter.member_prefix(first_true(untaught.any(1)))}no teacher has a finite loss: the cost of "
+            f"{name_first_selected(converter, untaught, 'hypothesis')} is inf for every datum whose prior is above 0"
+        )
+    teacher_problem, _ = problem.teacher_problem(gain, log_data_prior, log_hypothesis_prior)
+    found = teacher_problem.best_teacher(gain, tie=0)
+    warn_if_unconverged(converter, found.residual, "the teacher")
+    numbers = _terms(problem, teacher_problem, found.log_teacher, gain)._asdict()
+    zero = forbid_undefined_gradients(problem, teacher_problem, found.log_teacher)
+    fields = _fields(problem, _matrices(teacher_problem, found.log_teacher), numbers, found.residual, zero)
+    converter.warn()
+    return TeacherResult(**fields)
+
+
+def rsa(
+    lexicon: Any,
+    *,
+    alpha: Any = 1.0,
+    depth: int = 1,
+    hypothesis_prior: Any = None,
+    data_costs: Any = None,
+    prior_at: str = "every",
+    delta: Any = 0.0,
+) -> SpeechActs:
+    """Rational Speech Acts: a speaker q(d|h) ∝ exp(α (log p(h|d) - cost(d))), then a listener p(h|d) ∝ q(d|h) ν(h).
+
+    Args:
+        lexicon: Truth values or weights [..., K, N], with words in rows and meanings in columns.
+        alpha: α = 1/ε, the speaker's rationality, [...]. It runs from 0 (uniform over the true words) to inf.
+        depth: The number of levels above the literal listener. Each is a speaker step and then a listener step.
+            At 0 the speaker is the normalised lexicon.
+        hypothesis_prior: Weights for ν, [..., N]. Uniform by default.
+        data_costs: Each word's penalty, 0 or more, [..., K].
+        prior_at: The listeners that use ν: "every", "pragmatic" (all but the literal one) or "last" (the final one,
+            from depth 1).
+        delta: δ, [...]. Above 0, each speaker is `best_teacher` with ε = 1/α and μ ∝ exp(-α cost).
+
+    Returns:
+        The speaker as `teacher` and the listener as `learner`, in the same forms as for `solve`.
+
+    Examples:
+        "Some" (the first row) is true of both meanings, but the listener takes it to mean "not all".
+
+        >>> vcc.rsa([[1, 1], [0, 1]], alpha=1, depth=1).learner.round(2).tolist()
+        [[0.75, 0.25], [0.0, 1.0]]
+    """
+    as_choice("prior_at", prior_at, PRIOR_PLACES)
+    depth = as_whole_number("depth", depth)
+    vectors = {"data_costs": data_costs, "hypothesis_prior": hypothesis_prior}
+    problem = SolverInput.of("lexicon", lexicon, vectors, {"alpha": alpha, "delta": delta})
+    teacher_problem, state = speech_acts_of(problem, depth, prior_at)
+    warn_if_unconverged(problem.converter, state.residual, "a speaker step")
+    matrices = _matrices(teacher_problem, state.log_teacher, state.log_learner)
+    numbers = {"success": success(matrices["teacher_plan"], matrices["learner"])}
+    fields = _fields(
+        problem,
+        matrices,
+        numbers,
+        state.residual,
+        forbid_undefined_gradients(problem, teacher_problem, state.log_teacher),
+    )
+    problem.converter.warn()
+    return SpeechActs(**fields)
+
+
+def _warn_of_ties(problem: SolverInput, alternation: AlternationProblem, state: AlternationState) -> None:
+    unstable = (alternation.epsilon[:, 0] < 1) & ~alternation.teacher_problem.hard
+    if bool(unstable.any()):
+        parts = (select_members(part, unstable) for part in (alternation.log_lexicon, state.log_teacher))
+        problem.converter.add_warning(
+            unstable.masked_scatter(unstable, has_ties(select_members(alternation.teacher_problem, unstable), *parts)),
+            "the lexicon has ties, which below epsilon = 1 are unstable: rounding, or the order of the rows and "
+            "columns, may decide the limit. Give a number of rounds, or unequal weights",
+        )
+
+
+def _terms(problem: SolverInput, teacher_problem: TeacherProblem, log_teacher: Tensor, log_learner: Tensor) -> Terms:
+    return compute_terms(
+        problem.layout.unpack(log_teacher, -torch.inf),
+        problem.layout.unpack(log_learner, -torch.inf),
+        teacher_problem.log_data_prior,
+        hypothesis_prior=teacher_problem.log_hypothesis_prior.exp(),
+        **{name: values[:, 0] for name, values in problem.settings.items()},
+    )
+
+
+def _matrices(
+    teacher_problem: TeacherProblem, log_teacher: Tensor, log_learner: Tensor | None = None
+) -> dict[str, Tensor]:
+    """The agents and their plans as dense matrices [B, K, N], under the names of a result's fields."""
+    teacher = teacher_problem.layout.unpack(log_teacher.exp())
+    matrices = {"teacher": teacher, "teacher_plan": teacher * teacher_problem.log_hypothesis_prior.exp().unsqueeze(1)}
+    if log_learner is not None:
+        learner = teacher_problem.layout.unpack(log_learner.exp())
+        matrices |= {"learner": learner, "learner_plan": learner * teacher_problem.log_data_prior.exp().unsqueeze(2)}
+    return matrices
+
+
+def _fields(
+    problem: SolverInput, matrices: dict[str, Tensor], numbers: dict[str, Tensor], residual: Tensor, zero: Tensor
+) -> dict[str, Any]:
+    """Convert `matrices` and `numbers` to the caller's own form. Adding `zero` forbids the undefined gradients."""
+    converter = problem.converter
+    fields = {"residual": converter.to_scalar(residual), "converged": converter.to_scalar(residual <= TOLERANCE)}
+    for group, convert in ((matrices, converter.to_matrix), (numbers, converter.to_scalar)):
+        fields |= {name: convert(values + zero if zero.requires_grad else values) for name, values in group.items()}
+    return fields

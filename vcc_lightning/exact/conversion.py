@@ -1,0 +1,265 @@
+"""Converting users' arguments to checked tensors, and results back to the kind of object that the user gave."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from vcc_lightning._utils.devices import float64_device, has_float64
+from vcc_lightning.errors import InputError, ResultWarning, format_labels, require_distinct
+from vcc_lightning.exact.results import Lazy
+from vcc_lightning.tables.cells import require_lexicon_fits
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The values that an argument may have, and the words for them in an error."""
+
+    allows: Callable[[Any], Any]  # an interval, so the extremes decide
+    wording: str
+
+
+WEIGHT = Rule(lambda values: (values >= 0) & (values < torch.inf), "a finite number, 0 or more")
+UP_TO_INFINITY = Rule(lambda values: values >= 0, "a number from 0 to inf")
+COST = Rule(lambda values: values > -torch.inf, "a number or +inf")
+
+
+@dataclass(frozen=True)
+class LabelledMatrix:
+    """A checked lexicon or cost matrix."""
+
+    values: Tensor  # [..., K, N]
+    data: Sequence[Any]  # labels, which are positions unless a DataFrame gave them
+    hypotheses: Sequence[Any]
+    extremes: tuple[float, float]
+
+
+def as_matrix(name: str, given: Any, rule: Rule) -> LabelledMatrix:
+    """Check the argument `name`: an array, a tensor or a DataFrame [..., K, N] whose entries follow `rule`."""
+    labels = None
+    if isinstance(given, pd.DataFrame):
+        labels = given.index.tolist(), given.columns.tolist()
+        for side in labels:
+            require_distinct(name, side)
+    if hasattr(given, "toarray"):
+        require_lexicon_fits(name, *given.shape)
+        given = given.toarray()
+    values = _tensor(name, given, labels)
+    if values.ndim < 2 or not values.numel():
+        raise InputError(f"{name} needs data in rows and hypotheses in columns; its shape is {tuple(values.shape)}")
+    extremes = _require(name, values, rule, labels)
+    data, hypotheses = labels or map(range, values.shape[-2:])
+    return LabelledMatrix(values, data, hypotheses, extremes)
+
+
+def _vector(name: str, given: Any, labels: Sequence[Any], of: str, default: float) -> Tensor:
+    """Check a number for each of `labels`, [..., count]. A Series or a dict is matched by label."""
+    if given is None:
+        return torch.full((len(labels),), default, dtype=torch.float64, device="cpu")
+    if isinstance(given, pd.Series | Mapping):
+        given = _matched(name, list(given.items()), labels, of)
+    values = _tensor(name, given)
+    if values.shape[-1:] != (len(labels),):
+        got = values.shape[-1] if values.ndim == 1 else f"the shape {tuple(values.shape)}"
+        raise InputError(f"{name} needs {len(labels)} numbers, one for each {of}; got {got}")
+    _require(name, values, WEIGHT, None if isinstance(labels, range) or values.ndim > 1 else (labels,))
+    return values
+
+
+def as_prior(name: str, given: Any, labels: Sequence[Any], of: str) -> Tensor:
+    """Check weights [..., count] for `labels`. None gives ones. They are not normalised."""
+    values = _vector(name, given, labels, of, 1.0)
+    if given is not None and bool((empty := ~values.any(-1)).any()):
+        raise InputError(f"{entry_name(name, empty)} is all zeros")
+    return values
+
+
+def as_costs(name: str, given: Any, labels: Sequence[Any], of: str) -> Tensor:
+    """Check costs [..., count] for `labels`. None gives zeros."""
+    return _vector(name, given, labels, of, 0.0)
+
+
+def as_setting(name: str, given: Any, rule: Rule) -> Tensor:
+    """Check ε, δ or α, which may be a number or a batch of them."""
+    if isinstance(given, float) and rule.allows(given):
+        return torch.scalar_tensor(given, dtype=torch.float64, device="cpu")
+    values = _tensor(name, given)
+    _require(name, values, rule)
+    return values
+
+
+def as_whole_number(name: str, given: Any) -> int:
+    if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < 0:
+        raise InputError(f"{name} must be a whole number, 0 or more; got {given!r}")
+    return int(given)
+
+
+def as_choice(name: str, given: Any, choices: Sequence[str]) -> str:
+    if not isinstance(given, str) or given not in choices:
+        raise InputError(f"{name} must be one of {format_labels(choices)}; got {given!r}")
+    return str(given)
+
+
+def first_true(mask: Tensor) -> int:
+    """The flat position of the first entry that `mask` picks."""
+    return int(mask.flatten().byte().argmax())
+
+
+def entry_name(name: str, where: Tensor, labels: Sequence[Sequence[Any]] | None = None) -> str:
+    """The name of the first entry that the mask `where` selects, as in `lexicon[0, 2]`."""
+    return _subscript(name, np.unravel_index(first_true(where), where.shape), labels)
+
+
+def _subscript(name: str, index: Sequence[Any], labels: Sequence[Sequence[Any]] | None) -> str:
+    keys = [int(at) for at in index] if labels is None else [side[at] for side, at in zip(labels, index, strict=True)]
+    return f"{name}[{', '.join(map(repr, keys))}]" if keys else name
+
+
+def _require(
+    name: str, values: Tensor, rule: Rule, labels: Sequence[Sequence[Any]] | None = None
+) -> tuple[float, float]:
+    """Refuse `values` that break `rule`. Returns the smallest and the largest."""
+    if not values.numel():
+        raise InputError(f"{name} is empty")
+    lowest, highest = map(float, values.detach().aminmax())
+    if not (rule.allows(lowest) and rule.allows(highest)):
+        wrong = ~rule.allows(values.detach())
+        raise InputError(f"{entry_name(name, wrong, labels)} must be {rule.wording}; got {values[wrong][0].item():g}")
+    return lowest, highest
+
+
+def _matched(name: str, pairs: list[tuple[Any, Any]], labels: Sequence[Any], of: str) -> list[Any]:
+    require_distinct(name, [label for label, _ in pairs])
+    by_label, known = dict(pairs), set(labels)
+    if unknown := [label for label in by_label if label not in known]:
+        raise InputError(
+            f"{name} has the unknown {of} {format_labels(unknown)}; the labels are {format_labels(labels)}"
+        )
+    if missing := [label for label in labels if label not in by_label]:
+        raise InputError(f"{name} has no entry for the {of} {format_labels(missing)}")
+    return [by_label[label] for label in labels]
+
+
+def _tensor(name: str, given: Any, labels: Sequence[Sequence[Any]] | None = None) -> Tensor:
+    """`given` as a tensor. It keeps its precision, which decides the result's, and may share the caller's memory."""
+    if isinstance(given, Tensor):
+        if given.is_complex():
+            raise InputError(f"{name} holds complex numbers")
+        return given.to_dense()
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(_raggedness(name, given) or f"{name} is not an array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        array = _parsed(name, array, labels)
+    array = np.asarray(array, np.float32 if array.dtype == np.float32 else np.float64, order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings():
+        # Nothing writes to an argument.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def _parsed(name: str, array: np.ndarray, labels: Sequence[Sequence[Any]] | None) -> np.ndarray:
+    numbers = np.empty(array.shape)
+    for index, cell in np.ndenumerate(array.astype(object)):
+        try:
+            numbers[index] = float(cell)
+        except (ValueError, TypeError):
+            advice = ": move a column of labels to the index" if labels and isinstance(cell, str) else ""
+            raise InputError(f"{_subscript(name, index, labels)} must be a number; got {cell!r}{advice}") from None
+    return numbers
+
+
+def _raggedness(name: str, rows: Any) -> str | None:
+    lengths = [len(row) if isinstance(row, list | tuple | np.ndarray) else 1 for row in rows]
+    for position, length in enumerate(lengths):
+        if length != lengths[0]:
+            return f"{name} is ragged: {name}[{position}] has length {length}, but {name}[0] has {lengths[0]}"
+    return None
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Remembers the batch shape, device and labels of one call's arguments, and collects its warnings."""
+
+    batch: tuple[int, ...]
+    data: Sequence[Any]
+    hypotheses: Sequence[Any]
+    dtype: torch.dtype
+    device: torch.device | None  # of the tensors that were given, if any were
+    axes: tuple[pd.Index, pd.Index] | None  # of the DataFrame that was given
+    notes: list[str]
+
+    @staticmethod
+    def of(given: Sequence[Any], matrix: LabelledMatrix, batches: dict[str, torch.Size]) -> "Converter":
+        """`given` holds the arguments as they came, the matrix first. `batches` has their leading shapes."""
+        try:
+            batch = np.broadcast_shapes(*batches.values()) if any(batches.values()) else ()
+        except ValueError:
+            shapes = ", ".join(f"{name} {tuple(shape)}" for name, shape in batches.items() if shape)
+            raise InputError(f"the batch shapes do not broadcast: {shapes}") from None
+        device = next((argument.device for argument in given if isinstance(argument, Tensor)), None)
+        whole_dtype = torch.float32 if device and not has_float64(device) else torch.float64
+        dtype = matrix.values.dtype if matrix.values.is_floating_point() else whole_dtype
+        axes = (given[0].index, given[0].columns) if isinstance(given[0], pd.DataFrame) else None
+        return Converter(batch, matrix.data, matrix.hypotheses, dtype, device, axes, [])
+
+    def to_batch(self, values: Tensor, own_dimensions: int) -> Tensor:
+        """`values` in float64 with one batch dimension: [B, K, N], [B, count], or [B, 1] for a setting."""
+        own = values.shape[values.ndim - own_dimensions :]
+        device = "cpu" if self.device is None else float64_device(self.device)
+        values = values.to(device).double()
+        whole = values.expand((*self.batch, *own)) if self.batch else values
+        return whole.reshape(math.prod(self.batch), *own or (1,))
+
+    def to_matrix(self, values: Tensor) -> Any:
+        """Matrices [B, K, N] as a tensor, a DataFrame or an array, whichever the caller gave."""
+        if self.axes is None or self.device is not None:
+            return self._shaped(values.to(self.dtype))
+        rows, columns = self.axes
+        array = self._shaped(values.to(self.dtype)).reshape(-1, len(columns))
+        if self.batch:
+            rows = pd.MultiIndex.from_product([*map(range, self.batch), rows.to_flat_index()])
+        return pd.DataFrame(array, index=rows, columns=columns, copy=False)
+
+    def to_scalar(self, values: Tensor) -> Any:
+        """A number for each member, [B], in the batch's shape. Outside torch, a single one is a Python number."""
+        if self.device is None and not self.batch:
+            return values.item()
+        return self._shaped(values.to(self.dtype) if values.is_floating_point() else values)
+
+    def lazy(self, make: Callable[[], Any]) -> Any:
+        """A field that is computed when it is read. Tensors are made at once, since their source may change."""
+        return Lazy(make) if self.device is None else make()
+
+    def member_prefix(self, position: int) -> str:
+        """The start of a message about one member of the batch, as in `in member [2], `."""
+        return f"in member {list(map(int, np.unravel_index(position, self.batch)))}, " if self.batch else ""
+
+    def add_warning(self, about: Tensor, message: str) -> None:
+        """Keep `message` for a warning, if the mask `about` [B] picks a member."""
+        if bool(about.any()):
+            others = int(about.sum()) - 1
+            more = f" (and likewise in {others:,} more)" if others else ""
+            self.notes.append(self.member_prefix(first_true(about)) + message + more)
+
+    def warn(self) -> None:
+        for note in self.notes:
+            warnings.warn(note, ResultWarning, stacklevel=3)
+
+    def _shaped(self, values: Tensor) -> Any:
+        values = values.reshape((*self.batch, *values.shape[1:]))
+        if self.device is not None:
+            return values.to(self.device)
+        array = values.numpy()
+        array.flags.writeable = False
+        return array

@@ -1,0 +1,336 @@
+"""The LightningCLI subclasses behind `fit`, `validate`, `test` and `predict`."""
+
+import math
+import secrets
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from jsonargparse import get_loader
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from vcc_lightning._lightning import attach
+from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning._utils.files import display_path
+from vcc_lightning._utils.terminal import format_table
+from vcc_lightning.callbacks.base import FolderCallback
+from vcc_lightning.callbacks.checkpointing import CHECKPOINT_EVERY, LastCheckpoint, SafeStop
+from vcc_lightning.callbacks.figures import CodeFigure
+from vcc_lightning.callbacks.logging import RunLogger, StepProgress
+from vcc_lightning.callbacks.summary import Summary
+from vcc_lightning.errors import InputError, RunError, Stopped, require_positive
+from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT
+from vcc_lightning.runs.configs import (
+    TABLE_FILE,
+    flatten_settings,
+    new_folder,
+    run_settings,
+    with_relative_table,
+    write_config,
+)
+from vcc_lightning.runs.launch import (
+    delegated_folder,
+    fit_by_command,
+    process_group,
+    require_delegable,
+    starts_processes,
+)
+from vcc_lightning.runs.parser import BriefParser, Invocation
+from vcc_lightning.runs.stored import RunRecord, StoredRun
+from vcc_lightning.runs.tasks import TASKS
+from vcc_lightning.runs.trainer import build_trainer, quiet_lightning
+from vcc_lightning.tables.reading import file_and_sheet
+from vcc_lightning.tables.writing import write_csv
+
+SEEDS = 2**32
+# These may differ from node to node.
+_LOCAL_SETTINGS = ("data.path", "trainer.default_root_dir", "trainer.devices", "trainer.logger")
+# The printed count and the predictions' row numbers rely on it.
+_EVERY_POINT = {"fast_dev_run": False, **{f"limit_{stage}_batches": None for stage in ("val", "test", "predict")}}
+
+
+class RunCommand(LightningCLI):
+    """Parses, checks and runs one invocation. Subclasses make the Trainer and act."""
+
+    model: Any
+    datamodule: Any
+
+    def __init__(self, invocation: Invocation) -> None:
+        self.invocation, self.task = invocation, TASKS[invocation.task]
+        with quiet_lightning():
+            super().__init__(
+                self.task.module,
+                self.task.datamodule,
+                save_config_callback=None,
+                seed_everything_default=0,
+                parser_class=BriefParser,
+                auto_configure_optimizers=False,
+            )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the command that was asked for, since each one's parser takes a while to build."""
+        command = self.invocation.command
+        return {command: LightningCLI.subcommands()[command] | {"weights_only", "verbose", "return_predictions"}}
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """In the order of interest, which is that of --help."""
+        self._command_parser = cast(BriefParser, parser)
+        self._command_parser.command = self.invocation.command
+        task = self.invocation.task
+        parser.add_argument("--task", default=task, help=f"Where hypotheses come from: {', '.join(TASKS)}.")
+        parser.add_argument("--name", default=task, help="The run goes to logs/NAME/version_N.")
+        parser.add_argument(
+            "--checkpoint_every", type=int, default=CHECKPOINT_EVERY, help="Steps between writes of last.ckpt."
+        )
+        parser.add_lightning_class_args(self.task.module, "model")
+        parser.add_lightning_class_args(self.task.datamodule, "data")
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in self.task.trainer.items()})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self.invocation.arguments)
+        config = self.config[self.invocation.command]
+        if config.seed_everything is True:
+            config.seed_everything = secrets.randbelow(SEEDS)
+        if config.seed_everything is False or not 0 <= config.seed_everything < SEEDS:
+            raise InputError(f"seed_everything must be true or from 0 to {SEEDS - 1}; got {config.seed_everything}")
+        require_positive("checkpoint_every", config.checkpoint_every)
+        self.checkpoint_every = config.checkpoint_every
+
+    def before_instantiate_classes(self) -> None:
+        dump = self._command_parser.dump(self.config[self.invocation.command], skip_unset=False)
+        self.settings = run_settings(get_loader("yaml")(dump))
+        if self.invocation.stored:
+            self.invocation.stored.require_same(self.settings, ("model", "trainer.precision"))
+
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.trainer.global_rank, self.trainer.world_size)
+
+    def set_up_data(self, stage: str) -> None:
+        attach(self.trainer, self.model, self.datamodule)
+        self.datamodule.setup(stage)
+        self.settings["data"] |= self.datamodule.settings_taken()
+
+    def with_other_ranks(self) -> AbstractContextManager[None]:
+        """A context in which this process has joined the others, and has checked that their settings are the same."""
+        stored = self.invocation.stored
+        shared = {
+            key: value for key, value in flatten_settings(self.settings).items() if not key.startswith(_LOCAL_SETTINGS)
+        }
+        shared |= {"the table's checksum": self.datamodule.fingerprint, "the checkpoint's step": stored and stored.step}
+        return process_group(self.trainer, self.ranks, shared)
+
+    @property
+    def trainer_settings(self) -> dict[str, Any]:
+        settings = dict(vars(self.config_init[self.invocation.command].trainer))
+        return settings | {"callbacks": as_list(settings["callbacks"])}
+
+
+def as_list(value: Any) -> list[Any]:
+    """Lightning's `callbacks` or `logger` setting as a list. It may also be one object, a switch or None."""
+    return [] if value is None or isinstance(value, bool) else value if isinstance(value, list) else [value]
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """What a caller in Python adds to an invocation."""
+
+    table: Any = None  # stands in for data.path
+    callbacks: Sequence[Callback] = ()  # objects, which a config cannot hold
+    folder: Path | None = None  # in place of the next version_N
+    tags: Mapping[str, Any] = field(default_factory=dict)  # more columns for TensorBoard's HParams page
+    only_check: bool = False
+
+
+class FitCommand(RunCommand):
+    """`vcc fit`: assembles the parts, checks them, and only then makes the folder and trains."""
+
+    folder: Path | None = None  # None under fast_dev_run
+    is_delegated = False  # to other processes, so that the agents here are not the trained ones
+
+    def __init__(self, invocation: Invocation, options: FitOptions) -> None:
+        self._options = options
+        super().__init__(invocation)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        """The Trainer with our callbacks. They are added in code, since stacked configs' lists replace each other."""
+        if self._options.table is not None:
+            self.datamodule = self.task.datamodule(**self.settings["data"] | {"path": self._options.table})
+        settings = self.trainer_settings
+        own = [*settings["callbacks"], *self._options.callbacks]
+        usual = [Summary(), CodeFigure(), *self.task.callbacks(self.datamodule), SafeStop()]
+        # A user's own Summary, say, takes the place of ours.
+        ours: list[Any] = [next((c for c in own if isinstance(c, type(one))), one) for one in usual]
+        *reports, self._stop = ours
+        self.summary, self._figure = reports[:2]
+        self._record = RunRecord(self.summary, self._options.tags)
+        callbacks = [] if settings["fast_dev_run"] else [*reports, self._record]
+        callbacks += [*(callback for callback in own if callback not in ours), self._stop]
+        self._stop.saves = settings["enable_checkpointing"] is not False and not settings["fast_dev_run"]
+        if self._stop.saves:
+            callbacks.append(LastCheckpoint(self.checkpoint_every))
+        if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in own):
+            callbacks.append(StepProgress())
+        return build_trainer(settings | {"callbacks": callbacks, "logger": as_list(settings["logger"]) or False})
+
+    def before_fit(self) -> None:
+        """Set the parts up early, since bad input must be refused before the loggers make their folders."""
+        trainer, stored = self.trainer, self.invocation.stored
+        self._has_launcher = trainer.world_size > 1 and not starts_processes(trainer)
+        self.is_delegated = starts_processes(trainer) and not self.invocation.is_command_line
+        # The other processes will say the same.
+        with redirect_stdout(None) if self.is_delegated else nullcontext():
+            self.set_up_data("fit")
+            if trainer.max_epochs and self.datamodule.batches_per_pass is None:
+                raise InputError("trainer.max_epochs does not apply to data without an end: set trainer.max_steps")
+            if stored:
+                self._require_resumable(stored)
+            if trainer.precision == "32-true" and self.model.dtype != torch.float32:
+                self.model.float()
+            self.model.setup("fit")
+        if not stored:
+            self.model.load_initial_agents()
+        if self.is_delegated:
+            require_delegable(self.settings, self._options.callbacks)
+
+    def fit(self, **kwargs: Any) -> None:
+        stored = self.invocation.stored
+        if self._options.only_check:
+            return
+        if self.is_delegated:
+            self.folder = self._prepare_folder()
+            fit_by_command(self.folder, stored.path if stored else None)
+            return
+        with self.with_other_ranks(), self._stop.signals as signals:
+            try:
+                self._train(stored)
+            except Stopped as stopped:
+                raise signals.error(f"{stopped}{self._how_to_resume()}") from None
+            except SystemExit as ending:
+                # Lightning turns a KeyboardInterrupt into an exit.
+                if isinstance(ending.__context__, KeyboardInterrupt):
+                    raise KeyboardInterrupt(f"interrupted at step {self.trainer.global_step:,}") from None
+                raise
+
+    def _train(self, stored: StoredRun | None) -> None:
+        trainer: Any = self.trainer
+        if not trainer.fast_dev_run:
+            self.folder = self.ranks.run_on_rank_zero(self._prepare_folder)
+            self._record.settings = self._kept_settings(self.folder)
+            if self.trainer_settings["logger"] is not False:
+                trainer.loggers = [RunLogger(self.folder), *trainer.loggers]
+            for callback in trainer.callbacks:
+                if isinstance(callback, FolderCallback):
+                    callback.dirpath = self.folder
+        action = f"Resuming from step {stored.step:,}" if stored else "Training"
+        self.ranks.print(action + (f" in {display_path(self.folder)}…" if self.folder else "…"))
+        trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=stored and stored.path, weights_only=True)
+        if self.folder:
+            self.ranks.print(f"\nThe result is drawn in {display_path(self._figure.path)}")
+            if isinstance(trainer.logger, RunLogger):
+                self.ranks.print(
+                    f"The curves are in TensorBoard: tensorboard --logdir {display_path(self.folder.parent)}"
+                )
+
+    def _require_resumable(self, stored: StoredRun) -> None:
+        if "optimizer_states" not in stored.checkpoint:
+            raise InputError(f"{stored.path} has no optimiser state, so it can be scored but not resumed")
+        data_keys = tuple(f"data.{key}" for key in self.settings["data"] if key != "path")
+        stored.require_same(self.settings, ("seed_everything", *data_keys))
+        self.datamodule.require_same_input(stored.data_state)
+        steps, epochs = self.trainer.max_steps, self.trainer.max_epochs
+        if bool(epochs) != bool(stored.settings["trainer"].get("max_epochs")):
+            stored.require_same(self.settings, ("trainer.max_epochs",))
+        if -1 < steps < stored.step:
+            raise InputError(f"trainer.max_steps is {steps}, but {stored.path} is already at step {stored.step}")
+        if epochs and epochs < (epoch := stored.checkpoint["epoch"]):
+            raise InputError(f"trainer.max_epochs is {epochs}, but {stored.path} is already at epoch {epoch}")
+
+    def _prepare_folder(self) -> Path:
+        stored = self.invocation.stored
+        folder = self._options.folder or delegated_folder() or (stored and stored.folder) or new_folder(self.settings)
+        if self._options.table is not None:
+            self.datamodule.save_table(folder / TABLE_FILE)
+        write_config(self._kept_settings(folder), folder)
+        return folder
+
+    def _kept_settings(self, folder: Path) -> dict[str, Any]:
+        if self._options.table is not None:
+            self.settings["data"]["path"] = str(folder / TABLE_FILE)
+        return with_relative_table(self.settings, folder)
+
+    def _how_to_resume(self) -> str:
+        if not (self.folder and self._stop.saves):
+            return ""
+        command = shlex.join([*_program(), "fit", "--ckpt_path", str((self.folder / LAST_CHECKPOINT).resolve())])
+        return f". To resume{', under the same launcher' if self._has_launcher else ''}:\n  {command}"
+
+
+def _program() -> list[str]:
+    """How to call this installation, whose environment may not be activated."""
+    script = Path(sys.executable).with_name("vcc")
+    if not script.is_file():
+        return [sys.executable, "-m", "vcc_lightning"]
+    return ["vcc" if shutil.which("vcc") == str(script) else str(script)]
+
+
+class EvaluateCommand(RunCommand):
+    """`vcc validate`, `test` and `predict`, on the agents of a checkpoint."""
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        if self.invocation.command == "predict":
+            parser.add_argument("--out", help="The CSV file to write. By default, predictions.csv in the run's folder.")
+
+    @property
+    def stored(self) -> StoredRun:
+        if self.invocation.stored is None:
+            raise InputError(f"{self.invocation.command} needs trained agents: add --ckpt_path CKPT")
+        return self.invocation.stored
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        trainer = build_trainer(self.trainer_settings | _EVERY_POINT | {"logger": False, "enable_progress_bar": False})
+        if starts_processes(trainer) and not self.invocation.is_command_line:
+            raise InputError(f"on several devices, {self.invocation.command} must be started from a command line")
+        return trainer
+
+    def after_instantiate_classes(self) -> None:
+        self.model = self.stored.load_module()
+        self.set_up_data(self.invocation.command)
+        self.model.setup(self.invocation.command)
+        self.stored.require_same(self.settings, self.datamodule.prepare_scoring(self.stored.data_state))
+
+    def validate(self, **kwargs: Any) -> None:
+        """Print the metrics. This is also `test`, which differs only in the DataModule's points."""
+        score, scored_on = getattr(self.trainer, self.invocation.command), self.datamodule.scoring_in_words()
+        with self.with_other_ranks():
+            (metrics,) = score(self.model, datamodule=self.datamodule, verbose=False)
+            if not all(map(math.isfinite, metrics.values())):
+                raise RunError(f"the agents give no finite loss on {scored_on}")
+        self.ranks.print(f"In nats, on {scored_on}:")
+        rows = [[f"  {name.partition('/')[2]}", f"{value:z.6f}"] for name, value in metrics.items()]
+        self.ranks.print(format_table(rows))
+
+    test = validate
+
+    def predict(self, **kwargs: Any) -> None:
+        out = Path(self.config["predict"].out or (self.stored.folder or Path()) / "predictions.csv").expanduser()
+        source = self.settings["data"].get("path")
+        if source and out.resolve() == file_and_sheet(Path(source))[0].resolve():
+            raise InputError(f"the predictions would replace their own input, {out}: choose another --out")
+        with self.with_other_ranks():
+            shares: list[Any] = self.ranks.gather_object(self.trainer.predict(self.model, datamodule=self.datamodule))
+            self.ranks.run_on_rank_zero(lambda: self._write([batch for share in shares for batch in share], out))
+
+    def _write(self, batches: list[Any], out: Path) -> None:
+        predictions = self.task.predictions(torch.cat(batches), self.model, self.datamodule)
+        write_csv(predictions, out)
+        print(f"Wrote the teacher's choice for {len(predictions):,} hypotheses to {out}")

@@ -1,1 +1,0 @@
-"""`vcc crossplay`: how well pairs that were trained apart understand each other."""

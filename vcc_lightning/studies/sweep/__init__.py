@@ -1,1 +1,0 @@
-"""`vcc sweep`: a grid of ordinary runs, and a report on them."""
