@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import numpy as np
+import ot
 import pytest
 import torch
 from hypothesis import given
@@ -98,6 +99,16 @@ def test_huge_pages_change_no_answer(settings):
     # A matrix of over 4 MB goes into huge pages, unless it needs a gradient.
     expected = vcc.rsa(lexicon.clone().requires_grad_(), depth=2, **settings)
     torch.testing.assert_close(vars(vcc.rsa(lexicon, depth=2, **settings)), vars(expected), rtol=1e-13, atol=1e-13)
+
+
+def test_problems_that_defeat_the_quick_attempt_still_reach_the_transport_plan():
+    # At this ε and with such uneven priors, about a quarter need the careful attempt.
+    random = np.random.default_rng(0)
+    costs = random.random((30, 6, 9))
+    mu, nu = (random.dirichlet(np.full(count, 0.2), 30) + 1e-12 for count in (6, 9))
+    found = vcc.best_teacher(costs, epsilon=1e-6, delta=np.inf, data_prior=mu, hypothesis_prior=nu)
+    expected = [ot.emd(a / a.sum(), b / b.sum(), cost) for a, b, cost in zip(mu, nu, costs, strict=True)]
+    assert found.converged.all() and np.abs(found.teacher_plan - expected).sum((1, 2)).max() < 1e-12
 
 
 @pytest.mark.parametrize("correlated", [False, True])

@@ -74,6 +74,8 @@ class PointsDataModule(HypothesisDataModule):
 
     Examples:
         >>> data = vcc.PointsDataModule(torch.randn(200, 3).numpy(), holdout=0.25)
+        >>> data.setup("fit")
+        Read 200 rows of 0, 1, 2 from the table.
         >>> next(iter(data.val_dataloader())).shape
         torch.Size([50, 3])
     """
