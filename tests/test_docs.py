@@ -44,7 +44,7 @@ def test_the_tutorials_penguins_reach_scikit_learns_loss(monkeypatch):
     commands = example("docs/tutorials/training.md", "sh", "penguins")
     done = subprocess.run(["sh", "-ec", commands], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "Dropped 2 rows" in done.stdout
+    assert "Left out 2 rows" in done.stdout
     summary = json.loads(Path("logs/penguins/version_0/summary.json").read_text())
     assert summary["loss"] == pytest.approx(15.0605, abs=0.02)
     assert "choice for 342 hypotheses to" in done.stdout

@@ -80,7 +80,7 @@ def test_the_penguins_reach_the_best_known_loss(fit, real_data):
     table = f"--data.path {real_data}/penguins/penguins.csv --data.columns {columns}"
     outcome = fit(f"points {table} --model.vocabulary_size 3 {LEARNED_FULL}")
     assert outcome.summary["loss"] == pytest.approx(15.0605, abs=0.02)
-    assert "Read 342 rows" in outcome.out and "Dropped 2 rows with missing values" in outcome.out
+    assert "Read 342 rows" in outcome.out and "Left out 2 rows with missing values" in outcome.out
 
 
 @slow

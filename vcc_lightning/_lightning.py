@@ -7,7 +7,9 @@ from typing import Any
 
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+
+from vcc_lightning._utils.distributed import Ranks
 
 
 def is_interactive() -> bool:
@@ -17,6 +19,17 @@ def is_interactive() -> bool:
 
 def timeout_of(strategy: DDPStrategy) -> timedelta | None:
     return strategy._timeout
+
+
+def ranks_of(strategy: Strategy) -> Ranks:
+    """The processes of a Trainer's `strategy`, with its timeout."""
+    timeout = timeout_of(strategy) if isinstance(strategy, DDPStrategy) else None
+    return Ranks(getattr(strategy, "global_rank", 0), getattr(strategy, "world_size", 1), timeout)
+
+
+def ignore_hpc_checkpoints(trainer: Any) -> None:
+    """Under SLURM, Lightning would load any hpc_ckpt_N.ckpt in the root folder in place of the module's weights."""
+    trainer._checkpoint_connector._parse_ckpt_path = lambda state_fn, ckpt_path, **_: ckpt_path
 
 
 def data_source(trainer: Trainer, stage: str) -> Any:

@@ -1,6 +1,7 @@
 """The package's errors and its warning, checks on plain numbers, and wording for messages."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -70,3 +71,13 @@ def pluralize(count: int, noun: str) -> str:
 def format_range(values: Collection[float], form: str = ".1e") -> str:
     """The smallest and the largest of `values`, as in `0.1 to 0.4`."""
     return " to ".join(dict.fromkeys(f"{value:{form}}" for value in (min(values), max(values))))
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that a label in it cannot steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def require_at_most(name: str, value: float, limit: float) -> None:
+    if value > limit:
+        raise InputError(f"{name} is {value:,.16g}, and the limit is {limit:,.16g}")

@@ -13,12 +13,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vcc_lightning.errors import InputError, require_non_negative
+from vcc_lightning.errors import InputError, require_at_most, require_non_negative
 
 # At δ = ∞, a marginal KL under this is the rounding of f_T = μ.
 _MET_CONSTRAINT = 1e-10
 # f_T(d) and μ(d) count as equal if their logs are this close.
 _SAME_SHARE = 1e-11
+# Beyond this, ε times the rounding of the rate shows in the loss.
+LARGEST_EPSILON = 1e9
+# For training, where a larger one would overflow a gradient in float32.
+_LARGEST_DELTA = 1e15
 _SMALLEST = 1e-300
 
 
@@ -55,6 +59,7 @@ class Objective:
         if name == "delta" and value == math.inf:
             raise InputError("model.delta must be finite for training: try a large one, such as 100")
         require_non_negative(f"model.{name}", value)
+        require_at_most(f"model.{name}", value, LARGEST_EPSILON if name == "epsilon" else _LARGEST_DELTA)
         super().__setattr__(name, float(value))
 
     def __call__(

@@ -84,7 +84,7 @@ def mixture(covariance="[[1, 0], [0, 1]]", means="[[0, 0]]", weights="null"):
         ("fit --config discrete --data.size 0", "data.size must be"),
         ("fit --config discrete --data.size 100000", "data.size"),
         ("fit --config discrete --data.repeats 0", "data.repeats must be"),
-        ("fit --config discrete --data.repeats 1000000", "GB of weights"),
+        ("fit --config discrete --data.repeats 1000000", "GB, and this process may use"),
         ("fit --config discrete --data.noise_scales [0.1,-1]", "data.noise_scales[1] must be"),
         ("fit --config discrete --data.noise_scales [0.1,0.1]", "0.1 more than once"),
         ("fit --config discrete --data.transpose true", "add --data.path"),

@@ -241,6 +241,7 @@ def test_a_mistake_in_a_table_is_named_with_its_line(vcc_command, name, old, new
     ],
 )
 def test_a_mistake_in_the_flags_is_named(vcc_command, flags, message):
+    Path("predictions.csv").touch()
     outcome = vcc_command(f"{COMMAND} {flags}")
     assert (outcome.status, outcome.err.count("\n")) == (2, 1) and message in outcome.err
 
@@ -265,6 +266,6 @@ def test_what_may_be_a_mistake_is_said_aloud(vcc_command):
         "game,role,datum,hypothesis,count,subject_id,rt\ng,learner,some,part,.85,1,3\ng,learner,some,whole,.15,1,2"
     )
     said = vcc_command(f"{COMMAND} --bootstrap 10").err
-    assert "'prior' of games.csv is not used" in said and "name it 'participant'" in said and "'rt'" not in said
+    assert "'prior' of games.csv is not used" in said and "name it 'participant'" in said and "'rt' of" not in said
     assert "the counts look like shares" in said and "10 bootstrap samples cannot make a 95% interval" in said
     assert "games without choices: 'G'" in said

@@ -147,6 +147,9 @@ def test_fit_reads_a_sheet_as_it_reads_the_clean_file(vcc_command, clusters):
     ],
 )
 def test_a_mistake_gets_one_line(vcc_command, line, message):
+    if "teacher.csv" in line:
+        Path("teacher.csv").symlink_to("l.csv")
+    before = list(Path().iterdir())
     outcome = vcc_command(line)
     assert (outcome.status, outcome.out, outcome.err.count("\n")) == (2, "", 1)
-    assert message in outcome.err and list(Path().iterdir()) == [Path("l.csv")]
+    assert message in outcome.err and list(Path().iterdir()) == before

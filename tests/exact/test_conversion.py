@@ -119,3 +119,20 @@ def test_frames_keep_labels_and_priors_are_matched_by_them():
 def test_a_bad_argument_is_named(function, matrix, settings, message):
     with pytest.raises(ValueError, match=message):
         function(matrix, **settings)
+
+
+@pytest.mark.parametrize("frame", [FRAME, pd.DataFrame(WEIGHTS)])
+def test_a_batched_result_goes_back_in_as_a_batch(frame):
+    plans = vcc.rsa(frame, alpha=[1, 3]).teacher_plan
+    again = vcc.solve(plans).teacher_plan
+    for member in (0, 1):
+        pd.testing.assert_frame_equal(again.loc[member], vcc.solve(plans.loc[member]).teacher_plan)
+
+
+def test_a_list_of_frames_and_their_priors_are_aligned_by_label():
+    prior = {"x": 2, "y": 1, "z": 1}
+    plans = vcc.solve([FRAME, FRAME.iloc[::-1, ::-1]], hypothesis_prior=[prior, pd.Series(prior)[::-1]]).teacher_plan
+    for member in (0, 1):
+        pd.testing.assert_frame_equal(plans.loc[member], vcc.solve(FRAME, hypothesis_prior=prior).teacher_plan)
+    with pytest.raises(ValueError, match=r"only one of lexicon\[0\] and lexicon\[1\] has the label 'c', 'b'"):
+        vcc.solve([FRAME, FRAME.rename(index={"b": "c"})])

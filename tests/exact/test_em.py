@@ -5,8 +5,10 @@ import pytest
 import torch
 from helpers import COVARIANCES, gaussian_problem, generator, normal, paper_mixture
 from scipy.stats import multivariate_normal
+from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
+import vcc_lightning as vcc
 from vcc_lightning.exact.em import init_from_teacher, run_em, search_gaussians
 from vcc_lightning.exact.gaussians import best_gaussians
 
@@ -72,3 +74,14 @@ def test_an_unused_datum_keeps_a_finite_meaning():
     teacher = torch.stack([torch.ones(20), torch.zeros(20)]).double()
     gaussians = best_gaussians(points, teacher, "full", 1e-6)
     torch.testing.assert_close(gaussians.spread[1], gaussians.spread[0])
+
+
+def test_a_large_cluster_that_is_constant_in_one_column_is_found(vcc_command, no_figures):
+    kinds = np.repeat([0, 1, 2], 80)
+    points = np.array([[2, 0], [6, 40], [12, 90]])[kinds] + [1, 8] * normal(240, 2, seed=3).numpy()
+    points[kinds == 0, 1] = 0
+    np.save("spent.npy", points)
+    model = "--model.vocabulary_size 3 --model.learn_data_prior true --model.teacher.width 32 --model.learner.width 16"
+    outcome = vcc_command(f"fit --config points --data.path spent.npy --data.holdout 0 {model} --trainer.max_steps 200")
+    assert len(outcome.summary["data_on_floor"]) == 1 and "variance floor" in outcome.out
+    assert adjusted_rand_score(kinds, vcc.load(outcome.folder).teach(points).probs.argmax(1)) == 1

@@ -174,3 +174,11 @@ def test_the_hard_teacher_leaves_an_unused_datum_its_meaning():
     result = vcc.solve([[1, 0], [0, 1], [1, 3]], epsilon=0)
     assert result.teacher.tolist() == [[1, 0], [0, 1], [0, 0]]
     assert result.learner[2] == pytest.approx([0.4, 0.6]) and result.success == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_just_below_one_the_limit_is_the_best_assignment(seed):
+    lexicon, _ = random_game(seed, 3, 3)
+    result = vcc.solve(lexicon, epsilon=0.99999)
+    wanted = ot.emd(*np.full((2, 3), 1 / 3), -np.log(lexicon))
+    assert result.converged and l1(result.teacher_plan, wanted) < 1e-9

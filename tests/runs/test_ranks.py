@@ -1,6 +1,7 @@
 """Several processes give the answer of one."""
 
 import atexit
+import json
 import sys
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -269,3 +270,15 @@ def test_a_stock_trainer_on_two_devices_uses_the_global_marginal(strategy):
         # Lightning keeps what is logged in float32.
         torch.testing.assert_close(value, alone[name], rtol=0, atol=1e-6 if "val" in name or "held" in name else 1e-9)
     assert strategy == "ddp_spawn" or "ddp would overwrite each device's members" in output
+
+
+def print_side_groups():
+    new_group = torch.distributed.new_group
+    torch.distributed.new_group = lambda **settings: print(settings["timeout"]) or new_group(**settings)
+
+
+def test_the_side_group_has_the_users_timeout():
+    # Under any other name than gloo's own, the backend needs a side group, as NCCL does.
+    strategy = {"class_path": "DDPStrategy", "init_args": {"process_group_backend": "cpu:gloo", "timeout": "2:03:04"}}
+    job = Forked(f"{PAPER} --trainer.max_steps 2 --trainer.strategy '{json.dumps(strategy)}'", 2, print_side_groups)
+    assert job.wait().statuses == [0, 0] and all("2:03:04" in output for output in job.outputs)

@@ -35,7 +35,14 @@ def printed(outcome, name):
 def test_the_folder_holds_the_documented_files(run):
     assert run.folder.parts[-3:] == ("logs", "points", "version_0")
     names = {path.relative_to(run.folder).as_posix().partition(".out.")[0] for path in run.folder.rglob("*.*")}
-    assert names == {"config.yaml", "summary.json", "code.png", "table.csv", "events", "checkpoints/last.ckpt"}
+    assert names - {".lock"} == {
+        "config.yaml",
+        "summary.json",
+        "code.png",
+        "table.csv",
+        "events",
+        "checkpoints/last.ckpt",
+    }
     assert matplotlib.image.imread(run.folder / "code.png").std() > 0.05
 
 
@@ -82,7 +89,7 @@ def test_the_command_and_the_function_agree(run, vcc_command, clusters):
     outcome = vcc_command(f"fit --config points --data.path c.csv {SMALL_FLAGS} {flags}")
     assert outcome.summary["loss"] == run.summary["loss"]
     assert outcome.folder == Path("out/points/version_7").resolve()
-    assert "Read 300 rows of x, y" in outcome.out and "step 300/300  loss" in outcome.out
+    assert "Read 300 rows of 'x', 'y'" in outcome.out and "step 300/300  loss" in outcome.out
     assert yaml.safe_load((outcome.folder / "config.yaml").read_text())["data"]["path"] == str(Path("c.csv").resolve())
 
 
@@ -115,7 +122,7 @@ def test_bad_arguments_raise_value_errors(run, call, cause):
 def test_scoring_a_checkpoint_repeats_the_summary(run, vcc_command, command):
     outcome = vcc_command(f"{command} --ckpt_path {run.folder}/checkpoints/last.ckpt")
     assert printed(outcome, "loss") == pytest.approx(run.summary["loss"], abs=2e-6)
-    assert "Dropped 1 row with missing values" in outcome.out and not list(Path().iterdir())
+    assert "Left out 1 row with missing values" in outcome.out and not list(Path().iterdir())
 
 
 def test_predict_names_each_cluster_in_a_new_table(run, vcc_command, clusters):
@@ -139,7 +146,7 @@ def test_predict_names_each_cluster_in_a_new_table(run, vcc_command, clusters):
         ("fit --trainer.max_steps 10", "already at step 300"),
         ("fit --data.path other.csv", "does not hold the rows"),
         ("test --data.columns [y,x]", "was trained on x, y"),
-        ("predict --data.path other.csv --out other.csv", "would replace their own input"),
+        ("predict --data.path other.csv --out other.csv", "would replace the input"),
     ],
 )
 def test_a_conflict_with_the_checkpoint_is_refused(run, vcc_command, clusters, line, cause):
@@ -168,4 +175,4 @@ def test_predictions_never_replace_the_workbook_of_their_sheet(run, vcc_command,
     before = Path("book.xlsx").read_bytes()
     outcome = vcc_command(f"predict --ckpt_path {run.folder} --data.path book.xlsx:points --out book.xlsx")
     assert Path("book.xlsx").read_bytes() == before
-    assert outcome.status == 2 and "would replace their own input" in outcome.err
+    assert outcome.status == 2 and "would replace the input" in outcome.err

@@ -133,9 +133,9 @@ def test_column_names_stay_text(vcc_command, clusters):
     first = vcc_command(
         f"fit --config points --data.path c.csv --data.columns [NO,007,1e3] {SMALL_FLAGS} --trainer.max_steps 5"
     )
-    assert "rows of NO, 007, 1e3 from" in vcc_command(f"validate --ckpt_path {first.folder}").out
+    assert "rows of 'NO', '007', '1e3' from" in vcc_command(f"validate --ckpt_path {first.folder}").out
     Path("own.yaml").write_text("task: points\ndata: {path: c.csv, columns: [007, NO]}\n")
-    assert "rows of 007, NO from" in vcc_command("fit --config own.yaml --trainer.fast_dev_run true").out
+    assert "rows of '007', 'NO' from" in vcc_command("fit --config own.yaml --trainer.fast_dev_run true").out
 
 
 @pytest.mark.slow
@@ -155,7 +155,7 @@ def test_the_trainers_switches_are_obeyed(vcc_command, clusters):
     clusters.to_csv("c.csv", index=False)
     off = "--trainer.logger false --trainer.enable_checkpointing false --trainer.enable_progress_bar false"
     outcome = vcc_command(f"fit --config points --data.path c.csv {SMALL_FLAGS} --trainer.max_steps 50 {off}")
-    assert {path.name for path in outcome.folder.iterdir()} == {"config.yaml", "summary.json", "code.png"}
+    assert {path.name for path in outcome.folder.glob("[!.]*")} == {"config.yaml", "summary.json", "code.png"}
     assert "step 50" not in outcome.out
 
 

@@ -26,6 +26,8 @@ DOUBLE = {"max_steps": 60, "precision": "64-true"}
 UNLOGGED = DOUBLE | {"log_every_n_steps": 100}
 POINTS = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 2)) + 4 * (np.arange(60) % 2)[:, None]).round(3)
 WORDS = pd.DataFrame([[1, 2, 0], [2, 1, 1], [0, 3, 1], [1, 1, 4]], list("abcd"), list("xyz"))
+# Later releases read these two differently, unless a stored run was trained on them.
+NUMBERED, WITH_TOTALS = POINTS.assign(id=range(1, 61)), WORDS.assign(All=WORDS.sum(axis=1))
 STUDY = {"size": 3, "repeats": 2, "noise_scales": [0.05, 0.1]}
 OWN = {"vocabulary_size": 3, "teacher": "own_classes.NoisyTeacher", "learner": "own_classes.LaplaceLearner"}
 OWN_ON_A_LEXICON = {"teacher": "own_classes.NearestCentre", "learner": "own_classes.TableLearner", "rounds": 2}
@@ -40,6 +42,8 @@ RUNS = {
         "points",
         {"table": POINTS, "model": NARROW | {"vocabulary_size": 2, "covariance": "full"}, "trainer": DOUBLE},
     ),
+    "points_numbered": (30, "points", {"table": NUMBERED, "model": NARROW | {"vocabulary_size": 2}, "trainer": DOUBLE}),
+    "lexicon_with_totals": (28, "discrete", {"table": WITH_TOTALS, "model": PAPER, "trainer": DOUBLE}),
     "own_agents": (30, "gaussian3", {"model": OWN, "data": {"marginal": "own_classes.Square"}, "trainer": UNLOGGED}),
     "lexicon": (None, "discrete", {"table": WORDS, "model": NARROW | {"hypothesis_prior": {"x": 2, "y": 1, "z": 1}}}),
     "lexicon_least_squares": (6, "discrete", {"table": WORDS, "model": NARROW | {"epsilon": 0.8, "delta": 0.5}}),
@@ -66,8 +70,10 @@ class StopAt(Callback):
 def answers(run, is_lexicon):
     if is_lexicon:
         return {"teach": run.teach([0, 1, 2]).probs.tolist(), "infer": run.infer([0, 1]).probs.tolist()}
-    points = run.teach([[0.5, 0.25], [2.0, -1.0]]).probs
-    return {"teach": points.tolist(), "infer": run.infer([0, 1]).log_prob(points.new_tensor([0.5, 0.25])).tolist()}
+    belief = run.infer([0, 1])
+    rows = np.array([[0.5, 0.25, 10], [2, -1, 20]])[:, : belief.event_shape[0]].tolist()
+    choices = run.teach(rows).probs
+    return {"teach": choices.tolist(), "infer": belief.log_prob(choices.new_tensor(rows[0])).tolist()}
 
 
 def write(name, out):

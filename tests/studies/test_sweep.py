@@ -12,8 +12,14 @@ import pytest
 from filelock import FileLock
 from helpers import STORED, SUPPORT, checkpoint_of, files_in, largest_difference, summary_of
 from processes import finished, started, wait_for
+from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.context import RequestContext
+from tensorboard.data.provider import ListHyperparametersResult
+from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams import metadata
+from tensorboard.plugins.hparams.backend_context import Context
 
 import vcc_lightning as vcc
 from vcc_lightning.studies.workers import Resources, Workers, divide_resources
@@ -205,3 +211,22 @@ def test_a_worker_is_born_with_its_own_gpu(monkeypatch):
     with Workers([Resources(1, "5"), Resources(1, "3")]) as pool:
         assert sorted(seen for _, seen in pool.map(os.getenv, ["CUDA_VISIBLE_DEVICES"] * 2)) == ["3", "5"]
     assert "CUDA_VISIBLE_DEVICES" not in os.environ
+
+
+def test_tensorboard_lists_the_columns_of_all_runs(vcc_command, clusters, no_figures):
+    clusters.to_csv("c.csv", index=False)
+    vcc_command("fit --config points --data.path c.csv --trainer.max_steps 1")
+    vcc_command("fit --config discrete --data.size 3")
+    events = EventMultiplexer().AddRunsFromDirectory("logs").Reload()
+    context = Context(TBContext(data_provider=MultiplexerDataProvider(events, "logs")))
+    found = context.hparams_metadata(RequestContext(), ""), ListHyperparametersResult([], [])
+    columns = {info.name for info in context.experiment_from_metadata(RequestContext(), "", True, *found).hparam_infos}
+    assert columns >= {"vocabulary_size", "minimisation"}
+
+
+@pytest.mark.slow
+def test_a_run_on_two_devices_keeps_its_tags(vcc_command):
+    trainer = "{devices: 2, accelerator: cpu, max_steps: 2}"
+    Path("two.yaml").write_text(f"base: gaussian1\ntrainer: {trainer}\ngrid: {{model.delta: [3]}}\n")
+    assert vcc_command("sweep --config two.yaml --out two").status == 0
+    assert hparams_of(Path("two", runs_in("two")["folder"][0]))["axis/delta"] == 3

@@ -88,7 +88,7 @@ def test_unusual_shapes_are_read():
         ("code,x,y\n1,1,0\n2,0,1\n3,1,1\n", r"the first column of t.csv \(1, 2, 3, …\) may be labels or weights"),
         ("0,1,2\n0.5,0.2,0.1\n", "the first row of t.csv"),
         ("thing,2019,2020,2021\na,1,0,1\nb,0,1,1\n", "the first row of t.csv"),
-        ("w,x,y\na,1,0\nb,1,1\nTotal,2,1\n", "line 4 holds the totals"),
+        ("w,x,y\na,1,0\nb,1,1\nTotal,2,1\n", "the row 'Total' holds the totals"),
         ("w,x,y,Sum\na,1,0,1\nb,1,1,2\n", "column 'Sum' holds the totals"),
         ("w,m,n\na,x,1\n", "'x' is not a number. If it is a label, see --labels for a wide table and --long"),
         ("datum,hypothesis,count\na,x,1\n", "has no column 'weight'"),

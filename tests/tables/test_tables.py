@@ -7,6 +7,7 @@ from forms import FORMS, saved
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.tables.cells import MOST_BYTES
+from vcc_lightning.tables.doubts import refuse_doubts
 from vcc_lightning.tables.points import select_points
 from vcc_lightning.tables.reading import as_table, read_table
 from vcc_lightning.tables.writing import write_csv
@@ -86,7 +87,7 @@ def test_only_numbers_are_taken_from_a_frame():
 )
 def test_what_cannot_be_read_is_named(content, message):
     with pytest.raises(InputError, match=message):
-        points_of(content)
+        refuse_doubts(points_of(content).doubts)
 
 
 def test_written_labels_stay_text_and_numbers_keep_every_digit():

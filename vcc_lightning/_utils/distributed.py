@@ -6,6 +6,7 @@ All methods but `shard` and `print` wait for the other ranks, so every rank must
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vcc_lightning._utils.terminal import echo
 from vcc_lightning.errors import InputError, RunError
 
 Value = TypeVar("Value")
@@ -24,6 +26,7 @@ class Ranks:
 
     rank: int = 0
     world_size: int = 1
+    timeout: timedelta | None = None  # of the main process group
 
     @property
     def is_global_zero(self) -> bool:
@@ -32,12 +35,12 @@ class Ranks:
     @property
     def cpu_group(self) -> Any:
         """The process group for tensors on the CPU."""
-        return _cpu_group(dist.group.WORLD) if self.world_size > 1 else None
+        return _cpu_group(dist.group.WORLD, self.timeout) if self.world_size > 1 else None
 
     def print(self, text: str) -> None:
         """Print on rank 0 only."""
         if self.is_global_zero:
-            print(text, flush=True)
+            echo(text)
 
     def shard(self, count: int) -> slice:
         """This rank's slice of `count` items. With fewer items than ranks each takes all, which changes no mean."""
@@ -110,6 +113,6 @@ def destroy_process_groups() -> None:
 
 
 @cache
-def _cpu_group(world: Any) -> Any:
+def _cpu_group(world: Any, timeout: timedelta | None) -> Any:
     """Flags go from CPU to CPU. Through a GPU, reading one would wait for all the work queued there."""
-    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo")
+    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo", timeout=timeout)

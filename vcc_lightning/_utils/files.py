@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
 
 # Of config.yaml and the JSON files. A new key may be added, and any other change needs a migration.
 FORMAT_VERSION = 1
+_STORED_FILES = re.compile(
+    r"config\.yaml|(summary|finished|study)\.json|(table|members|perturbation|runs|cells)\.csv"
+    r"|(exact_)?(teacher|learner)_plan\.csv|(code|plans|perturbation)\.png|output\.txt|report\.html|events\.out\..*",
+    re.IGNORECASE,
+)
 _SWEEPS = "sweeps/"
 
 
@@ -33,6 +39,43 @@ def require_writable(out: Path) -> None:
     nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"--out must be a folder that can be written, and {nearest} is not")
+
+
+def require_replaceable(targets: Iterable[Path], inputs: Iterable[Path | str | None]) -> None:
+    """Refuse to write any of `targets` that is a folder, one of the command's `inputs`, or a stored file of a run."""
+    sources = [Path(source).expanduser() for source in inputs if source]
+    for target in targets:
+        if target.is_dir():
+            raise InputError(f"{target} is a folder, where a file is to be written: choose another --out")
+        for source in sources:
+            if target.exists() and source.exists() and target.samefile(source):
+                raise InputError(f"{target} would replace the input {source}: choose another --out")
+        file = target.resolve()
+        run = file.parent.parent if file.parent.name == "checkpoints" else file.parent
+        is_run = any((run / name).is_file() for name in ("summary.json", "checkpoints/last.ckpt", "study.json"))
+        if file.suffix.lower() == ".ckpt" or (is_run and _STORED_FILES.fullmatch(file.name)):
+            raise InputError(f"{target} would replace a file that a run has stored: choose another --out")
+
+
+@contextmanager
+def locked(folder: Path, advice: str) -> Iterator[None]:
+    """Keep other commands out of `folder`. The system frees the lock when its process ends, however that happens."""
+    # It would slow the start of every command.
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"another command is at work in {display_path(folder)}: {advice}") from error
+    except OSError as error:
+        raise RunError(f"cannot write in {folder}: {error.strerror or error}") from error
+    except NotImplementedError:
+        print(f"vcc: warning: {folder} is on a file system without locks, so use it for one command", file=sys.stderr)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def display_path(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import shutil
 import sys
 import textwrap
@@ -15,6 +16,47 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
+
+from vcc_lightning.errors import printable
+
+
+def echo(text: str, file: IO[str] | None = None) -> None:
+    """Print `text` without control characters. Letters that the console lacks are spelt out as escapes."""
+    file = file or sys.stdout
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+
+
+class PatientOutput:
+    """Stands in for standard output or error, and lets the work go on if writing to it fails.
+
+    A reader such as `head` may leave early. Any other failure is kept in `error`.
+    """
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+        self.error: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._surviving():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._surviving():
+            self._stream.flush()
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = None if isinstance(error, BrokenPipeError) else error
+            # Later output, and the flush at exit, then go nowhere.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
 
 def wrap_text(text: str, indent: int = 0) -> str:
@@ -81,10 +123,12 @@ class ProgressDisplay:
     def update(self, text: str, fraction: float | None = None, *, log: bool = False) -> None:
         """Show `text` and the `fraction` done, if it is known. Outside a terminal, print the text only if `log`."""
         if self.is_terminal:
-            self._bar.update(self._task, description=text, completed=fraction, total=None if fraction is None else 1)
+            self._bar.update(
+                self._task, description=printable(text), completed=fraction, total=None if fraction is None else 1
+            )
             self._bar.start()
         elif log:
-            print(text, file=self._file, flush=True)
+            echo(text, self._file)
 
     def close(self) -> None:
         if self._bar.live.is_started:

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution
 
-from vcc_lightning.errors import require_positive
+from vcc_lightning._utils.resources import require_memory
+from vcc_lightning.errors import require_at_most, require_positive
 
 Role = Literal["teacher", "learner"]
 ROLES: tuple[Role, Role] = ("teacher", "learner")
 DEFAULT_VARIANCE_FLOOR = 1e-6
+MOST_GAUSSIANS = 20_000  # data, or components of all data together
+_MOST_LAYERS, _MOST_UNITS = 1_000, 50_000
 
 
 class Agent(nn.Module, ABC):
@@ -95,8 +98,14 @@ def mlp(inputs: int, outputs: int, *, depth: int, width: int, owner: str) -> nn.
     """A multilayer perceptron of `depth` linear layers with ReLU between them. `owner` names the agent in errors."""
     require_positive(f"the {owner}'s depth", depth)
     require_positive(f"the {owner}'s width", width)
+    require_at_most(f"model.{owner}.depth", depth, _MOST_LAYERS)
+    require_at_most(f"model.{owner}.width", width if depth > 1 else 0, _MOST_UNITS)
+    sizes = list(pairwise([inputs, *[width] * (depth - 1), outputs]))
+    # Training holds the weights, their gradients and Adam's two moments.
+    needed = 4 * 4 * sum(fan_in * fan_out for fan_in, fan_out in sizes)
+    require_memory(needed, f"the {owner}'s weights", f"lower model.{owner}.width or model.{owner}.depth")
     layers: list[nn.Module] = []
-    for fan_in, fan_out in pairwise([inputs, *[width] * (depth - 1), outputs]):
+    for fan_in, fan_out in sizes:
         layers += [nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])
 

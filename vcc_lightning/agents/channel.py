@@ -1,7 +1,7 @@
 """A channel joins a teacher and a learner, and converts between the data's own units and theirs."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +67,23 @@ class Standardizer(nn.Module):
             return MultivariateNormal(self.centre + self.scale * belief.mean, scale_tril=factor)
         if isinstance(belief, Independent) and isinstance(belief.base_dist, Normal):
             return Independent(Normal(self.centre + self.scale * belief.mean, self.scale * belief.stddev), 1)
-        return TransformedDistribution(belief, AffineTransform(self.centre, self.scale, event_dim=1))
+        return _Rescaled(belief, AffineTransform(self.centre, self.scale, event_dim=1))
+
+
+class _Rescaled(TransformedDistribution):
+    """A distribution after one affine transform. Torch's own class has no moments."""
+
+    @property
+    def mean(self) -> Tensor:
+        return self.transforms[0](self.base_dist.mean)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.transforms[0](self.base_dist.mode)
+
+    @property
+    def variance(self) -> Tensor:
+        return cast(AffineTransform, self.transforms[0]).scale ** 2 * self.base_dist.variance
 
 
 class LogProbs(NamedTuple):

@@ -1,6 +1,5 @@
 """Ensembles of teachers and learners over finitely many hypotheses. A single pair is an ensemble of one."""
 
-import os
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 
@@ -10,6 +9,7 @@ from torch.distributions import Categorical
 from torch.func import functional_call, stack_module_state
 
 from vcc_lightning._utils.devices import to_float64
+from vcc_lightning._utils.resources import require_memory
 from vcc_lightning.agents.base import Agent, Role
 from vcc_lightning.agents.learner import CategoricalLearner
 from vcc_lightning.agents.teacher import MLPTeacher
@@ -173,21 +173,14 @@ class Ensemble(nn.Module):
         return self.objective(log_teacher, log_learner, self.log_data_prior, self.log_hypothesis_prior.exp())
 
 
-def require_memory(make: AgentFactory, members: int, data: int, hypotheses: int) -> None:
-    """Refuse an ensemble that cannot even be built. The system would kill the process without a word."""
-    if not hasattr(os, "sysconf"):
-        return
+def require_ensemble_fits(make: AgentFactory, members: int, data: int, hypotheses: int) -> None:
+    """Refuse an ensemble that cannot even be built."""
     with torch.random.fork_rng(devices=[]):
         agents = make("teacher", hypotheses, data), make("learner", data, hypotheses)
     weights = sum(weight.nbytes for agent in agents for weight in agent.parameters())
     # Stacking holds the weights twice, and a step holds several float64 tables.
     needed = members * (2 * weights + 8 * 8 * data * hypotheses)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > memory:
-        raise InputError(
-            f"{members:,} pairs of networks need over {needed / 1e9:,.0f} GB of weights and tables, and this machine "
-            f"has {memory / 1e9:,.0f} GB: lower data.repeats, or the networks' width"
-        )
+    require_memory(needed, f"{members:,} pairs of networks", "lower data.repeats, or the networks' width")
 
 
 @torch.no_grad()

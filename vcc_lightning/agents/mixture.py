@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, MixtureSameFamily
 
-from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR
+from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, MOST_GAUSSIANS
 from vcc_lightning.agents.learner import GaussianLearner
-from vcc_lightning.errors import require_positive
+from vcc_lightning.errors import require_at_most, require_positive
 from vcc_lightning.exact.gaussians import Covariance
 
 
@@ -39,6 +39,9 @@ class MixtureLearner(GaussianLearner):
         variance_floor: float = DEFAULT_VARIANCE_FLOOR,
     ) -> None:
         require_positive("the learner's components", components)
+        require_at_most(
+            "model.vocabulary_size × model.learner.components", vocabulary_size * components, MOST_GAUSSIANS
+        )
         self.components = components
         super().__init__(vocabulary_size, dimension, covariance, depth, width, variance_floor)
 

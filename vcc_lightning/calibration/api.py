@@ -55,6 +55,7 @@ class Calibration:
         games: The number of games that have choices.
         participants: Their number, or None if they are not named.
         resampled: What the bootstrap resampled, "participants" or "trials".
+        inputs: One line for each of the two tables, on how it was read.
     """
 
     models: pd.DataFrame  # a row for each, the lowest AIC first
@@ -66,6 +67,7 @@ class Calibration:
     games: int  # those that have choices
     participants: int | None  # None if they are not named
     resampled: str  # "participants" or "trials"
+    inputs: tuple[str, str]
 
     def __repr__(self) -> str:
         shown = ["depth", "prior_at", "alpha", "alpha_status", "log_likelihood", "aic", "bic"]
@@ -107,8 +109,8 @@ def calibrate(
         [1.0]
     """
     settings = _Settings.of(depth, prior_at, free, bootstrap, seed)
-    game_list, notes = read_games(games)
-    choice_rows, more_notes = read_choices(choices, game_list)
+    game_list, games_reading = read_games(games)
+    choice_rows, choices_reading = read_choices(choices, game_list)
     choice_counts = ChoiceCounts.of(game_list, choice_rows, keep_ruled_out="lapse" in settings.free)
     if choice_counts.chosen.empty:
         raise InputError(
@@ -127,8 +129,9 @@ def calibrate(
         predictions = [fitted.named(cells.assign(predicted=fitter.predict(fitted))) for fitted in fits]
         baselines = fitter.baselines()
     models = pd.DataFrame([fitted.key | fitted.row for fitted in fits])
-    notes += [
-        *more_notes,
+    notes = [
+        *games_reading.warnings,
+        *choices_reading.warnings,
         *choice_warnings(game_list, choice_counts, cells, settings.bootstrap),
         *fitter.notes,
         *estimate_warnings(models),
@@ -145,6 +148,7 @@ def calibrate(
         games=choice_counts.chosen["game"].nunique(),
         participants=choice_counts.participants,
         resampled="participants" if choice_counts.resamples_participants else "trials",
+        inputs=(games_reading.description, choices_reading.description),
     )
 
 

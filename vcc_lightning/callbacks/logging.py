@@ -13,6 +13,7 @@ import matplotlib.image
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
 from rich.progress import TimeRemainingColumn
 
 from vcc_lightning._utils.terminal import ProgressDisplay
@@ -38,9 +39,16 @@ class RunLogger(TensorBoardLogger):
             # Most runs are one endless epoch.
             super().log_metrics({name: value for name, value in metrics.items() if name != "epoch"}, step)
 
+    @rank_zero_only
     def log_verdict(self, settings: dict[str, Any], metrics: dict[str, float], notes: list[str], step: int) -> None:
+        from torch.utils.tensorboard.summary import hparams
+
         with _writing(self):
-            self.log_hyperparams(settings, metrics, step=step)
+            # Without the summary that lists the columns, TensorBoard takes those of all runs, and not of any one.
+            plain = {name: str(value) if isinstance(value, list) else value for name, value in settings.items()}
+            for session in hparams(plain, metrics)[1:]:
+                self.experiment.file_writer.add_summary(session, step)
+            self.log_metrics(metrics, step)
             self.experiment.add_text("verdict/notes", _as_markdown(notes), step)
 
     def save(self) -> None:

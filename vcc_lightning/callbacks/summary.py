@@ -14,7 +14,7 @@ from torch import Tensor
 from vcc_lightning import __version__
 from vcc_lightning._utils.files import FORMAT_VERSION, require_known_format, write_json
 from vcc_lightning._utils.seeding import seeded_generator
-from vcc_lightning._utils.terminal import wrap_text
+from vcc_lightning._utils.terminal import echo, wrap_text
 from vcc_lightning.agents.base import ROLES, eval_mode
 from vcc_lightning.callbacks.base import FolderCallback, cached_reference, exact_reference
 from vcc_lightning.errors import InputError, RunError
@@ -102,7 +102,7 @@ class Summary(FolderCallback):
     def _write(self, values: dict[str, Any], table: str, remarks: list[str]) -> dict[str, Any]:
         values = values | {"notes": remarks, "versions": _versions()}
         write_json(values, self.folder / SUMMARY_FILE)
-        print("", table, "", *map(wrap_text, remarks), sep="\n")
+        echo("\n".join(["", table, "", *map(wrap_text, remarks)]))
         return values
 
 
@@ -110,7 +110,7 @@ def channel_scores(module: CommunicationModule) -> dict[str, Any]:
     """The metrics of the trained pair and of its two references, on the CPU."""
 
     def scored() -> dict[str, Any]:
-        print("Scoring, and searching for the reference…", flush=True)
+        echo("Scoring, and searching for the reference…")
         source, channel = module.source, module.channel
         scorer = Scorer(source.scoring_points, source.marginal, module.problem)
         generator = seeded_generator(source.seed, "reference starts")

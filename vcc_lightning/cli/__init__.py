@@ -2,13 +2,17 @@
 
 import gc
 import io
+import math
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Any, cast
 
 from vcc_lightning import __version__
+from vcc_lightning._utils.resources import cpu_count, cpu_quota
 from vcc_lightning.cli import flags
-from vcc_lightning.errors import InputError, RunError
+from vcc_lightning.errors import InputError, RunError, printable
 
 _COMMANDS = {
     "fit": "train a teacher and a learner",
@@ -46,18 +50,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Labels and Greek letters must not end a command whose output is in a narrow encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        _run(command, rest)
-    except (InputError, RunError) as error:
-        print(f"vcc: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt as interruption:
-        print(f"vcc: error: {str(interruption) or 'interrupted'}", file=sys.stderr)
-        return 1
-    except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    from vcc_lightning._utils.terminal import PatientOutput
+
+    output, errors = (cast(Any, PatientOutput(stream)) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(output), redirect_stderr(errors):
+        try:
+            _run(command, rest)
+            output.flush()
+            if output.error:
+                raise RunError(f"cannot write the output: {output.error.strerror}")
+        except (InputError, RunError, OSError, KeyboardInterrupt) as error:
+            output.flush()
+            print(f"vcc: error: {printable(str(error)) or 'interrupted'}", file=sys.stderr)
+            return 2 if isinstance(error, InputError) else 1
     return 0
 
 
@@ -68,6 +73,12 @@ def _run(command: str, arguments: list[str]) -> None:
     # So that a class_path can name a module in the working directory, as it can under `python -m`.
     if "" not in sys.path:
         sys.path.append("")
+    if cpu_quota() < math.inf:
+        # Torch would start a thread for each of the host's cores.
+        os.environ.setdefault("OMP_NUM_THREADS", str(cpu_count()))
+    if command in ("sweep", "reproduce"):
+        # Their runs are not the tasks of a SLURM job, and must not wait for those.
+        os.environ.pop("SLURM_NTASKS", None)
     if command in ("solve", "rsa"):
         parsed = flags.parse_solve(command, arguments)
         from vcc_lightning.cli.exact import solve_command

@@ -12,14 +12,16 @@ from typing import Any
 
 import pandas as pd
 
-from vcc_lightning._utils.files import require_writable, save_png, write_json
-from vcc_lightning._utils.terminal import log_progress
+from vcc_lightning._utils.files import require_replaceable, require_writable, save_png, write_json
+from vcc_lightning._utils.terminal import echo, log_progress, wrap_text
 from vcc_lightning.calibration.api import Calibration, calibrate
 from vcc_lightning.calibration.report import calibration_json, calibration_text
-from vcc_lightning.errors import InputError, ResultWarning, RunError, pluralize
+from vcc_lightning.errors import ResultWarning, RunError, pluralize
 from vcc_lightning.evaluation.solutions import MATRICES, solution_json, solution_text
 from vcc_lightning.exact.api import rsa, solve
-from vcc_lightning.tables.lexicon import names_a_file, read_lexicon, read_numbers
+from vcc_lightning.tables.doubts import refuse_doubts
+from vcc_lightning.tables.lexicon import names_a_file, open_lexicon, read_numbers
+from vcc_lightning.tables.reading import file_and_sheet
 from vcc_lightning.tables.writing import write_csv, write_labelled
 
 _HEAT_MAP = "heat_map.png"
@@ -39,34 +41,44 @@ _FILES = _VALUES, _PREDICTIONS, _SHARES, _LIKELIHOOD = (
 
 def solve_command(command: str, flags: Namespace) -> None:
     texts = {name: text for name in _VECTORS if (text := getattr(flags, name, None)) is not None}
-    vectors: dict[str, Any] = {name: read_numbers(f"--{name}", text) for name, text in texts.items()}
-    out = flags.out and flags.out.expanduser()
+    readings: list[str] = []
+    vectors: dict[str, Any] = {name: read_numbers(f"--{name}", text, readings.append) for name, text in texts.items()}
+    files = {name: text for name, text in texts.items() if names_a_file(text)}
+    out, settings = flags.out and flags.out.expanduser(), {n: getattr(flags, n) for n in _SOLVER_SETTINGS[command]}
     if out:
-        inputs = [flags.lexicon, *(text for text in texts.values() if names_a_file(text))]
-        _require_inputs_kept(out, [f"{name}.csv" for name in MATRICES], inputs)
-    lexicon = _lexicon(flags)
-    settings = {name: getattr(flags, name) for name in _SOLVER_SETTINGS[command]}
-    with _printed_warnings() as notes, log_progress("solving"):
-        result = (solve if command == "solve" else rsa)(lexicon, **settings, **vectors)
-    if flags.json:
-        sys.stdout.writelines(solution_json(result, settings, notes))
-    else:
-        if flags.lexicon is None:
-            print(f"This is a built-in game. For your own, run `vcc {command} lexicon.csv`; --help shows the form.\n")
-        print(solution_text(result, settings))
+        _require_inputs_kept(out, [*(f"{name}.csv" for name in MATRICES), _HEAT_MAP], [flags.lexicon, *files.values()])
+    with _printed_warnings() as notes:
+        lexicon, description = _lexicon(command, flags)
+        with log_progress("solving"), warnings.catch_warnings():
+            # The reader has spoken of them.
+            warnings.filterwarnings("ignore", ".* holds the totals")
+            result = (solve if command == "solve" else rsa)(lexicon, **settings, **vectors)
     if out:
         _write_solution(out, result, settings)
-        print(f"Wrote {len(MATRICES)} tables and {_HEAT_MAP} to {out}", file=sys.stderr if flags.json else sys.stdout)
+
+    remarks = sys.stderr if flags.json else sys.stdout
+    if flags.lexicon or not flags.json:
+        echo(wrap_text(description), remarks)
+    for reading in readings:
+        echo(reading, remarks)
+    for piece in solution_json(result, settings, notes) if flags.json else [f"\n{solution_text(result, settings)}\n"]:
+        print(piece, end="")
+    if out:
+        echo(f"Wrote {len(MATRICES)} tables and {_HEAT_MAP} to {out}", remarks)
     if not result.converged and settings.get("rounds") is None:
         raise RunError("the answer above did not converge")
 
 
-def _lexicon(flags: Namespace) -> pd.DataFrame:
-    lexicon = _EXAMPLE_LEXICON
+def _lexicon(command: str, flags: Namespace) -> tuple[pd.DataFrame, str]:
+    """The lexicon, and one line on where it came from."""
+    weights = _EXAMPLE_LEXICON
+    description = f"This is a built-in game. For your own, run `vcc {command} lexicon.csv`; --help shows the form."
     if flags.lexicon is not None:
         with log_progress("reading"):
-            lexicon = read_lexicon(flags.lexicon.expanduser(), long=flags.long, labels=flags.labels)
-    return lexicon.T if flags.transpose else lexicon
+            file = open_lexicon(flags.lexicon.expanduser(), long=flags.long, labels=flags.labels)
+        refuse_doubts(file.doubts)
+        weights, description = file.weights, file.description
+    return weights.T if flags.transpose else weights, description
 
 
 def _write_solution(out: Path, result: Any, settings: dict[str, Any]) -> None:
@@ -87,12 +99,11 @@ def calibrate_command(flags: Namespace) -> None:
         result = calibrate(flags.games, choices=flags.choices, **settings)
     done = f"Fitted {pluralize(len(result.models), 'model')} in {time.perf_counter() - started:.1f} s."
     values = calibration_json(result, settings, notes)
-    print(
-        json.dumps(values, indent=2, allow_nan=False) if flags.json else calibration_text(result, settings), flush=True
-    )
     if flags.out:
         _write_calibration(flags.out, result, values)
         done += f" Wrote {', '.join(_FILES)} to {flags.out}"
+    echo("\n".join(result.inputs), sys.stderr)
+    echo(json.dumps(values, indent=2, allow_nan=False) if flags.json else calibration_text(result, settings))
     # The same seed prints the same result, so the time goes elsewhere.
     print(done, file=sys.stderr)
     if not result.models["converged"].all():
@@ -119,13 +130,11 @@ def _printed_warnings() -> Iterator[list[str]]:
         yield notes
     notes += [str(warning.message) for warning in caught]
     for note in notes:
-        print(f"vcc: warning: {note}", file=sys.stderr)
+        echo(f"vcc: warning: {note}", sys.stderr)
 
 
 def _require_inputs_kept(out: Path, names: Iterable[str], inputs: Iterable[Path | str | None]) -> None:
-    """Refuse `out` if it cannot be written, or if one of the files `names` in it is among the `inputs`."""
+    """Refuse `out` if it cannot be written, or if its files `names` would replace `inputs` or a stored run."""
     require_writable(out)
-    targets = {(out / name).resolve() for name in names}
-    for source in filter(None, inputs):
-        if Path(source).expanduser().resolve() in targets:
-            raise InputError(f"--out {out} would replace the input {source}: choose another folder")
+    files = (file_and_sheet(Path(source))[0] for source in inputs if source)
+    require_replaceable([out / name for name in names], files)

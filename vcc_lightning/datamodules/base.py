@@ -12,10 +12,11 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
-from vcc_lightning._lightning import batches_taken
+from vcc_lightning._lightning import batches_taken, ranks_of
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.seeding import global_seed
 from vcc_lightning.errors import InputError
+from vcc_lightning.tables.doubts import refuse_doubts
 
 # A command line can only name a file. Python may give a Path, a DataFrame or an array too.
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class SeededDataModule(LightningDataModule, ABC):
     batches_per_pass: int | None = None  # None if the data have no end
     fingerprint: str | None = None  # of the user's own table
     table: Any = None  # one that was given in place of a path
+    trained_on: str | None = None  # the fingerprint in the checkpoint that is being resumed or scored
     _is_fitting = False
 
     @abstractmethod
@@ -61,7 +63,7 @@ class SeededDataModule(LightningDataModule, ABC):
 
     @property
     def ranks(self) -> Ranks:
-        return Ranks(self.trainer.global_rank, self.trainer.world_size) if self.trainer else Ranks()
+        return ranks_of(self.trainer.strategy) if self.trainer else Ranks()
 
     @property
     def counts_epochs(self) -> bool:
@@ -96,6 +98,11 @@ class SeededDataModule(LightningDataModule, ABC):
             self.require_same_input(state_dict)
         if state_dict["seed"] != self.seed:
             self.load(state_dict["seed"])
+
+    def refuse(self, doubts: list[str]) -> None:
+        """Refuse a table that may have been misread, unless the stored run was trained on that very reading."""
+        if self.fingerprint != self.trained_on:
+            refuse_doubts(doubts)
 
     def require_same_input(self, state: dict[str, Any]) -> None:
         if self.fingerprint != state["fingerprint"]:

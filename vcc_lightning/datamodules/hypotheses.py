@@ -1,7 +1,7 @@
 """Sources of hypotheses that are points: the base class of the built-in DataModules, and a user's own loader."""
 
 import math
-from abc import ABC
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import count, islice
@@ -20,10 +20,11 @@ from vcc_lightning._utils.devices import float64_device
 from vcc_lightning._utils.seeding import derived_seed, global_seed, seed_torch, seeded_generator
 from vcc_lightning.datamodules.base import SeededDataModule, unsplit_loader
 from vcc_lightning.datamodules.lexicon import LexiconDataModule
-from vcc_lightning.errors import InputError, require_positive
+from vcc_lightning.errors import InputError, require_at_most, require_positive
 from vcc_lightning.marginals import Marginal, PointCloud
 
 _ENTRIES_AHEAD = 50_000
+_LARGEST_BATCH = 10_000_000
 # A loader may have no end, so its sample stops at the first of these.
 _MOST_BATCHES, _MOST_ENTRIES = 2_000, 10_000_000
 SCORING_BATCH = 5_000
@@ -60,6 +61,7 @@ class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
     def __init__(self, batch_size: int) -> None:
         super().__init__()
         require_positive("data.batch_size", batch_size)
+        require_at_most("data.batch_size", batch_size, _LARGEST_BATCH)
         self.batch_size = batch_size
 
     def batch(self, number: int) -> Tensor:
@@ -85,6 +87,13 @@ class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
             seed = derived_seed(self.seed, "agents", batches_taken(self.trainer), self.trainer.global_rank)
             seed_torch(seed, self.trainer.strategy.root_device)
         return batch
+
+    @abstractmethod
+    def predicted_hypotheses(self) -> Tensor:
+        """Those of `predict_dataloader`, [N, D]."""
+
+    def predict_dataloader(self) -> DataLoader:
+        return self.in_batches(self.predicted_hypotheses())
 
     def val_dataloader(self) -> DataLoader:
         self.require_loaded()

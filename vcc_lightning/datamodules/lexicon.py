@@ -15,7 +15,7 @@ from vcc_lightning.datamodules.base import PathOrTable, SeededDataModule, checks
 from vcc_lightning.errors import InputError, require_distinct, require_positive
 from vcc_lightning.exact.conversion import WEIGHT, as_matrix
 from vcc_lightning.tables.cells import require_lexicon_fits
-from vcc_lightning.tables.lexicon import read_lexicon
+from vcc_lightning.tables.lexicon import open_lexicon
 from vcc_lightning.tables.writing import write_labelled
 
 _DEFAULT_SIZE = 20
@@ -133,12 +133,14 @@ class LexiconDataModule(SeededDataModule):
         elif self.size is not None:
             raise InputError("data.size is for a random lexicon: give either it or your own, not both")
         else:
-            frame = self.table
-            if frame is None:
-                frame = read_lexicon(Path(str(self.path)), long=self.long, labels=self.labels)
+            file = self.path and open_lexicon(Path(self.path), long=self.long, labels=self.labels)
+            frame = file.weights if file else self.table
             frame = frame.T if self.transpose else frame
             self._given, self.fingerprint = torch.tensor(frame.to_numpy()).contiguous(), checksum(frame.to_numpy())
             self.data_labels, self.hypothesis_labels = list(frame.index), list(frame.columns)
+            if file:
+                self.refuse(file.doubts)
+                self.ranks.print(file.description)
         self.seed = seed
 
     @property
@@ -160,6 +162,9 @@ class LexiconDataModule(SeededDataModule):
         return unsplit_loader(range(1))
 
     test_dataloader = predict_dataloader = val_dataloader
+
+    def predicted_hypotheses(self) -> None:
+        """A lexicon's module predicts all of its own."""
 
     def scoring_in_words(self) -> str:
         has_several = self.repeats > 1 or self.scales

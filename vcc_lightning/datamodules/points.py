@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.datamodules.base import PathOrTable, checksum, path_or_table
 from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, numbered_coordinates, require_spread
-from vcc_lightning.errors import InputError, pluralize
+from vcc_lightning.errors import InputError
 from vcc_lightning.marginals import Marginal, PointCloud
 from vcc_lightning.tables.points import select_points
 from vcc_lightning.tables.reading import as_table, read_table
@@ -59,8 +59,8 @@ class MixtureDataModule(HypothesisDataModule):
     def test_dataloader(self) -> DataLoader:
         return self.in_batches(self.test_points())
 
-    def predict_dataloader(self) -> DataLoader:
-        return self.test_dataloader()
+    def predicted_hypotheses(self) -> Tensor:
+        return self.test_points()
 
 
 class PointsDataModule(HypothesisDataModule):
@@ -68,14 +68,14 @@ class PointsDataModule(HypothesisDataModule):
 
     Args:
         path: A text table, an .xlsx workbook or an .npy array. In Python, also a DataFrame or an array.
-        columns: The columns to use, as in '[length,mass]'. By default, every numeric column.
+        columns: The columns to use, as in '[length,mass]'. By default, every numeric one but row numbers.
         holdout: The share of the rows that is kept from training and scored. With 0, all rows do both.
         batch_size: The number of rows in each batch. They are drawn with replacement, unless the run counts epochs.
 
     Examples:
         >>> data = vcc.PointsDataModule(torch.randn(200, 3).numpy(), holdout=0.25)
         >>> data.setup("fit")
-        Read 200 rows of 0, 1, 2 from the table.
+        Read 200 rows of '0', '1', '2' from the table.
         >>> next(iter(data.val_dataloader())).shape
         torch.Size([50, 3])
     """
@@ -100,12 +100,12 @@ class PointsDataModule(HypothesisDataModule):
         if self.table is None and self.path is None:
             raise InputError("the points task needs a table: add --data.path FILE")
         points = self.points = select_points(self.table or read_table(Path(str(self.path))), self.columns)
-        self.seed, self.fingerprint, self.dropped_rows = seed, checksum(points.values), points.dropped
+        self.fingerprint, self.dropped_rows = checksum(points.values), points.dropped
         self.coordinates, self.dimension = points.columns, len(points.columns)
+        self.refuse(points.doubts)
+        self.seed = seed
         self.hold_out(self.holdout)
-        self.ranks.print(f"Read {len(points.values):,} rows of {', '.join(points.columns)} from {points.source}.")
-        if points.dropped:
-            self.ranks.print(f"Dropped {pluralize(points.dropped, 'row')} with missing values.")
+        self.ranks.print(points.description)
 
     def hold_out(self, share: float) -> None:
         """Split the rows at random, and keep that `share` of them for scoring."""
@@ -133,9 +133,9 @@ class PointsDataModule(HypothesisDataModule):
     def test_dataloader(self) -> DataLoader:
         return self.val_dataloader()
 
-    def predict_dataloader(self) -> DataLoader:
+    def predicted_hypotheses(self) -> Tensor:
         self.require_loaded()
-        return self.in_batches(torch.from_numpy(self.points.values))
+        return torch.from_numpy(self.points.values)
 
     def save_table(self, path: Path) -> None:
         frame = self.table.frame

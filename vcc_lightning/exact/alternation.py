@@ -23,6 +23,9 @@ from vcc_lightning.exact.scaling import TOLERANCE
 _MAX_ROUNDS = 100_000
 _FIXED_POINT_TOLERANCE = 1e-14
 _PATIENCE = 50
+_NEAR_ONE = 9e-4
+# In nats. Entries whose weights differ by more than 1e-5 of their range are then told apart.
+_SHARPENED_RANGE = 1e7
 _log = logging.getLogger(__name__)
 PRIOR_PLACES = ("every", "pragmatic", "last")
 _NUDGE = 1e-9
@@ -86,14 +89,14 @@ def max_log_increase(log_before: Tensor, log_after: Tensor) -> Tensor:
 
 def iterate_to_fixed_point(alternation: AlternationProblem) -> AlternationState:
     """Alternate until a round changes nothing. The residual is the teacher's last `max_log_increase`."""
-    state = alternate(alternation, 1)
+    state = alternate(_skipping_ahead(alternation), 1)
     positions = torch.arange(len(alternation.epsilon), device=alternation.epsilon.device)
     lowest, waited, finished = torch.full_like(state.residual, torch.inf), torch.zeros_like(positions), []
     for rounds in count(2):
         before, state = state.log_teacher.detach(), next_round(alternation, state)
         rise = max_log_increase(before, state.log_teacher.detach())
         # Near ε = 1 every round does little, however far there is to go.
-        rise = rise / (100 * (1 - alternation.epsilon.detach()[:, 0])).clamp_max(1)
+        rise = rise / (100 * (1 - alternation.epsilon.detach()[:, 0])).clamp(100 * _NEAR_ONE, 1)
         waited, lowest = (waited + 1).masked_fill(rise < lowest, 0), torch.minimum(lowest, rise)
         done = (rise <= _FIXED_POINT_TOLERANCE) | ((rise <= TOLERANCE) & (waited > _PATIENCE)) | (rounds >= _MAX_ROUNDS)
         if _log.isEnabledFor(logging.DEBUG):
@@ -108,6 +111,23 @@ def iterate_to_fixed_point(alternation: AlternationProblem) -> AlternationState:
             alternation, state = select_members(alternation, ~done), select_members(state, ~done)
             positions, lowest, waited = positions[~done], lowest[~done], waited[~done]
     return merge_members(finished)
+
+
+def _skipping_ahead(alternation: AlternationProblem) -> AlternationProblem:
+    """The same problem, with the members whose ε is just below 1 started from where millions of rounds would lead.
+
+    There, n rounds only raise the lexicon to the power ε⁻ⁿ, so slowly that it stays scaled to both marginals.
+    """
+    is_near = (1 - alternation.epsilon[:, 0]) < _NEAR_ONE
+    if not bool(is_near.any()):
+        return alternation
+    near = select_members(alternation, is_near)
+    logs = near.teacher_problem.layout.columns.subtract_max(near.log_lexicon)[0]
+    power = _SHARPENED_RANGE / neginf_to_zero(logs).abs().amax((1, 2), keepdim=True).clamp_min(1e-3)
+    found = near.teacher_problem.solve(power * logs, torch.zeros_like(near.epsilon))
+    log_prior = neginf_to_zero(near.teacher_problem.log_hypothesis_prior)
+    log_plan = found.log_teacher + near.teacher_problem.layout.columns.broadcast(log_prior)
+    return replace(alternation, log_lexicon=alternation.log_lexicon.index_put((is_near,), log_plan))
 
 
 def rsa_recursion(

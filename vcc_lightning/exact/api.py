@@ -77,6 +77,7 @@ def solve(
     priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
     problem = SolverInput.of("lexicon", lexicon, priors, {"epsilon": epsilon, "delta": delta})
     if rounds is None and (solution := linear_domain_limit(problem)):
+        problem.converter.warn()
         return solution
     alternation, bottleneck = alternation_of(problem, start)
     converter, teacher_problem, log_lexicon = problem.converter, alternation.teacher_problem, alternation.log_lexicon

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from vcc_lightning._utils.devices import float64_device, has_float64
-from vcc_lightning.errors import InputError, ResultWarning, format_labels, require_distinct
+from vcc_lightning._utils.resources import require_memory
+from vcc_lightning.errors import InputError, ResultWarning, format_labels, require_at_most, require_distinct
 from vcc_lightning.exact.results import Lazy
 from vcc_lightning.tables.cells import require_lexicon_fits
 
@@ -26,6 +27,8 @@ class Rule:
     wording: str
 
 
+_BATCH_MARK = "vcc_batch"
+_ALWAYS_FITS, _MOST_ENTRIES = 10**6, 10**9
 WEIGHT = Rule(lambda values: (values >= 0) & (values < torch.inf), "a finite number, 0 or more")
 UP_TO_INFINITY = Rule(lambda values: values >= 0, "a number from 0 to inf")
 COST = Rule(lambda values: values > -torch.inf, "a number or +inf")
@@ -39,15 +42,13 @@ class LabelledMatrix:
     data: Sequence[Any]  # labels, which are positions unless a DataFrame gave them
     hypotheses: Sequence[Any]
     extremes: tuple[float, float]
+    axes: tuple[pd.Index, pd.Index] | None  # of a DataFrame
 
 
 def as_matrix(name: str, given: Any, rule: Rule) -> LabelledMatrix:
     """Check the argument `name`: an array, a tensor or a DataFrame [..., K, N] whose entries follow `rule`."""
-    labels = None
-    if isinstance(given, pd.DataFrame):
-        labels = given.index.tolist(), given.columns.tolist()
-        for side in labels:
-            require_distinct(name, side)
+    given, axes = _without_labels(name, given)
+    labels = None if axes is None else (axes[0].tolist(), axes[1].tolist())
     if hasattr(given, "toarray"):
         require_lexicon_fits(name, *given.shape)
         given = given.toarray()
@@ -56,7 +57,50 @@ def as_matrix(name: str, given: Any, rule: Rule) -> LabelledMatrix:
         raise InputError(f"{name} needs data in rows and hypotheses in columns; its shape is {tuple(values.shape)}")
     extremes = _require(name, values, rule, labels)
     data, hypotheses = labels or map(range, values.shape[-2:])
-    return LabelledMatrix(values, data, hypotheses, extremes)
+    return LabelledMatrix(values, data, hypotheses, extremes, axes)
+
+
+def _without_labels(name: str, given: Any) -> tuple[Any, tuple[pd.Index, pd.Index] | None]:
+    """The values of a DataFrame, of a batched result or of a list of DataFrames, with their rows and columns.
+
+    A list is aligned by label to its first member. Anything else is returned as it is.
+    """
+    if isinstance(given, pd.DataFrame):
+        batch, rows = _batch_of(given)
+        for side in (rows, given.columns):
+            require_distinct(name, side.tolist())
+        values = given.to_numpy()
+        return values.reshape(*batch, len(rows), -1) if batch else values, (rows, given.columns)
+    first = given
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if not isinstance(first, pd.DataFrame):
+        return given, None
+    members = [_without_labels(f"{name}[{position}]", member) for position, member in enumerate(given)]
+    wanted, aligned = members[0][1], []
+    for position, (values, axes) in enumerate(members):
+        if axes is None or wanted is None:
+            raise InputError(f"{name}[0] is a DataFrame, but {name}[{position}] is not")
+        for side, (own, first_side) in enumerate(zip(axes, wanted, strict=True)):
+            if unshared := [label for label in (*own, *first_side) if label not in own or label not in first_side]:
+                raise InputError(
+                    f"only one of {name}[0] and {name}[{position}] has the label {format_labels(unshared)}"
+                )
+            values = np.take(values, own.get_indexer(first_side), side - 2)
+        aligned.append(values)
+    return aligned, wanted
+
+
+def _batch_of(frame: pd.DataFrame) -> tuple[tuple[int, ...], pd.Index]:
+    """The batch shape of a DataFrame in the form that `to_matrix` gives, and the rows of one member."""
+    index = frame.index
+    if isinstance(index, pd.MultiIndex) and not any(index.names[:-1]):
+        *outer, rows = (index.unique(level) for level in range(index.nlevels))
+        # Whole numbers throughout may be a user's own labels, unless the frame is marked as a result.
+        is_result = frame.attrs.get(_BATCH_MARK) or not pd.api.types.is_integer_dtype(rows)
+        if is_result and index.equals(pd.MultiIndex.from_product([*(range(len(level)) for level in outer), rows])):
+            return tuple(map(len, outer)), rows
+    return (), index
 
 
 def _vector(name: str, given: Any, labels: Sequence[Any], of: str, default: float) -> Tensor:
@@ -65,6 +109,10 @@ def _vector(name: str, given: Any, labels: Sequence[Any], of: str, default: floa
         return torch.full((len(labels),), default, dtype=torch.float64, device="cpu")
     if isinstance(given, pd.Series | Mapping):
         given = _matched(name, list(given.items()), labels, of)
+    elif isinstance(given, pd.DataFrame) and set(given.columns) == set(labels):
+        given = given[list(labels)]
+    elif isinstance(given, list | tuple) and given and all(isinstance(own, pd.Series | Mapping) for own in given):
+        given = [_matched(f"{name}[{at}]", list(own.items()), labels, of) for at, own in enumerate(given)]
     values = _tensor(name, given)
     if values.shape[-1:] != (len(labels),):
         got = values.shape[-1] if values.ndim == 1 else f"the shape {tuple(values.shape)}"
@@ -118,7 +166,9 @@ def entry_name(name: str, where: Tensor, labels: Sequence[Sequence[Any]] | None 
 
 
 def _subscript(name: str, index: Sequence[Any], labels: Sequence[Sequence[Any]] | None) -> str:
-    keys = [int(at) for at in index] if labels is None else [side[at] for side, at in zip(labels, index, strict=True)]
+    keys: list[Any] = [int(at) for at in index]
+    if labels is not None:
+        keys[-len(labels) :] = [side[at] for side, at in zip(labels, keys[-len(labels) :], strict=True)]
     return f"{name}[{', '.join(map(repr, keys))}]" if keys else name
 
 
@@ -152,11 +202,14 @@ def _tensor(name: str, given: Any, labels: Sequence[Sequence[Any]] | None = None
     if isinstance(given, Tensor):
         if given.is_complex():
             raise InputError(f"{name} holds complex numbers")
+        _require_room(given.numel(), name)
         return given.to_dense()
+    require_unmasked(name, given)
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(_raggedness(name, given) or f"{name} is not an array of numbers: {error}") from error
+    _require_room(array.size, name)
     if array.dtype.kind not in "biuf":
         array = _parsed(name, array, labels)
     array = np.asarray(array, np.float32 if array.dtype == np.float32 else np.float64, order="C")
@@ -166,6 +219,23 @@ def _tensor(name: str, given: Any, labels: Sequence[Sequence[Any]] | None = None
         # Nothing writes to an argument.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
+
+
+def _require_room(entries: int, name: str) -> None:
+    if entries > _ALWAYS_FITS:
+        require_at_most(f"the number of entries in {name}", entries, _MOST_ENTRIES)
+        # The quickest path holds the input, the plan and one more float64 matrix.
+        require_memory(3 * 8 * entries, name, "solve it in parts")
+
+
+def require_unmasked(name: str, given: Any) -> None:
+    """Refuse a NumPy masked array, or a list of them, with masked entries. Conversion would drop the mask."""
+    if isinstance(given, list | tuple) and given and not np.isscalar(given[0]):
+        for position, member in enumerate(given):
+            require_unmasked(f"{name}[{position}]", member)
+    elif isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+        entry = entry_name(name, torch.from_numpy(np.ma.getmaskarray(given).copy()))
+        raise InputError(f"{entry} is masked: say what it stands for, as in {name}.filled(0)")
 
 
 def _parsed(name: str, array: np.ndarray, labels: Sequence[Sequence[Any]] | None) -> np.ndarray:
@@ -208,10 +278,12 @@ class Converter:
             shapes = ", ".join(f"{name} {tuple(shape)}" for name, shape in batches.items() if shape)
             raise InputError(f"the batch shapes do not broadcast: {shapes}") from None
         device = next((argument.device for argument in given if isinstance(argument, Tensor)), None)
-        whole_dtype = torch.float32 if device and not has_float64(device) else torch.float64
-        dtype = matrix.values.dtype if matrix.values.is_floating_point() else whole_dtype
-        axes = (given[0].index, given[0].columns) if isinstance(given[0], pd.DataFrame) else None
-        return Converter(batch, matrix.data, matrix.hypotheses, dtype, device, axes, [])
+        dtype = matrix.values.dtype if matrix.values.is_floating_point() else torch.float64
+        if dtype == torch.float64 and device and not has_float64(device):
+            dtype = torch.float32
+        shapes = ", ".join(f"{name} {tuple(shape)}" for name, shape in batches.items() if shape) if batch else ""
+        _require_room(math.prod(batch) * len(matrix.data) * len(matrix.hypotheses), f"the batch ({shapes})")
+        return Converter(batch, matrix.data, matrix.hypotheses, dtype, device, matrix.axes, [])
 
     def to_batch(self, values: Tensor, own_dimensions: int) -> Tensor:
         """`values` in float64 with one batch dimension: [B, K, N], [B, count], or [B, 1] for a setting."""
@@ -229,7 +301,9 @@ class Converter:
         array = self._shaped(values.to(self.dtype)).reshape(-1, len(columns))
         if self.batch:
             rows = pd.MultiIndex.from_product([*map(range, self.batch), rows.to_flat_index()])
-        return pd.DataFrame(array, index=rows, columns=columns, copy=False)
+        frame = pd.DataFrame(array, index=rows, columns=columns, copy=False)
+        frame.attrs.update({_BATCH_MARK: True} if self.batch else {})
+        return frame
 
     def to_scalar(self, values: Tensor) -> Any:
         """A number for each member, [B], in the batch's shape. Outside torch, a single one is a Python number."""

@@ -24,6 +24,7 @@ _SETTLED_NATS_PER_ROUND = 1e-5
 SEARCH_POINTS = 50_000
 _SCREENING_POINTS = 3_000
 _RANKING_POINTS = 10_000
+_FEW_POINTS, _FEWEST_POINTS = 30, 10
 _MOST_STARTS, _FEWEST_STARTS = 48, 8
 _WORK_PER_POINT = 60_000
 _SPLIT_AND_MERGE_ROUNDS = 2
@@ -134,8 +135,8 @@ def learner_step(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> t
 def search_gaussians(points: Tensor, problem: GaussianProblem, generator: torch.Generator) -> GaussianFits:
     """The best single fit found for `points` [N, D], which are float64 and in random order.
 
-    A fit that stays off the variance floor beats any that rests on it: the floor is all that keeps the
-    loss of those from -∞.
+    A fit with a Gaussian that has collapsed onto a few points loses to any other: only the variance floor keeps its
+    loss from -∞.
     """
     # Stored coordinate by coordinate, they need no copy in each round.
     few, more, points = (
@@ -152,7 +153,7 @@ def search_gaussians(points: Tensor, problem: GaussianProblem, generator: torch.
     fits = tournament(partial(kmeans_plus_plus, few, size, generator), starts if size > 1 else 1)
     for _ in range(_SPLIT_AND_MERGE_ROUNDS if size > 1 else 0):
         rivals = tournament(partial(_split_and_merge, fits[0], few, generator), starts // 2)
-        fits = _ranked(GaussianFits.join([fits, rivals]), problem)
+        fits = _ranked(GaussianFits.join([fits, rivals]), few, problem)
     fits = _run_em_and_rank(fits[: max(2, starts // 12)], more, problem, rounds=200)
     return run_em(fits[:1], points, problem, rounds=10 * starts)[0]
 
@@ -169,17 +170,28 @@ def _run_em_and_rank(fits: GaussianFits, points: Tensor, problem: GaussianProble
     parts = [
         run_em(fits[first : first + group], points, problem, rounds=rounds) for first in range(0, len(fits.loss), group)
     ]
-    return _ranked(GaussianFits.join(parts), problem)
+    return _ranked(GaussianFits.join(parts), points, problem)
 
 
-def _ranked(fits: GaussianFits, problem: GaussianProblem) -> GaussianFits:
-    return fits[rank_fits(fits, problem)]
+def _ranked(fits: GaussianFits, points: Tensor, problem: GaussianProblem) -> GaussianFits:
+    return fits[rank_fits(fits, points, problem)]
 
 
-def rank_fits(fits: GaussianFits, problem: GaussianProblem) -> Tensor:
-    """The starts' indices in order of loss, with those on the variance floor last."""
+def rank_fits(fits: GaussianFits, points: Tensor, problem: GaussianProblem) -> Tensor:
+    """The starts' indices in order of loss. Those with a Gaussian that has collapsed onto a few `points` come last.
+
+    A large cluster that is constant in some direction rests on the variance floor too, but is real.
+    """
+    is_collapsed = fits.learner.components.on_floor(problem.variance_floor)
+    sample = points[:_SCREENING_POINTS]
+    few = max(min(0.4 * len(sample) / problem.gaussian_count, _FEW_POINTS), _FEWEST_POINTS)
+    for start in is_collapsed.any(-1).nonzero()[:, 0].tolist():
+        fit = fits[start]
+        log_prior = (fit.log_data_prior.unsqueeze(-1) + fit.log_weights).reshape(-1, 1)
+        held = (log_prior - fit.learner.components.cost(sample)).softmax(0).sum(1)
+        is_collapsed[start] &= held < few
     order = fits.loss.argsort(stable=True)
-    return order[fits.learner.on_floor(problem.variance_floor).any(-1)[order].argsort(stable=True)]
+    return order[is_collapsed.any(-1)[order].argsort(stable=True)]
 
 
 def kmeans_plus_plus(points: Tensor, size: int, generator: torch.Generator) -> Tensor:

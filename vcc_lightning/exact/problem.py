@@ -1,14 +1,16 @@
 """The checked arguments of a call, and the problems that they pose for the solver."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
-from vcc_lightning.errors import InputError
+from vcc_lightning.errors import InputError, require_at_most
 from vcc_lightning.exact.alternation import AlternationProblem, AlternationState, rsa_recursion
 from vcc_lightning.exact.best_response import TIGHT, TeacherProblem, slack_of
 from vcc_lightning.exact.conversion import (
@@ -27,6 +29,8 @@ from vcc_lightning.exact.diagnostics import find_bottlenecks, is_on_edge, is_spl
 from vcc_lightning.exact.gradients import forbid_gradient
 from vcc_lightning.exact.layout import Layout
 from vcc_lightning.exact.zeros import blocks_of
+from vcc_lightning.objective import LARGEST_EPSILON
+from vcc_lightning.tables.lexicon import describe_totals
 
 # The reciprocal's gradient would overflow.
 _HARD_BELOW = 1e-150
@@ -59,9 +63,18 @@ class SolverInput:
             key: as_setting(key, value, WEIGHT if key == "epsilon" else UP_TO_INFINITY)
             for key, value in settings.items()
         }
+        if "epsilon" in numbers:
+            # A cost has units, and ε has the same.
+            scale = max([1.0, *(abs(value) for value in matrix.extremes if name == "cost" and value < math.inf)])
+            require_at_most("epsilon", float(numbers["epsilon"].detach().max()), LARGEST_EPSILON * scale)
         batches = {name: matrix.values.shape[:-2]} | {key: values.shape[:-1] for key, values in lines.items()}
         batches |= {key: values.shape for key, values in numbers.items()}
         converter = Converter.of([given, *vectors.values(), *settings.values()], matrix, batches)
+        if name != "cost" and isinstance(given, pd.DataFrame) and matrix.values.ndim == 2:
+            weights = pd.DataFrame(matrix.values.numpy(), matrix.data, matrix.hypotheses, copy=False)
+            converter.notes.extend(
+                f"{total}, but is taken as part of the lexicon" for total in describe_totals(weights)
+            )
         return SolverInput(
             converter,
             converter.to_batch(matrix.values, 2),

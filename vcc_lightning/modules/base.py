@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from vcc_lightning._lightning import ranks_of
 from vcc_lightning._utils.devices import float64_device, has_float64
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning.agents.base import ROLES, Learner, Role, Teacher
@@ -157,7 +158,7 @@ class AgentsModule(LightningModule, ABC):
             raise InputError(f"precision {trainer.precision} is too coarse for the objective: use a mixed one")
         if trainer.world_size > 1 and not isinstance(trainer.strategy, DDPStrategy):
             raise InputError(f"on several devices the strategy must be ddp; got {type(trainer.strategy).__name__}")
-        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self.ranks = ranks_of(trainer.strategy)
         self._is_started, self._finite = False, torch.tensor(True)
         vars(self).pop("known_steps", None)
 

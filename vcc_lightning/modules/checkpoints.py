@@ -14,9 +14,11 @@ from typing import Any
 import pandas as pd
 import torch
 from jsonargparse import ArgumentError, ArgumentParser
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from vcc_lightning._utils.files import require_known_format
+from vcc_lightning._utils.terminal import echo
 from vcc_lightning.errors import InputError, require_distinct
 from vcc_lightning.tables.lexicon import read_numbers
 
@@ -144,7 +146,12 @@ def to_plain_prior(prior: Any, key: str) -> Any:
         require_distinct(key, list(prior.index))
         prior = prior.to_dict()
     prior = to_plain(prior, key)
-    return read_numbers(key, prior) if isinstance(prior, str) else prior
+    return read_prior(key, prior) if isinstance(prior, str) else prior
+
+
+def read_prior(key: str, text: str, folder: Path = Path()) -> list[float] | dict[str, float]:
+    """The numbers that `text` gives or names. The line on a file goes to standard error, to spare --print_config."""
+    return read_numbers(key, text, rank_zero_only(partial(echo, file=sys.stderr)), folder)
 
 
 def describe_factory(factory: Any, base: type) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """The LightningModule for hypotheses that are points, and data that are one of K symbols."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import deepcopy
@@ -14,25 +15,35 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution
 from torch.optim import Optimizer
 
+from vcc_lightning._utils.resources import require_memory
 from vcc_lightning._utils.seeding import seeded_generator
-from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Learner, Role, Teacher, eval_mode
+from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, MOST_GAUSSIANS, Learner, Role, Teacher, eval_mode
 from vcc_lightning.agents.channel import SymbolChannel
 from vcc_lightning.agents.learner import GaussianLearner
 from vcc_lightning.agents.teacher import MLPTeacher
 from vcc_lightning.datamodules.hypotheses import (
+    SCORING_BATCH,
     HypothesisSource,
     LoaderSource,
     builtin_datamodule,
     hypotheses_in,
     require_finite,
 )
-from vcc_lightning.errors import InputError, normalised_weights, require_one_of, require_positive
+from vcc_lightning.errors import (
+    InputError,
+    ResultWarning,
+    normalised_weights,
+    require_at_most,
+    require_one_of,
+    require_positive,
+)
+from vcc_lightning.exact.best_response import log_teacher_from_potentials, sampled_best_teacher
 from vcc_lightning.exact.em import SEARCH_POINTS, GaussianProblem
 from vcc_lightning.exact.gaussians import Covariance
 from vcc_lightning.metrics import ObjectiveMetric
 from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.checkpoints import require_same_shapes, to_plain
-from vcc_lightning.modules.queries import as_indices, as_points
+from vcc_lightning.modules.queries import as_indices, as_points, disagreement
 from vcc_lightning.objective import expectations
 from vcc_lightning.recipes import RECIPES, RecipeName
 from vcc_lightning.recipes.base import LearningRates
@@ -41,6 +52,7 @@ TeacherCallable = Callable[[int, int], Teacher]
 LearnerCallable = Callable[[int, int, Covariance], Learner]
 # A run of unknown length keeps the small rates that the recipe has this far into its usual one.
 _OPEN_END = 0.9
+_POTENTIAL_ENTRIES = 200_000
 
 
 class CommunicationModule(AgentsModule):
@@ -114,6 +126,7 @@ class CommunicationModule(AgentsModule):
             frozen=frozen,
         )
         require_positive("model.vocabulary_size", vocabulary_size)
+        require_at_most("model.vocabulary_size", vocabulary_size, MOST_GAUSSIANS)
         require_one_of("model.covariance", covariance, get_args(Covariance))
         prior = normalised_weights("model.data_prior", to_plain(data_prior, "data_prior"), vocabulary_size, of="datum")
         if 0 in prior:
@@ -124,6 +137,8 @@ class CommunicationModule(AgentsModule):
         self.learn_data_prior, self._recipe_class = learn_data_prior, RECIPES[recipe]
         self._log_prior = torch.tensor(prior, dtype=torch.float64).log()
         self.coordinates: list[str] | None = None  # their names, if the data had any
+        self._potentials: dict[str, Any] = {}  # of the best response, with the objective that they were solved for
+        self._largest_batch = 0  # of those that are known to fit in memory
         self._metrics: dict[int, ObjectiveMetric] = {}  # one for each loader that is being scored
         if hypothesis_shape is not None:
             if len(hypothesis_shape) != 1 or hypothesis_shape[0] < 1:
@@ -135,20 +150,67 @@ class CommunicationModule(AgentsModule):
         self.require_built()
         return self.channel.teach(hypotheses)
 
-    def teach(self, hypotheses: Any) -> Categorical:
+    def teach(self, hypotheses: Any, *, exact: bool = False) -> Categorical:
         """The teacher's choice of datum, q(d|h).
 
         Args:
             hypotheses: Points [N, D] in the data's own units. A DataFrame's columns are matched by name, if those
                 of the training data had names.
+            exact: Whether to give the best response to the trained learner, in place of the teacher's network.
+                Far from the training data the two can differ, and without `exact` a warning says where.
 
         Returns:
             A distribution over the data, whose `probs` are [N, K].
         """
         self.require_built()
         points = as_points(hypotheses, self.dimension, self.coordinates).to(self.device)
+        self._require_batch_fits(len(points), "the number of hypotheses in one call")
+        if exact:
+            return Categorical(probs=self.best_response(points))
         with eval_mode(self.channel), torch.set_grad_enabled(points.requires_grad):
-            return self.channel.teach(points)
+            choice = self.channel.teach(points)
+        is_checked = self._trained and self.has_best_response and not points.requires_grad
+        if is_checked and (finding := disagreement(choice.probs.cpu(), self.best_response(points))):
+            warnings.warn(f"{finding}. exact=True gives the best response", ResultWarning, stacklevel=2)
+        return choice
+
+    @property
+    def has_best_response(self) -> bool:
+        """With δ > 0 the best response depends on ν, through potentials that `solve_potentials` finds."""
+        return not self.delta or self._potentials.get("objective") == self.objective.as_dict()
+
+    @torch.no_grad()
+    def solve_potentials(self, source: HypothesisSource) -> None:
+        """Solve for the best response to the learner as it is now, on a sample of ν from `source`."""
+        cost, log_prior = self._cost(
+            source.sample(max(_POTENTIAL_ENTRIES // self.vocabulary_size, 2_000), "potentials")
+        )
+        self._potentials = {}
+        if cost.isfinite().all():
+            found = sampled_best_teacher(cost, log_prior, epsilon=self.epsilon, delta=self.delta)
+            if found.converged:
+                self._potentials = {
+                    "objective": self.objective.as_dict(),
+                    "potentials": found.potentials,
+                    "epsilon": found.epsilon,
+                }
+
+    @torch.no_grad()
+    def best_response(self, hypotheses: Tensor) -> Tensor:
+        """q(d|h) [N, K] of the best teacher for the trained learner, in float64 on the CPU."""
+        if not self.has_best_response:
+            raise InputError("with delta > 0 the best response needs the training data: fit at this epsilon and delta")
+        cost, log_prior = self._cost(hypotheses)
+        solved: dict[str, Any] = (
+            self._potentials if self.delta else {"potentials": torch.zeros_like(log_prior), "epsilon": self.epsilon}
+        )
+        return log_teacher_from_potentials(cost, solved["potentials"].cpu(), log_prior, solved["epsilon"]).exp().T
+
+    def _cost(self, hypotheses: Tensor) -> tuple[Tensor, Tensor]:
+        """-log p(h|d) [K, N] and log μ [K], in float64 on the CPU."""
+        with eval_mode(self.channel):
+            parts = [self.channel.log_learner(part.to(self.device)).cpu() for part in hypotheses.split(SCORING_BATCH)]
+        return -torch.cat(parts, 1).double(), self.channel.log_data_prior.cpu().double().log_softmax(0)
 
     @torch.no_grad()
     def infer(self, data: Any) -> Distribution:
@@ -202,6 +264,10 @@ class CommunicationModule(AgentsModule):
             self.coordinates = self.coordinates or source.coordinates
             if stage == "fit":
                 source.require_trainable(self.vocabulary_size)
+                if data and self.trainer.strategy.root_device.type == "cpu":
+                    # An epoch's batch has no more rows than the table.
+                    rows = len(data.batch(0)) if data.counts_epochs and data.batches_per_pass else data.batch_size
+                    self._require_batch_fits(rows // self.ranks.world_size, "data.batch_size")
                 self.source, self._latest, self._were_finite = source, source.sample(2, "trial"), torch.tensor(True)
 
     def start(self, *, is_resumed: bool) -> None:
@@ -250,6 +316,9 @@ class CommunicationModule(AgentsModule):
             self.channel.learner.zero_grad()
             self.channel.data_logits.grad = None
 
+    def on_fit_end(self) -> None:
+        self._update_potentials()
+
     def on_validation_epoch_end(self) -> None:
         self._log_metrics("val")
 
@@ -261,11 +330,13 @@ class CommunicationModule(AgentsModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint["coordinates"] = self.coordinates
+        self._update_potentials()
+        checkpoint |= {"coordinates": self.coordinates, "potentials": self._potentials}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._take_coordinates(checkpoint, "the checkpoint")
+        self._potentials = checkpoint.get("potentials", {})
 
     def network(self, role: Role) -> nn.Module:
         if not self.is_built and isinstance(self._factories[role], nn.Module):
@@ -345,6 +416,20 @@ class CommunicationModule(AgentsModule):
             self.channel.learner.to(dtype)
             self.channel.data_logits.data = self._log_prior.to(self.channel.data_logits.device, dtype, copy=True)
 
+    def _update_potentials(self) -> None:
+        if self.delta and hasattr(self, "source"):
+            self.solve_potentials(self.source)
+
+    def _require_batch_fits(self, rows: int, name: str) -> None:
+        """A step holds each unit's activation, and several tables over the data and the coordinates, for each row."""
+        if rows > self._largest_batch:
+            units = sum(layer.out_features for layer in self.channel.teacher.modules() if isinstance(layer, nn.Linear))
+            needed = 4 * rows * (units + self.problem.gaussian_count * (2 * self.dimension + 4))
+            # A GPU's own allocator gives a clear error.
+            if self.device.type == "cpu":
+                require_memory(needed, f"a batch of {rows:,} hypotheses", f"lower {name}, or the model's size")
+            self._largest_batch = rows
+
     def _take_coordinates(self, checkpoint: dict[str, Any], source: Path | str) -> None:
         names, dimension = checkpoint["coordinates"], len(checkpoint["state_dict"]["channel.standardizer.centre"])
         if self.is_built:
@@ -352,7 +437,9 @@ class CommunicationModule(AgentsModule):
         self.coordinates = self.coordinates or names
 
     def _hypotheses(self, batch: Any) -> Tensor:
-        return hypotheses_in(batch, self.dimension).to(self.device)
+        hypotheses = hypotheses_in(batch, self.dimension)
+        self._require_batch_fits(len(hypotheses), "the loader's batch_size")
+        return hypotheses.to(self.device)
 
     def _finite_hypotheses(self, batch: Any) -> Tensor:
         hypotheses = self._hypotheses(batch)

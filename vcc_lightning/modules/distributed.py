@@ -9,8 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
-from vcc_lightning._lightning import is_interactive, timeout_of
-from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning._lightning import is_interactive, ranks_of, timeout_of
 
 _OWN_STATE = ("ensemble.teacher.", "ensemble.learner.", "recipe.")
 TensorMap = Callable[[Tensor], Tensor]
@@ -40,7 +39,7 @@ class EnsembleDDPStrategy(DDPStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Write on rank 0. If that fails, raise on all ranks, or the others would wait for ever."""
         write = super().save_checkpoint
-        Ranks(self.global_rank, self.world_size).run_on_rank_zero(lambda: write(checkpoint, filepath, storage_options))
+        ranks_of(self).run_on_rank_zero(lambda: write(checkpoint, filepath, storage_options))
 
 
 def _mean_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

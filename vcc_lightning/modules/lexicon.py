@@ -16,11 +16,12 @@ from vcc_lightning._lightning import data_source
 from vcc_lightning._utils.devices import has_float64, sparse_matrix
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning.agents.base import ROLES, Agent, Learner, Role, Teacher, data_dependent_init_, partner_of
-from vcc_lightning.agents.ensemble import Ensemble, is_mlp, require_memory
+from vcc_lightning.agents.ensemble import Ensemble, is_mlp, require_ensemble_fits
 from vcc_lightning.agents.learner import CategoricalLearner
 from vcc_lightning.agents.teacher import MLPTeacher
 from vcc_lightning.datamodules.lexicon import LexiconDataModule, Member, MemberGrid
 from vcc_lightning.errors import InputError, require_one_of, require_positive
+from vcc_lightning.exact.api import best_teacher
 from vcc_lightning.exact.problem import SolverInput, alternation_of
 from vcc_lightning.metrics import MemberMetric, lexicon_metrics
 from vcc_lightning.modules.base import AgentsModule
@@ -83,6 +84,7 @@ class LexiconModule(AgentsModule):
 
     shares_weights, is_on_lexicon, usual_steps = False, True, 20_000
     fixed_settings = ("data_prior", "hypothesis_prior", "minimisation", "pretrain", "recipe", "member")
+    has_best_response = True  # since the module holds both priors
     labels: dict[str, list[str]]  # of the data and of the hypotheses
     member_count: int  # over all ranks
     shard: slice  # this rank's members
@@ -142,17 +144,26 @@ class LexiconModule(AgentsModule):
         self._set_up_for: tuple[int, int] | None = None
         self.double()
 
-    def teach(self, hypotheses: Any) -> Categorical:
+    def teach(self, hypotheses: Any, *, exact: bool = False) -> Categorical:
         """The first member's choice of datum, q(d|h).
 
         Args:
             hypotheses: Indices or labels of hypotheses, [B].
+            exact: Whether to give the best response to the trained learner, in place of the teacher's network.
 
         Returns:
             A distribution over the data, whose `probs` are [B, K].
         """
         self.require_built()
-        return conditional_of(hypotheses, "hypotheses", self.labels["hypotheses"], self.ensemble.first_log_probs()[0].T)
+        log_teacher = self.best_response().log() if exact else self.ensemble.first_log_probs()[0].T
+        return conditional_of(hypotheses, "hypotheses", self.labels["hypotheses"], log_teacher)
+
+    def best_response(self, hypotheses: None = None) -> Tensor:
+        """q(d|h) [N, K] of the best teacher for the first member's learner, for all hypotheses."""
+        ensemble = self.ensemble
+        priors = {name: getattr(ensemble, f"log_{name}").exp().cpu() for name in self._priors}
+        found = best_teacher(-ensemble.first_log_probs()[1], **self.objective.as_dict(), **priors)
+        return torch.as_tensor(found.teacher).T
 
     def infer(self, data: Any) -> Categorical:
         """The first member's belief, p(h|d).
@@ -377,7 +388,9 @@ class LexiconModule(AgentsModule):
         is_single = "mixed" in trainer.precision or not has_float64(trainer.strategy.root_device)
         dtype: Any = torch.float32 if is_single else torch.float64 if trainer.precision == "64-true" else self.dtype
         count = len(self._member_grid(data)) if self._member is None else 1
-        require_memory(partial(self._agent, dtype=dtype), count, len(data.data_labels), len(data.hypothesis_labels))
+        require_ensemble_fits(
+            partial(self._agent, dtype=dtype), count, len(data.data_labels), len(data.hypothesis_labels)
+        )
         members = self.members_of(data)
         alternation, _ = alternation_of(self._first_problem(data))
         self.labels, self.member_count, self.shard = data.all_labels, len(members), ranks.shard(len(members))

@@ -1,4 +1,4 @@
-"""What users pass to `teach` and `infer`, as checked tensors."""
+"""What users pass to `teach` and `infer`, as checked tensors, and how far an answer is from the exact one."""
 
 from typing import Any
 
@@ -10,6 +10,9 @@ from torch.distributions import Categorical
 
 from vcc_lightning.datamodules.hypotheses import require_finite
 from vcc_lightning.errors import InputError, format_labels
+from vcc_lightning.exact.conversion import require_unmasked
+
+_APART = 0.1  # in total variation
 
 
 def as_points(hypotheses: Any, dimension: int, coordinates: list[str] | None) -> Tensor:
@@ -55,7 +58,19 @@ def conditional_of(contexts: Any, name: str, labels: list[str], log_table: Tenso
     return Categorical(logits=logits)
 
 
+def disagreement(network: Tensor, exact: Tensor) -> str | None:
+    """In words, the rows on which two teachers [N, K] give some data probabilities more than 0.1 apart."""
+    rows = ((network.double() - exact).abs().sum(1) / 2 > _APART).nonzero()[:, 0].tolist()
+    if not rows:
+        return None
+    return (
+        f"The network is more than {_APART} from the best response to its learner on {len(rows):,} of {len(exact):,} "
+        f"hypotheses (counted from 0: {format_labels(rows)})"
+    )
+
+
 def _tensor(values: Any, name: str, dtype: type | None) -> Tensor:
+    require_unmasked(name, values)
     try:
         return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype=dtype))
     except (ValueError, TypeError) as error:

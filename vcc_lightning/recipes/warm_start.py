@@ -145,12 +145,12 @@ def search_with_teacher(
         teachers.step(-(wanted * teachers(few)).sum(1).mean(1))
     fits = _alternate(teachers, init_from_teacher(starts, few, problem), few, problem, [1.0] * _SCREENING_STEPS)
 
-    finalists = rank_fits(fits, problem)[:_FINALISTS]
+    finalists = rank_fits(fits, points, problem)[:_FINALISTS]
     teachers = _TeacherBatch([weights[finalists] for weights in teachers.weights], teachers.rate, standardizer)
     slowing = [cosine(step / _RANKING_STEPS) / 2 for step in range(_RANKING_STEPS)]
     fits = _alternate(teachers, fits[finalists], points[:_RANKING_POINTS], problem, slowing)
 
-    winner = int(rank_fits(fits, problem)[0])
+    winner = int(rank_fits(fits, points, problem)[0])
     teachers.write(winner, teacher)
     return fits[winner]
 

@@ -14,9 +14,8 @@ from vcc_lightning.modules.checkpoints import to_plain, to_plain_prior
 from vcc_lightning.runs.commands import EvaluateCommand, FitCommand, FitOptions, as_list
 from vcc_lightning.runs.configs import PRIORS, resolve_paths
 from vcc_lightning.runs.launch import exit_with_parent
-from vcc_lightning.runs.parser import Argument, BriefParser, resolve
+from vcc_lightning.runs.parser import Argument, resolve
 from vcc_lightning.runs.stored import StoredRun
-from vcc_lightning.runs.tasks import TASKS
 
 Config = str | os.PathLike[str]
 
@@ -43,9 +42,14 @@ class Run:
             raise InputError("this run has no folder: give the path of its checkpoint")
         return str(self.folder)
 
-    def teach(self, hypotheses: Any) -> Categorical:
-        """q(d|h), so `.probs` is [N, K]. It takes points [N, D], or on a lexicon indices or labels [N]."""
-        return self._module.teach(hypotheses)
+    def teach(self, hypotheses: Any, *, exact: bool = False) -> Categorical:
+        """q(d|h), so `.probs` is [N, K]. It takes points [N, D], or on a lexicon indices or labels [N].
+
+        `exact` gives the best response to the trained learner, in place of the teacher's network.
+        """
+        if exact and self.folder and not self._module.has_best_response:
+            StoredRun.open(self.folder).prepare_best_response(self._module)
+        return self._module.teach(hypotheses, exact=exact)
 
     def infer(self, data: Any) -> Distribution:
         """p(h|d) for indices of data [B], with batch shape [B]. On a lexicon it takes labels too."""
@@ -149,15 +153,6 @@ def load(path: Config) -> Run:
     """
     stored = StoredRun.open(path)
     return Run(stored.load_module(), stored.folder, stored.summary)
-
-
-def load_datamodule(stored: StoredRun) -> Any:
-    """The run's DataModule, with its input read again."""
-    parser = BriefParser()
-    parser.add_lightning_class_args(TASKS[stored.settings["task"]].datamodule, "data")
-    data = parser.instantiate(parser.parse_object({"data": stored.settings["data"]})).data
-    data.load(stored.settings["seed_everything"])
-    return data
 
 
 def fit_with(arguments: Sequence[Argument], options: FitOptions) -> FitCommand:

@@ -1,26 +1,27 @@
 """The LightningCLI subclasses behind `fit`, `validate`, `test` and `predict`."""
 
 import math
+import os
 import secrets
 import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from jsonargparse import get_loader
+from jsonargparse import ActionYesNo, get_loader
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from vcc_lightning._lightning import attach
+from vcc_lightning._lightning import attach, ranks_of
 from vcc_lightning._utils.distributed import Ranks
-from vcc_lightning._utils.files import display_path
-from vcc_lightning._utils.terminal import format_table
+from vcc_lightning._utils.files import display_path, locked, require_replaceable
+from vcc_lightning._utils.terminal import echo, format_table, wrap_text
 from vcc_lightning.callbacks.base import FolderCallback
 from vcc_lightning.callbacks.checkpointing import CHECKPOINT_EVERY, LastCheckpoint, SafeStop
 from vcc_lightning.callbacks.figures import CodeFigure
@@ -28,6 +29,7 @@ from vcc_lightning.callbacks.logging import RunLogger, StepProgress
 from vcc_lightning.callbacks.summary import Summary
 from vcc_lightning.errors import InputError, RunError, Stopped, require_positive
 from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT
+from vcc_lightning.modules.queries import disagreement
 from vcc_lightning.runs.configs import (
     TABLE_FILE,
     flatten_settings,
@@ -38,12 +40,14 @@ from vcc_lightning.runs.configs import (
 )
 from vcc_lightning.runs.launch import (
     delegated_folder,
+    delegated_tags,
     fit_by_command,
     process_group,
     require_delegable,
     starts_processes,
 )
 from vcc_lightning.runs.parser import BriefParser, Invocation
+from vcc_lightning.runs.slurm import job_key, mark_job, requeued_run
 from vcc_lightning.runs.stored import RunRecord, StoredRun
 from vcc_lightning.runs.tasks import TASKS
 from vcc_lightning.runs.trainer import build_trainer, quiet_lightning
@@ -113,10 +117,11 @@ class RunCommand(LightningCLI):
 
     @property
     def ranks(self) -> Ranks:
-        return Ranks(self.trainer.global_rank, self.trainer.world_size)
+        return ranks_of(self.trainer.strategy)
 
     def set_up_data(self, stage: str) -> None:
         attach(self.trainer, self.model, self.datamodule)
+        self.datamodule.trained_on = self.invocation.stored and self.invocation.stored.fingerprint
         self.datamodule.setup(stage)
         self.settings["data"] |= self.datamodule.settings_taken()
 
@@ -172,7 +177,7 @@ class FitCommand(RunCommand):
         ours: list[Any] = [next((c for c in own if isinstance(c, type(one))), one) for one in usual]
         *reports, self._stop = ours
         self.summary, self._figure = reports[:2]
-        self._record = RunRecord(self.summary, self._options.tags)
+        self._record = RunRecord(self.summary, self._options.tags or delegated_tags())
         callbacks = [] if settings["fast_dev_run"] else [*reports, self._record]
         callbacks += [*(callback for callback in own if callback not in ours), self._stop]
         self._stop.saves = settings["enable_checkpointing"] is not False and not settings["fast_dev_run"]
@@ -190,6 +195,10 @@ class FitCommand(RunCommand):
         # The other processes will say the same.
         with redirect_stdout(None) if self.is_delegated else nullcontext():
             self.set_up_data("fit")
+            self._job = None if self._options.folder else job_key(self.settings, self.datamodule.fingerprint)
+            if self._job and not stored and (begun := requeued_run(self.settings, self._job)):
+                stored = StoredRun.open(begun)
+                self.invocation = replace(self.invocation, stored=stored)
             if trainer.max_epochs and self.datamodule.batches_per_pass is None:
                 raise InputError("trainer.max_epochs does not apply to data without an end: set trainer.max_steps")
             if stored:
@@ -207,12 +216,13 @@ class FitCommand(RunCommand):
         if self._options.only_check:
             return
         if self.is_delegated:
-            self.folder = self._prepare_folder()
-            fit_by_command(self.folder, stored.path if stored else None)
+            with ExitStack() as lock:
+                self.folder = self._prepare_folder(lock)
+            fit_by_command(self.folder, stored.path if stored else None, self._options.tags)
             return
-        with self.with_other_ranks(), self._stop.signals as signals:
+        with self.with_other_ranks(), self._stop.signals as signals, ExitStack() as lock:
             try:
-                self._train(stored)
+                self._train(stored, lock)
             except Stopped as stopped:
                 raise signals.error(f"{stopped}{self._how_to_resume()}") from None
             except SystemExit as ending:
@@ -221,10 +231,10 @@ class FitCommand(RunCommand):
                     raise KeyboardInterrupt(f"interrupted at step {self.trainer.global_step:,}") from None
                 raise
 
-    def _train(self, stored: StoredRun | None) -> None:
+    def _train(self, stored: StoredRun | None, lock: ExitStack) -> None:
         trainer: Any = self.trainer
         if not trainer.fast_dev_run:
-            self.folder = self.ranks.run_on_rank_zero(self._prepare_folder)
+            self.folder = self.ranks.run_on_rank_zero(lambda: self._prepare_folder(lock))
             self._record.settings = self._kept_settings(self.folder)
             if self.trainer_settings["logger"] is not False:
                 trainer.loggers = [RunLogger(self.folder), *trainer.loggers]
@@ -255,9 +265,16 @@ class FitCommand(RunCommand):
         if epochs and epochs < (epoch := stored.checkpoint["epoch"]):
             raise InputError(f"trainer.max_epochs is {epochs}, but {stored.path} is already at epoch {epoch}")
 
-    def _prepare_folder(self) -> Path:
-        stored = self.invocation.stored
-        folder = self._options.folder or delegated_folder() or (stored and stored.folder) or new_folder(self.settings)
+    def _prepare_folder(self, lock: ExitStack) -> Path:
+        """Choose the run's folder, hold it until `lock` is closed, and write the config there."""
+        stored, delegated = self.invocation.stored, delegated_folder()
+        own = stored.folder if stored and stored.is_latest else None
+        folder = self._options.folder or delegated or own or new_folder(self.settings)
+        lock.enter_context(locked(folder, "wait for it, or stop it"))
+        if stored:
+            stored.require_unchanged()
+        if self._job and not delegated:
+            mark_job(folder, self._job)
         if self._options.table is not None:
             self.datamodule.save_table(folder / TABLE_FILE)
         write_config(self._kept_settings(folder), folder)
@@ -289,6 +306,13 @@ class EvaluateCommand(RunCommand):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         if self.invocation.command == "predict":
             parser.add_argument("--out", help="The CSV file to write. By default, predictions.csv in the run's folder.")
+            parser.add_argument(
+                "--exact",
+                action=ActionYesNo,
+                nargs="?",
+                default=False,
+                help="Write the best response to the trained learner, in place of the teacher's network.",
+            )
 
     @property
     def stored(self) -> StoredRun:
@@ -323,14 +347,37 @@ class EvaluateCommand(RunCommand):
 
     def predict(self, **kwargs: Any) -> None:
         out = Path(self.config["predict"].out or (self.stored.folder or Path()) / "predictions.csv").expanduser()
-        source = self.settings["data"].get("path")
-        if source and out.resolve() == file_and_sheet(Path(source))[0].resolve():
-            raise InputError(f"the predictions would replace their own input, {out}: choose another --out")
+        source, typed = self.settings["data"].get("path"), list(self.invocation.words)
+        if self.config["predict"].out in typed:
+            typed.remove(self.config["predict"].out)
+        named = filter(os.path.isfile, typed)
+        require_replaceable([out], [*self.stored.files, source and file_and_sheet(Path(source))[0], *named])
         with self.with_other_ranks():
-            shares: list[Any] = self.ranks.gather_object(self.trainer.predict(self.model, datamodule=self.datamodule))
-            self.ranks.run_on_rank_zero(lambda: self._write([batch for share in shares for batch in share], out))
+            shards: list[Any] = self.ranks.gather_object(self.trainer.predict(self.model, datamodule=self.datamodule))
+            self.ranks.run_on_rank_zero(lambda: self._write([batch for shard in shards for batch in shard], out))
 
     def _write(self, batches: list[Any], out: Path) -> None:
-        predictions = self.task.predictions(torch.cat(batches), self.model, self.datamodule)
+        is_exact = self.config["predict"].exact
+        exact = self._best_response(is_needed=is_exact)
+        # With fewer hypotheses than ranks, each has given them all.
+        network = torch.cat(batches).cpu()[: None if exact is None else len(exact)]
+        predictions = self.task.predictions(exact if is_exact else network, self.model, self.datamodule)
         write_csv(predictions, out)
-        print(f"Wrote the teacher's choice for {len(predictions):,} hypotheses to {out}")
+        whose = "the best response" if is_exact else "the teacher's choice"
+        echo(f"Wrote {whose} for {len(predictions):,} hypotheses to {out}")
+        if exact is not None:
+            finding = disagreement(network, exact)
+            advice = " --exact writes the best response." if finding and not is_exact else ""
+            echo(wrap_text(f"{finding or 'The network agrees with the best response to its learner on all'}.{advice}"))
+
+    def _best_response(self, *, is_needed: bool) -> Any:
+        """q(d|h) [N, K] on the predicted hypotheses. None if that needs a table which is gone, unless `is_needed`."""
+        module = self.model.cpu()
+        try:
+            self.stored.prepare_best_response(module)
+        except InputError as error:
+            if is_needed:
+                raise
+            echo(wrap_text(f"The network was not compared with the best response: {error}."))
+            return None
+        return module.best_response(self.datamodule.predicted_hypotheses())

@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from vcc_lightning._utils.files import FORMAT_VERSION, atomic_write, preset_files, require_known_format, sweep_files
 from vcc_lightning.callbacks.checkpointing import CHECKPOINT_EVERY
 from vcc_lightning.errors import InputError
-from vcc_lightning.tables.lexicon import read_numbers
+from vcc_lightning.modules.checkpoints import read_prior
 
 DEFAULT_PRESET = "gaussian5"
 PRIORS = ("data_prior", "hypothesis_prior")
@@ -70,7 +70,7 @@ def resolve_paths(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         settings = settings | {"data": data | {"path": str((folder / Path(data["path"]).expanduser()).resolve())}}
     if isinstance(model, dict):
         texts = {name: model[name] for name in PRIORS if isinstance(model.get(name), str)}
-        priors = {name: read_numbers(f"model.{name}", text, folder) for name, text in texts.items()}
+        priors = {name: read_prior(f"model.{name}", text, folder) for name, text in texts.items()}
         settings = settings | {"model": model | priors}
         if isinstance(model.get("init_from"), str):
             settings["model"]["init_from"] = str((folder / Path(model["init_from"]).expanduser()).resolve())
@@ -121,12 +121,17 @@ def _keep_labels_as_text(settings: dict[str, Any], text: str) -> None:
             model[name] = {label: get_loader("yaml")(str(number)) for label, number in written}
 
 
-def new_folder(settings: dict[str, Any]) -> Path:
-    """Make `<root>/<name>/version_N`, after the highest N so far."""
+def runs_folder(settings: dict[str, Any]) -> Path:
+    """`<root>/<name>`, which holds the versions of a run."""
     name = Path(settings["name"])
     if name.is_absolute() or ".." in name.parts or not name.parts:
         raise InputError(f"name is the run's folder under the root, and cannot be {settings['name']!r}")
-    parent = Path(settings["trainer"].get("default_root_dir", "logs")) / name
+    return Path(settings["trainer"].get("default_root_dir", "logs")) / name
+
+
+def new_folder(settings: dict[str, Any]) -> Path:
+    """Make `<root>/<name>/version_N`, after the highest N so far."""
+    parent = runs_folder(settings)
     try:
         parent.mkdir(parents=True, exist_ok=True)
         version = max(versions(parent), default=-1) + 1

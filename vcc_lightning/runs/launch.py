@@ -5,13 +5,14 @@ So on several devices `vcc.fit` delegates its run to the command.
 """
 
 import atexit
+import json
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -21,6 +22,7 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from vcc_lightning._utils.distributed import Ranks, destroy_process_groups
+from vcc_lightning._utils.terminal import echo
 from vcc_lightning.callbacks.checkpointing import StopSignals, signal_handlers
 from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.runs.configs import CONFIG_FILE, as_yaml, differing_flags
@@ -28,6 +30,7 @@ from vcc_lightning.runs.configs import CONFIG_FILE, as_yaml, differing_flags
 PARENT_VARIABLE = "VCC_PARENT_PROCESS"
 _WATCH_SECONDS = 0.5
 _FOLDER_VARIABLE = "VCC_RUN_FOLDER"
+_TAGS_VARIABLE = "VCC_RUN_TAGS"
 _ERROR = "vcc: error: "
 
 
@@ -110,6 +113,11 @@ def delegated_folder() -> Path | None:
     return Path(folder) if folder else None
 
 
+def delegated_tags() -> dict[str, Any]:
+    """The columns for TensorBoard's HParams page that came with this process's run."""
+    return json.loads(os.environ.pop(_TAGS_VARIABLE, "{}"))
+
+
 def require_delegable(settings: dict[str, Any], callback_objects: Sequence[object]) -> None:
     """Refuse a run that its config.yaml cannot describe, since the other processes read nothing else."""
     obstacles = {
@@ -125,12 +133,13 @@ def require_delegable(settings: dict[str, Any], callback_objects: Sequence[objec
             raise InputError(f"on several devices vcc.fit cannot take {obstacle}, or start the script with torchrun")
 
 
-def fit_by_command(folder: Path, checkpoint: Path | None) -> None:
+def fit_by_command(folder: Path, checkpoint: Path | None, tags: Mapping[str, Any]) -> None:
     """Train the run whose config is in `folder`, passing on its output and its errors, and our signals."""
     command = [sys.executable, "-m", "vcc_lightning", "fit", f"--config={folder / CONFIG_FILE}"]
     command += [f"--ckpt_path={checkpoint}"] if checkpoint else []
     variables = {
         _FOLDER_VARIABLE: str(folder),
+        _TAGS_VARIABLE: json.dumps(dict(tags)),
         PARENT_VARIABLE: str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(sys.path),
         "PYTHONIOENCODING": "utf-8",
@@ -166,5 +175,5 @@ def _relay(process: subprocess.Popen[str]) -> str:
     for line in process.stdout:
         if line.startswith(_ERROR):
             return (line.removeprefix(_ERROR) + process.stdout.read()).strip()
-        print(line, end="", flush=True)
+        echo(line.removesuffix("\n"))
     return ""

@@ -64,7 +64,7 @@ _WORDING = {
     "trainer.devices": "How many share the run: GPUs, or processes on a CPU. 1 if unset.",
     "trainer.val_check_interval": "Steps between validations. If unset, a tenth of the run, and at least 250.",
 }
-_ON_A_CHECKPOINT = ("help", "ckpt_path", "out", "trainer.accelerator", "trainer.devices")
+_ON_A_CHECKPOINT = ("help", "ckpt_path", "out", "exact", "trainer.accelerator", "trainer.devices")
 _TITLES = {"model": "the agents", "data": "the hypotheses", "trainer": "the trainer", "ckpt_path": "an earlier run"}
 
 
@@ -77,6 +77,7 @@ class Invocation:
     arguments: list[str]
     stored: StoredRun | None
     is_command_line: bool  # this process's own, which Lightning repeats to start other ranks
+    words: list[str]  # as they were typed, so that a file among them is not written over
 
 
 def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
@@ -112,7 +113,8 @@ def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
     for config in configs:
         _read_infinite_delta(config)
     words = [item if isinstance(item, str) else f"--config={as_yaml(item)}" for item in opened if item != {}]
-    return Invocation(command, tasks[0], [command, *words], stored, sys.argv[1:] == [command, *arguments])
+    typed = [word.split("=", 1)[-1] if word.startswith("-") else word for word in arguments if isinstance(word, str)]
+    return Invocation(command, tasks[0], [command, *words], stored, sys.argv[1:] == [command, *arguments], typed)
 
 
 def _opened(arguments: Sequence[Argument], flags: Sequence[str]) -> Iterator[Argument]:

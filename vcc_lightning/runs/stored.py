@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.cli import LightningArgumentParser
 
 from vcc_lightning.callbacks.logging import RunLogger
 from vcc_lightning.callbacks.summary import SUMMARY_FILE, Summary, read_summary
@@ -16,6 +18,7 @@ from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
 from vcc_lightning.runs.configs import CONFIG_FILE, differing_flags, flatten_settings, resolve_paths
 from vcc_lightning.runs.tasks import TASKS
+from vcc_lightning.tables.reading import file_and_sheet
 
 
 @dataclass(frozen=True)
@@ -24,17 +27,36 @@ class StoredRun:
 
     path: Path
     checkpoint: dict[str, Any]
+    written_at: int  # the time of the file that was read
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "StoredRun":
         """Read the checkpoint at `path`, which is its file or a run's folder."""
         file = checkpoint_path(path)
-        return cls(file, read_checkpoint(file))
+        written_at = file.stat().st_mtime_ns if file.is_file() else 0
+        return cls(file, read_checkpoint(file), written_at)
 
     def load_module(self) -> Any:
         """The trained module, on the CPU and in its own precision. The run's data are not needed."""
         module_class = LexiconModule if is_on_lexicon(self.checkpoint) else CommunicationModule
         return module_class.load_from_checkpoint(self.path, map_location="cpu")
+
+    def load_datamodule(self) -> Any:
+        """The run's DataModule, with its input read again."""
+        parser = LightningArgumentParser()
+        parser.add_lightning_class_args(TASKS[self.settings["task"]].datamodule, "data")
+        data = parser.instantiate(parser.parse_object({"data": self.settings["data"]})).data
+        data.trained_on = self.fingerprint
+        data.load(self.settings["seed_everything"])
+        return data
+
+    def prepare_best_response(self, module: Any) -> None:
+        """Give `module` the potentials that a checkpoint of format 1 lacks, from the run's own data."""
+        if not module.has_best_response:
+            with redirect_stdout(None):
+                data = self.load_datamodule()
+            data.require_same_input(self.data_state)
+            module.solve_potentials(data)
 
     @property
     def folder(self) -> Path | None:
@@ -52,6 +74,27 @@ class StoredRun:
             )
         settings = {key: value for key, value in self.checkpoint["settings"].items() if key != "format_version"}
         return resolve_paths(settings, self.folder or self.path.parent)
+
+    @property
+    def files(self) -> list[Path]:
+        """The checkpoint, and the table that the run was trained on."""
+        table = self.settings["data"].get("path")
+        return [self.path, *([file_and_sheet(Path(table))[0]] if table else [])]
+
+    @property
+    def is_latest(self) -> bool:
+        """Whether no later step is saved as last.ckpt in the run's folder, which a resume there would replace."""
+        last = self.folder and self.folder / LAST_CHECKPOINT
+        if not last or not last.is_file() or last.samefile(self.path):
+            return True
+        # A damaged last.ckpt is a reason to resume from a copy.
+        with suppress(InputError):
+            return read_checkpoint(last)["global_step"] <= self.step
+        return True
+
+    def require_unchanged(self) -> None:
+        if self.path.stat().st_mtime_ns != self.written_at:
+            raise InputError(f"another command has just written {self.path}: give this one again")
 
     @property
     def step(self) -> int:

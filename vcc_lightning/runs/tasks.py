@@ -1,5 +1,6 @@
 """The tasks that a config can name. Each is one entry of TASKS."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,8 +44,10 @@ def _prediction_table(teacher: Tensor, hypotheses: np.ndarray, coordinates: list
     teacher = teacher[: len(hypotheses)]
     if not torch.isfinite(teacher).all():
         raise RunError("the teacher gives no finite answer for some hypotheses: they are far outside its range")
+    # A coordinate gives way to the columns that this table always has.
+    names = [name + "_input" if re.fullmatch(r"row|datum|q_\d+", name) else name for name in coordinates]
     parts = [
-        pd.DataFrame(hypotheses, columns=coordinates),
+        pd.DataFrame(hypotheses, columns=names),
         pd.Series(teacher.argmax(1).numpy(), name="datum"),
         pd.DataFrame(teacher.numpy()).add_prefix("q_"),
     ]

@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from vcc_lightning._lightning import ignore_hpc_checkpoints
 from vcc_lightning._utils.devices import has_float64
 from vcc_lightning.callbacks.checkpointing import AtomicCheckpointIO
 from vcc_lightning.datamodules.base import DEFAULT_EPOCH
 from vcc_lightning.errors import InputError
 from vcc_lightning.modules.distributed import EnsembleDDPStrategy
 from vcc_lightning.runs.launch import starts_processes
+from vcc_lightning.runs.slurm import slurm_settings
 
 # They mean nothing in the one endless epoch of a run that counts steps.
 _EPOCH_SETTINGS = {"min_epochs": None, "limit_train_batches": None, "overfit_batches": 0, "check_val_every_n_epoch": 1}
@@ -30,6 +32,7 @@ _VALIDATIONS = 10
 # Batches are drawn in memory from (seed, step), and logged values are pooled already.
 _IDLE_WARNINGS = (
     ".*does not have many workers",
+    ".*The `srun` command is available",
     ".*resuming from a checkpoint that ended before the epoch ended",
     r"(?s).*(instantiate_classes|add_instantiator|skip_none).* was deprecated",
     r"(?s).*only one JsonargparseDeprecationWarning",
@@ -67,6 +70,7 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
             f"trainer.num_nodes is {trainer.num_nodes}, but nothing starts the other nodes: use torchrun or srun, "
             "or add --trainer.num_nodes 1"
         )
+    ignore_hpc_checkpoints(trainer)
     trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     return trainer
 
@@ -92,9 +96,10 @@ def _length(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _processes(settings: dict[str, Any]) -> dict[str, Any]:
-    """The devices and nodes that are unset: one device, or what torchrun has started."""
+    """The devices and nodes that are unset: one device, or what torchrun or SLURM has started."""
     if not TorchElasticEnvironment.detect():
-        return {"devices": 1} if settings["devices"] == "auto" else {}
+        one = {"devices": 1} if settings["devices"] == "auto" else {}
+        return one | (slurm_settings(settings) if SLURMEnvironment.detect() else {})
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     unset = {"devices": settings["devices"] == "auto", "num_nodes": settings["num_nodes"] == 1}
     started = {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}

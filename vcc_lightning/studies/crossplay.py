@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vcc_lightning._utils.files import display_path, require_writable, save_png
+from vcc_lightning._utils.files import display_path, require_replaceable, require_writable, save_png
 from vcc_lightning._utils.terminal import wrap_text
 from vcc_lightning.agents.channel import LogProbs, SymbolChannel
 from vcc_lightning.datamodules.hypotheses import SCORING_BATCH
@@ -24,7 +24,6 @@ from vcc_lightning.evaluation.crossplay import (
     crossplay_losses,
     crossplay_text,
 )
-from vcc_lightning.runs.api import load_datamodule
 from vcc_lightning.runs.configs import differing_flags, flatten_settings, new_folder
 from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.runs.tasks import TASKS
@@ -43,6 +42,9 @@ def crossplay(paths: Sequence[Path], out: Path | None) -> None:
         if any(run.path.samefile(other.path) for other in runs.values()):
             raise InputError(f"the run {path} is given twice")
         runs[str(path)] = run
+    if out:
+        tables = [file for run in runs.values() for file in run.files]
+        require_replaceable([out / _PAIRS_FILE, out / _FIGURE_FILE], tables)
     with quiet_lightning():
         inputs = _crossplay_input(runs)
     names, losses_by_pair = list(runs), crossplay_losses(inputs.agents, inputs.batches)
@@ -56,10 +58,10 @@ def crossplay(paths: Sequence[Path], out: Path | None) -> None:
     ]
     if len({(agent.epsilon, agent.delta) for agent in inputs.agents}) > 1:
         notes.append("Each row is scored with its teacher's own ε and δ, which differ: compare only along a row.")
-    print(crossplay_text(losses_by_pair, names, inputs.scored_on), *map(wrap_text, notes), sep="\n")
     out = out or new_folder({"name": "crossplay", "trainer": {}})
     write_csv(_pairs(losses_by_pair, names, inputs.data_labels), out / _PAIRS_FILE)
     save_png(crossplay_figure(losses_by_pair, names, inputs.scored_on), out / _FIGURE_FILE)
+    print(crossplay_text(losses_by_pair, names, inputs.scored_on), *map(wrap_text, notes), sep="\n")
     print(f"\nBoth matrices are drawn in {display_path(out / _FIGURE_FILE)}, and {_PAIRS_FILE} has the relabellings.")
 
 
@@ -113,7 +115,7 @@ def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _Cr
             cause = f"data.marginal.{flags[0]}" if flags else "the rows of their tables"
             raise InputError(f"{first_name} and {name} have no hypotheses in common: they differ in {cause}")
 
-    data, notes = load_datamodule(first), []
+    data, notes = first.load_datamodule(), []
     if data.fingerprint != first.fingerprint:
         raise InputError(f"{data.path} no longer holds the rows that {first_name} was trained on")
     splits = {(run.settings["seed_everything"], run.settings["data"].get("holdout")) for run in runs.values()}

@@ -5,6 +5,7 @@ config's is.
 """
 
 import hashlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ _RESERVED_COLUMNS = (
     *("status", "error", "folder", "seconds", "runs", "steps", "notes", "format_version", "data_use", "data_prior"),
     *("members", "minimisation", "recipe", "rounds", "converged", "perturbation"),
 )
+_MOST_RUNS, _MOST_VALUES = 100_000, 2_000
 _GROUPS = ("model", "data", "trainer")
 _SETTINGS = (*_GROUPS, "task", "checkpoint_every", "config")
 _KEYS = ("base", "grid", "seeds", "figures", "name", "description", "format_version")
@@ -136,6 +138,9 @@ class _Reader:
             self._refuse(root, "a sweep needs a grid or seeds, as in 'grid: {model.epsilon: [0.5, 1]}'")
         fixed = self._choice("", parts)
         axes = self._grid(own["grid"]) if "grid" in own else {}
+        seeds = self._seeds(own["seeds"]) if "seeds" in own else [0]
+        if (runs := math.prod(map(len, axes.values())) * len(seeds)) > _MOST_RUNS:
+            self._refuse(root, f"the grid and the seeds make {runs:,} runs, and the limit is {_MOST_RUNS:,}")
         name = self._text(own["name"], "name") if "name" in own else self._path.stem
         if not re.fullmatch(r"[^./\\][^/\\]*", name):
             self._refuse(own.get("name", root), f"name is the sweep's folder, and cannot be {name!r}")
@@ -144,7 +149,7 @@ class _Reader:
             self._text(own["description"], "description") if "description" in own else "",
             fixed._replace(configs=[*(self._configs(own["base"]) if "base" in own else ()), *fixed.configs]),
             axes,
-            self._seeds(own["seeds"]) if "seeds" in own else [0],
+            seeds,
             [self._plot(node, list(axes)) for node in self._items(own["figures"], "figures")]
             if "figures" in own
             else [],
@@ -260,6 +265,8 @@ class _Reader:
     def _items(self, node: Node, what: str) -> list[Node]:
         if not isinstance(node, SequenceNode) or not node.value:
             self._refuse(node, f"{what} must be a list of one value or more, in brackets")
+        if len(node.value) > _MOST_VALUES:
+            self._refuse(node, f"{what} has {len(node.value):,} values, and the limit is {_MOST_VALUES:,}")
         return node.value
 
     def _text(self, node: Node, what: str) -> str:

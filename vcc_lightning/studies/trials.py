@@ -11,10 +11,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from lightning.pytorch import Callback, Trainer
 
-from vcc_lightning._utils.files import FORMAT_VERSION, display_path, require_known_format, require_writable, write_json
+from vcc_lightning._utils.files import (
+    FORMAT_VERSION,
+    display_path,
+    locked,
+    require_known_format,
+    require_writable,
+    write_json,
+)
 from vcc_lightning._utils.terminal import ProgressDisplay, format_duration
 from vcc_lightning.callbacks.summary import SUMMARY_FILE, read_summary
 from vcc_lightning.errors import InputError, RunError, Stopped, pluralize
@@ -28,7 +34,7 @@ OUTPUT_FILE = "output.txt"
 INTERRUPTED = "interrupted. The same command picks up where it stopped"
 # Written last, since a run draws and logs after its summary.
 _FINISHED_FILE = "finished.json"
-_STUDY_FILE, _LOCK_FILE = "study.json", ".lock"
+_STUDY_FILE = "study.json"
 _WITHOUT_EFFECT = ("format_version", "name", "trainer.default_root_dir")
 _LOG_SECONDS = 60
 # The trials' expected times count as this much evidence of the machine's speed.
@@ -200,17 +206,8 @@ def claimed_folder(out: Path, study: dict[str, Any]) -> Iterator[None]:
     require_free(out, study)
     if not (out / _STUDY_FILE).is_file():
         write_json({"format_version": FORMAT_VERSION, **study}, out / _STUDY_FILE)
-    lock = FileLock(out / _LOCK_FILE)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout as error:
-        raise InputError(
-            f"another command is at work in {display_path(out)}: wait for it, or choose another --out"
-        ) from error
-    try:
+    with locked(out, "wait for it, or choose another --out"):
         yield
-    finally:
-        lock.release()
 
 
 def require_free(out: Path, study: dict[str, Any]) -> None:

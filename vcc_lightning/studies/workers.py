@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
+from vcc_lightning._utils.resources import cpu_count
 from vcc_lightning.callbacks.checkpointing import signal_handlers
 from vcc_lightning.errors import InputError, RunError
 
@@ -35,7 +36,7 @@ class Resources(NamedTuple):
 
 def divide_resources(count: int | None, *, with_gpus: bool) -> list[Resources]:
     """Divide the machine among `count` workers. By default there is one for each GPU, or else for each core."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = cpu_count()
     gpus: list[Any] = [str(index) for index in range(torch.cuda.device_count() if with_gpus else 0)]
     if visible := os.environ.get(_VISIBLE_GPUS):
         gpus = visible.split(",")[: len(gpus)]
@@ -107,8 +108,9 @@ class _Worker:
         status = self.process.exitcode if self.process else None
         if status is None or status >= 0:
             return Failure(f"its process ended with status {status}")
-        hint = ", as when memory runs out: try fewer --workers" if -status == signal.SIGKILL else ""
-        return Failure(f"its process was ended by {signal.Signals(-status).name}{hint}")
+        name = signal.Signals(-status).name
+        hint = ", as when memory runs out: try fewer --workers" if name == "SIGKILL" else ""
+        return Failure(f"its process was ended by {name}{hint}")
 
     def close(self) -> None:
         if self.process:

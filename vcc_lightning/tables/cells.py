@@ -3,12 +3,10 @@
 import csv
 import math
 import re
-import warnings
-import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -17,7 +15,7 @@ from typing import Any
 import charset_normalizer
 import numpy as np
 
-from vcc_lightning.errors import InputError, format_labels
+from vcc_lightning.errors import InputError
 
 MOST_BYTES = 2 * 10**9
 MOST_CELLS = 10**8
@@ -33,7 +31,6 @@ SNIFFED_ROWS = 100
 WHITESPACE = " "
 # By preference, where several can decode a file.
 _ENCODINGS = {"utf_8": 0, "utf_16": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
-WORKBOOKS = (".xlsx", ".xlsm")
 # In order of preference: a file with tabs or semicolons may also hold decimal commas.
 _DELIMITERS = ("\t", ";", ",")
 Record = tuple[int, list[str]]
@@ -114,6 +111,12 @@ class Records:
     rows: Iterator[Record]  # none of them blank
     delimiter: str | None  # None in a worksheet, whose rows end wherever their last cell is
     quotes_first_cell: bool = False
+    left_out: list[str] = field(default_factory=list)  # in words
+    doubts: list[str] = field(default_factory=list)
+    # Of a worksheet. Columns are counted from 0.
+    hidden_lines: set[int] = field(default_factory=set)
+    hidden_columns: set[int] = field(default_factory=set)
+    uncalculated: dict[int, str] = field(default_factory=dict)  # the first such cell, by column
 
 
 @contextmanager
@@ -181,46 +184,3 @@ def _delimiter(lines: list[str]) -> str:
     if best == "," and WHITESPACE in usable and merit(WHITESPACE)[1] > merit(best)[1]:
         return WHITESPACE if merit(WHITESPACE)[0] >= merit(best)[0] else best
     return best
-
-
-@contextmanager
-def sheet_records(path: Path, name: str | None) -> Iterator[Records]:
-    """Open the worksheet called `name`, or else the only one that holds a table."""
-    # It takes a noticeable time to import.
-    from openpyxl import load_workbook
-
-    with warnings.catch_warnings():
-        # They are about styles and other features that are not read.
-        warnings.filterwarnings("ignore", module="openpyxl")
-        try:
-            with zipfile.ZipFile(path) as archive:
-                require_bytes_fit(f"{path}, unpacked,", sum(member.file_size for member in archive.infolist()))
-            with closing(load_workbook(path, read_only=True, data_only=True)) as workbook:
-                yield Records(_sheet_rows(_sheet(path, workbook.worksheets, name)), None)
-        except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
-            raise InputError(f"{path} is damaged, or not an Excel workbook") from error
-
-
-def _sheet(path: Path, sheets: list[Any], name: str | None) -> Any:
-    """The sheet called `name`, or the only one of `sheets` with a table."""
-    titles = [sheet.title for sheet in sheets]
-    if name is not None:
-        if name not in titles:
-            raise InputError(f"{path} has no sheet {name!r}; it has {format_labels(titles)}")
-        return sheets[titles.index(name)]
-    heads = [[sum(map(bool, cells)) for _, cells in islice(_sheet_rows(sheet), SNIFFED_ROWS)] for sheet in sheets]
-    tables = [sheet for sheet, head in zip(sheets, heads, strict=True) if sum(width > 1 for width in head) > 1]
-    tables = tables or [sheet for sheet, head in zip(sheets, heads, strict=True) if head] or sheets[:1]
-    if len(tables) != 1:
-        found = format_labels([sheet.title for sheet in tables])
-        raise InputError(f"{path} has tables on the sheets {found}: name one, as in {path.name}:SHEET")
-    return tables[0]
-
-
-def _sheet_rows(sheet: Any) -> Iterator[Record]:
-    # Some programs state a size that is too small, which would cut the table short.
-    sheet.reset_dimensions()
-    for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        cells = ["" if value is None else str(value) for value in values]
-        if any(map(str.strip, cells)):
-            yield line, cells

@@ -3,16 +3,17 @@
 import os
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 import pandas as pd
 
-from vcc_lightning.errors import InputError, format_labels
+from vcc_lightning.errors import InputError, format_labels, pluralize
 from vcc_lightning.tables.cells import require_lexicon_fits
+from vcc_lightning.tables.doubts import misspellings, refuse_doubts
 from vcc_lightning.tables.reading import Table, as_table, read_table
 
 _GAME_KEYS = ["game", "datum", "hypothesis"]
@@ -22,8 +23,16 @@ _SAME = 1e-9
 ROLES = ("teacher", "learner")
 _CHOICE_KEYS = ("game", "role", "datum", "hypothesis")
 _MISNAMED = {"count": r"n|counts|freq.*", "participant": r"pid|(participant|subj|worker).*"}
+_BOOKKEEPING = re.compile(r"(.*_)?(id|rt|time|ms|age|trial|block|order|index|number|row|rownames)(_.*)?|unnamed:_0")
 # Beyond it, rounding in the log-likelihood would pass for evidence.
 _MOST_CHOICES = 1e10
+
+
+class Reading(NamedTuple):
+    """How a table was read."""
+
+    description: str  # in one line
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -41,44 +50,58 @@ class _LongTable:
     """A table whose columns have been matched to a schema."""
 
     table: Table
-    form: _Schema
+    schema: _Schema
     spelt: Mapping[str, str]  # how the table writes each name, perhaps with capitals or spaces
 
     @staticmethod
-    def of(given: Any, form: _Schema) -> "_LongTable":
+    def of(given: Any, schema: _Schema) -> "_LongTable":
         if isinstance(given, str | os.PathLike):
             table = read_table(
                 Path(given).expanduser(),
-                lambda header: [at for at, label in enumerate(header) if label.lower() in form.labels],
-                names=form.required,
+                lambda header: [at for at, label in enumerate(header) if label.lower() in schema.labels],
+                names=schema.required,
             )
         elif isinstance(given, pd.DataFrame | dict):
-            table = as_table(given, form.name)
+            table = as_table(given, schema.name)
         else:
-            raise InputError(f"{form.name} must be a DataFrame or a file's path; got {type(given).__name__}")
+            raise InputError(f"{schema.name} must be a DataFrame or a file's path; got {type(given).__name__}")
         header, spelt = list(table.frame.columns), dict[str, str]()
         for label in header:
             name = label.lower().replace(" ", "_")
-            if name in spelt and name in (*form.required, *form.optional):
+            if name in spelt and name in (*schema.required, *schema.optional):
                 raise InputError(f"{table.source} has more than one column named {name!r}")
             spelt[name] = label
-        if missing := [name for name in form.required if name not in spelt]:
+        if missing := [name for name in schema.required if name not in spelt]:
             place = f"{table.source}, {table.row_word} {table.header_line}" if table.header_line else table.source
             raise InputError(
                 f"{place} has no column {format_labels(missing)}. "
-                f"A table of {form.name} needs {', '.join(form.required)}; this has {format_labels(header, 10)}"
+                f"A table of {schema.name} needs {', '.join(schema.required)}; this has {format_labels(header, 10)}"
             )
         table.require_rows()
-        return _LongTable(table, form, spelt)
+        used = [spelt[name] for name in (*schema.required, *schema.optional) if name in spelt]
+        refuse_doubts(table.doubts_about(used, named=True))
+        return _LongTable(table, schema, spelt)
 
-    def notes(self) -> list[str]:
-        """Warnings about unused columns that look like a misnamed optional one."""
-        return [
-            f"the column {label!r} of {self.table.source} is not used: if it holds the {name}, name it {name!r}"
-            for name, pattern in self.form.optional.items()
-            for lower, label in self.spelt.items()
-            if name not in self.spelt and re.fullmatch(pattern, lower)
-        ]
+    @property
+    def unused(self) -> list[str]:
+        known = (*self.schema.required, *self.schema.optional)
+        return [label for name, label in self.spelt.items() if label and name not in known]
+
+    def describe(self, content: str) -> str:
+        unused = self.unused
+        left_out = [f"the {'columns' if unused[1:] else 'column'} {format_labels(unused)}"] if unused else []
+        return self.table.describe(content, *left_out)
+
+    def misnamed(self, could_hold: Mapping[str, Callable[[pd.Series], bool]]) -> Iterator[str]:
+        """Warn of each unused column that may be a missing optional one, by its name or by its numbers."""
+        for name, pattern in self.schema.optional.items():
+            for label in self.unused if name not in self.spelt else ():
+                cells, lower = self.table.frame[label], label.lower().replace(" ", "_")
+                is_amounts = cells.ndim == 1 and cells.dtype.kind in "iuf" and cells.min() >= 0
+                is_likely = name in could_hold and is_amounts and not _BOOKKEEPING.fullmatch(lower)
+                if re.fullmatch(pattern, lower) or (is_likely and could_hold[name](cells.reset_index(drop=True))):
+                    source = self.table.source
+                    yield f"the column {label!r} of {source} is not used: if it holds the {name}, name it {name!r}"
 
     def line(self, position: SupportsIndex) -> str:
         return f"{self.table.row_word} {self.table.frame.index[position]}"
@@ -125,8 +148,8 @@ class ReferenceGame:
     costs: np.ndarray  # [K]
 
 
-def read_games(given: Any) -> tuple[list[ReferenceGame], list[str]]:
-    """Read a file or a DataFrame of games. Returns them in order, and warnings. A pair without a row has weight 0."""
+def read_games(given: Any) -> tuple[list[ReferenceGame], Reading]:
+    """Read a file or a DataFrame of games. Returns them in order. A pair without a row has weight 0."""
     columns = _LongTable.of(given, _GAMES)
     keys = pd.DataFrame({name: columns.labels(name) for name in _GAME_KEYS}, dtype=object)
     if (repeated := keys.duplicated()).any():
@@ -151,7 +174,31 @@ def read_games(given: Any) -> tuple[list[ReferenceGame], list[str]]:
         lexicon, prior, cost = np.zeros((len(data), len(hypotheses))), np.zeros(len(hypotheses)), np.zeros(len(data))
         lexicon[rows, across], prior[across], cost[rows] = weights[lines], priors[lines], costs[lines]
         games.append(ReferenceGame(name, list(data), list(hypotheses), lexicon, prior, cost))
-    return games, columns.notes()
+
+    def belongs_to(side: str) -> Callable[[pd.Series], bool]:
+        return lambda cells: cells.groupby([keys["game"], keys[side]]).nunique().max() == 1 and _varies(cells, keys)
+
+    notes = columns.misnamed({"hypothesis_prior": belongs_to("hypothesis"), "cost": belongs_to("datum")})
+    return games, Reading(columns.describe(f"{pluralize(len(games), 'game')} in {len(keys):,} rows"), list(notes))
+
+
+def _varies(cells: pd.Series, keys: pd.DataFrame) -> bool:
+    """Whether the numbers differ within some game. If not, they could change no prediction."""
+    return cells.groupby(keys["game"]).nunique().max() > 1
+
+
+def _misspelt_options(games: Sequence[ReferenceGame], choices: "Choices") -> Iterator[str]:
+    """Warn of labels in `games` that look misspelt. Each is one more option, and would change the fit."""
+    for number, game in enumerate(games):
+        true = game.lexicon > 0
+        for kind, labels, links, chosen in (
+            ("datum", game.data, true.sum(1), choices.datum),
+            ("hypothesis", game.hypotheses, true.sum(0), choices.hypothesis),
+        ):
+            mentions = [label for label, count in zip(labels, links, strict=True) for _ in range(max(1, min(count, 2)))]
+            trusted = {labels[position] for position in np.unique(chosen[choices.game == number])}
+            for rare, usual in misspellings(mentions, trusted):
+                yield f"the game {game.name!r} has the {kind} {rare!r} beside {usual!r}: if it is misspelt, correct it"
 
 
 def _per_label(columns: _LongTable, keys: pd.DataFrame, name: str, of: str, default: float) -> np.ndarray:
@@ -192,8 +239,8 @@ class Choices:
     participant: np.ndarray | None
 
 
-def read_choices(given: Any, games: Sequence[ReferenceGame]) -> tuple[Choices, list[str]]:
-    """Read a file or a DataFrame of choices in `games`. Returns them, and warnings."""
+def read_choices(given: Any, games: Sequence[ReferenceGame]) -> tuple[Choices, Reading]:
+    """Read a file or a DataFrame of choices in `games`. Rows that are alike add up."""
     columns = _LongTable.of(given, _CHOICES)
     everywhere = np.zeros(len(columns.table.frame), dtype=np.int64)
     game = _positions(columns, "game", everywhere, [[game.name for game in games]], ["the games are"])
@@ -208,7 +255,14 @@ def read_choices(given: Any, games: Sequence[ReferenceGame]) -> tuple[Choices, l
         raise InputError(f"{columns.table.source} has no choices: every count is 0")
     # Sorted, so that the rows' order does not change the bootstrap.
     participant = pd.factorize(columns.labels("participant"), sort=True)[0] if "participant" in columns.spelt else None
-    return Choices(game, role, datum, hypothesis, count, participant), columns.notes()
+    choices = Choices(game, role, datum, hypothesis, count, participant)
+    # A table of trials repeats its rows, and one of counts need not.
+    is_tallied = not pd.DataFrame(vars(choices)).drop(columns="count").duplicated().any()
+    notes = [*columns.misnamed({"count": lambda cells: cells.max() != 1 and (is_tallied or not (cells % 1).any())})]
+    notes += _misspelt_options(games, choices)
+    for rare, usual in misspellings(columns.labels("participant").tolist(), None) if participant is not None else ():
+        notes.append(f"the participants {rare!r} and {usual!r} count as two people: if one is misspelt, correct it")
+    return choices, Reading(columns.describe(f"{count.sum():,.10g} choices in {len(count):,} rows"), notes)
 
 
 def _positions(

@@ -3,8 +3,9 @@
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vcc_lightning.errors import InputError, require_distinct
-from vcc_lightning.tables.cells import MOST_LEXICON_CELLS, mostly_text, parse_cells, require_lexicon_fits
-from vcc_lightning.tables.reading import Table, file_and_sheet, read_table, refuse_totals
+from vcc_lightning.errors import InputError, ResultWarning, format_labels, require_distinct
+from vcc_lightning.tables.cells import MOST_LEXICON_CELLS, is_value, mostly_text, parse_cells, require_lexicon_fits
+from vcc_lightning.tables.doubts import find_totals, may_be_labels, misspellings, refuse_doubts
+from vcc_lightning.tables.reading import Table, file_and_sheet, read_table
 
 _LONG_COLUMNS = ("datum", "hypothesis", "weight")
 _LABELLED = {"both": (True, True), "rows": (True, False), "columns": (False, True), "none": (False, False)}
+_FORMS = {
+    (True, True): "with their labels",
+    (True, False): "with labels for the rows only",
+    (False, True): "with labels for the columns only",
+    (False, False): "without labels",
+}
 _LABEL_ADVICE = "If it is a label, see --labels for a wide table and --long for a long one"
 # In the corner, these announce labels even if the labels are numbers.
 _CORNERS = re.compile(
@@ -32,8 +40,24 @@ class _WideTable:
     has_column_labels: bool
 
 
+@dataclass(frozen=True)
+class LexiconFile:
+    """A lexicon as it was read."""
+
+    weights: pd.DataFrame  # [K, N], with text labels on both sides
+    description: str  # one line on how
+    doubts: list[str]
+
+
 def read_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str | None = None) -> pd.DataFrame:
-    """Read a lexicon as a DataFrame of weights [K, N], with data in rows and text labels on both sides.
+    """The weights of `open_lexicon`. A file that leaves any doubt is refused."""
+    lexicon = open_lexicon(path, long=long, labels=labels)
+    refuse_doubts(lexicon.doubts)
+    return lexicon.weights
+
+
+def open_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str | None = None) -> LexiconFile:
+    """Read a lexicon, with data in rows.
 
     `long` names the datum, hypothesis and optional weight columns of a long table. `labels` says which sides of a wide
     table are labelled: "both", "rows", "columns" or "none". By default that is detected.
@@ -46,15 +70,62 @@ def read_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str |
     table = read_table(path, text_columns, MOST_LEXICON_CELLS)
     names = long or _long_by_header(list(table.frame.columns), labels)
     if names:
-        weights = _long(table, names)
+        weights, form = _long(table, names), "in long form"
+        doubts = table.doubts_about(names, named=True)
+        others = [label for label in table.frame if label and label not in names]
+        for name in names[:2]:
+            for rare, usual in misspellings(table.column(name).tolist(), None):
+                _warn(f"{table.source} has both {rare!r} and {usual!r} in the column {name!r}: is one misspelt?")
     else:
+        table, others = _without_remarks(table)
         wide = _wide(table, labels, _LABEL_ADVICE)
+        weights, form = wide.weights, _FORMS[wide.has_row_labels, wide.has_column_labels]
+        doubts = table.doubts_about(table.frame.columns)
         if labels is None and table.header_line is not None:
-            _refuse_possible_labels(table, wide)
-        weights = wide.weights
+            doubts += _possible_labels(table, wide)
     if not weights.to_numpy().any():
         raise InputError(f"{table.source} is all zeros")
-    return weights
+    if table.header_line is not None:
+        # Those who say what is labelled have looked at the table, so only a total that says so stops them.
+        stated = bool(labels or names)
+        refused = [f"{table.source}: {total}: remove it" for total in describe_totals(weights, named_only=stated)]
+        doubts += [doubt + ("" if stated else ". If it is no total, give --labels") for doubt in refused]
+        for total in describe_totals(weights) if stated and not refused else ():
+            _warn(f"{table.source}: {total}, but is read like them")
+    kinds = ("data", "hypotheses") if names else ("rows", "columns")
+    rows, columns = (
+        f"{len(side):,} {kind} ({format_labels(list(side), 3)})" for kind, side in zip(kinds, weights.axes, strict=True)
+    )
+    left_out = [f"the {'columns' if others[1:] else 'column'} {format_labels(others)}"] if others else []
+    return LexiconFile(weights, table.describe(f"{rows} and {columns}, {form},", *left_out), doubts)
+
+
+def describe_totals(weights: pd.DataFrame, *, named_only: bool = False) -> Iterator[str]:
+    """Yield a clause for each outer row or column of `weights` that is the total of the others."""
+    numbers = weights.to_numpy()
+    for (name, side), lines in zip(_sides(weights), (numbers, numbers.T), strict=True):
+        if (index := find_totals(lines, side[:1], side[-1:], named_only=named_only)) is not None:
+            yield f"the {name.removesuffix('s')} {side[index]!r} holds the totals of the others"
+
+
+def _sides(weights: pd.DataFrame) -> tuple[tuple[str, list[Any]], ...]:
+    return ("rows", list(weights.index)), ("columns", list(weights.columns))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ResultWarning, stacklevel=4)
+
+
+def _without_remarks(table: Table) -> tuple[Table, list[str]]:
+    """`table` without its last columns if they hold only text, and their names."""
+    frame, end = table.frame, table.frame.shape[1]
+    while end > 2 and table.header_line and not is_value(frame.columns[end - 1]):
+        cells = frame.iloc[:, end - 1].dropna()
+        # Text such as 5% or 1,234 is a weight that could not be read, and must be reported.
+        if len(frame) < 2 or cells.empty or not all(isinstance(c, str) and c[:1].isalpha() for c in cells):
+            break
+        end -= 1
+    return replace(table, frame=frame.iloc[:, :end]), list(frame.columns[end:])
 
 
 def _long_by_header(header: list[str], labels: str | None) -> Sequence[str] | None:
@@ -69,6 +140,8 @@ def read_weights(path: Path) -> pd.Series | np.ndarray:
     """Read one row or one column of weights: as a Series if it has labels, and otherwise as an array."""
     table = read_table(path, lambda header: [0])
     wide = _wide(table, None)
+    totals = [f"{table.source}: {total}: remove it" for total in describe_totals(wide.weights, named_only=True)]
+    refuse_doubts([*table.doubts_about(table.frame.columns), *totals])
     rows, columns = wide.weights.shape
     if min(rows, columns) > 1:
         raise InputError(f"{table.source} must hold one column of numbers, with or without labels; it has {columns}")
@@ -102,10 +175,8 @@ def _wide(table: Table, labels: str | None, advice: str = "") -> _WideTable:
     weights = _checked(table, cells, lines, names if column_labels else columns, advice)
     if row_labels:
         _require_distinct(table, side, [f"{table.row_word} {line}, column 1" for line in lines])
-        refuse_totals(f"{table.source}, {table.row_word} {lines[-1]}", side[-1:], weights)
     if column_labels:
         _require_distinct(table, names, [f"{table.row_word} {table.header_line}, column {at}" for at in columns])
-        refuse_totals(f"{table.source}, column {names[-1]!r}", names[-1:], weights.T)
     index, header = side if row_labels else _numbered(len(lines)), names if column_labels else _numbered(len(names))
     return _WideTable(pd.DataFrame(weights, index, header, copy=False), row_labels, column_labels)
 
@@ -118,22 +189,23 @@ def _find_labels(top: list[str], side: list[str]) -> tuple[bool, bool]:
     """Whether the first column labels the rows, and whether the first row labels the columns."""
     if len(top) > 1 and _CORNERS.fullmatch(top[0]):
         return True, True
+    # So does any other word there, over numbers that name the rows as they name the columns: a confusion matrix.
+    if len(top) > 2 and not is_value(top[0]) and all(map(is_value, side)) and set(side) == set(top[1:]):
+        return True, True
     row_labels = len(top) > 1 and mostly_text(side or top[:1])
     return row_labels, mostly_text(top[row_labels:])
 
 
-def _refuse_possible_labels(table: Table, wide: _WideTable) -> None:
-    """A first row or column of rising whole numbers, unlike the rest, may be numbering and not weights."""
+def _possible_labels(table: Table, wide: _WideTable) -> Iterator[str]:
+    """Yield a doubt if a first row or column of numbers, which was read as weights, may be labels."""
     weights, row_labels, column_labels = wide.weights.to_numpy(), wide.has_row_labels, wide.has_column_labels
-    corner = not row_labels and not column_labels
-    for what, labelled, matrix in (("column", row_labels, weights.T), ("row", column_labels, weights)):
-        first = matrix[0]
-        if labelled or len(first) < 3 or len(matrix) < 2 or (first % 1).any() or (np.diff(first) <= 0).any():
-            continue
-        rest = matrix[1:, corner:]
-        if np.isin(rest, (0, 1)).all() or ((np.diff(first) == 1).all() and (rest % 1).any()):
-            raise InputError(
-                f"the first {what} of {table.source} ({', '.join(f'{cell:g}' for cell in first[:3])}, …) may be "
+    for what, labelled, other, matrix in (
+        ("column", row_labels, column_labels, weights.T),
+        ("row", column_labels, row_labels, weights),
+    ):
+        if not labelled and may_be_labels(matrix[0], matrix[1:], has_word_in_corner=other and what == "row"):
+            yield (
+                f"the first {what} of {table.source} ({', '.join(f'{cell:g}' for cell in matrix[0, :3])}, …) may be "
                 "labels or weights: say what is labelled with --labels both, rows, columns or none"
             )
 
@@ -200,10 +272,17 @@ def names_a_file(text: str, folder: Path = Path()) -> bool:
     return os.path.isfile(folder / file_and_sheet(Path(text))[0].expanduser())  # noqa: PTH113
 
 
-def read_numbers(flag: str, text: str, folder: Path = Path()) -> list[float] | dict[str, float]:
-    """Parse the `text` of a `flag`: the name of a file in `folder`, numbers (2,1,1), or labelled ones (a=2,b=1/3)."""
+def read_numbers(
+    flag: str, text: str, report: Callable[[str], object], folder: Path = Path()
+) -> list[float] | dict[str, float]:
+    """Parse the `text` of a `flag`: the name of a file in `folder`, numbers (2,1,1), or labelled ones (a=2,b=1/3).
+
+    `report` gets one line on how a file was read.
+    """
     if names_a_file(text, folder):
         weights: Any = read_weights(folder / Path(text).expanduser())
+        order = "by label" if hasattr(weights, "to_dict") else "in the lexicon's order"
+        report(f"Read {len(weights):,} numbers for {flag}, {order}, from {text}.")
         return weights.to_dict() if hasattr(weights, "to_dict") else weights.tolist()
     items = [item.rpartition("=") for item in text.strip().removeprefix("[").removesuffix("]").split(",")]
     numbers = []

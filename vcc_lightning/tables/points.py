@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from vcc_lightning.errors import InputError
-from vcc_lightning.tables.reading import Table, refuse_totals
+from vcc_lightning.errors import InputError, format_labels, pluralize
+from vcc_lightning.tables.doubts import find_totals, is_row_numbers
+from vcc_lightning.tables.reading import Table
 
 # Wider than what is read as a number, so that 1,234 or 5% is reported and not passed over as text.
 _LOOKS_NUMERIC = r"[-+−]?[$€£]?[\d.,'’ \u00a0\u202f]*\d[.]?([eE][-+]?\d+)? ?[%€]?"
@@ -24,23 +25,43 @@ class Points:
     rows: np.ndarray  # each one's position in the table, counted from 0, [N]
     dropped: int
     source: str
+    description: str  # one line on how the table was read
+    doubts: list[str]
 
 
 def select_points(table: Table, columns: list[str] | None) -> Points:
-    """Take the rows that have a value in each of `columns`. None stands for all the numeric columns."""
+    """Take the rows that have a value in each of `columns`. None stands for all numeric ones but row numbers."""
     table.require_rows()
+    is_named, row_numbers = columns is not None, list[str]()
     if columns is None:
         columns = _numeric_columns(table)
+        row_numbers = [label for label in columns if is_row_numbers(label, table.numbers(label))]
+        row_numbers = row_numbers if len(row_numbers) < len(columns) else []
+        columns = [label for label in columns if label not in row_numbers]
     if not columns:
         raise InputError("data.columns is empty")
     values = np.column_stack([table.numbers(column) for column in columns])
     if repeated := [column for column in columns if columns.count(column) > 1]:
         raise InputError(f"data.columns names {repeated[0]!r} more than once")
-    refuse_totals(f"{table.source}, {table.row_word} {table.frame.index[-1]}", table.frame.iloc[-1], values)
     complete = ~np.isnan(values).any(1)
     if not complete.any():
         raise InputError(f"{table.source} has no row with a value in each of {', '.join(columns)}")
-    return Points(values[complete], columns, np.flatnonzero(complete), int((~complete).sum()), table.source)
+    # A column of formulas without values looks empty, and so would not be taken.
+    relevant = columns if is_named else [*columns, *(c for c in table.uncalculated if table.column(c).isna().all())]
+    doubts, frame = table.doubts_about(relevant, named=is_named), table.frame
+    if (total := find_totals(values, frame.iloc[0], frame.iloc[-1], named_only=table.header_line is None)) is not None:
+        doubts.append(
+            f"{table.source}, {table.row_word} {frame.index[total]} holds the totals of the others: remove it"
+        )
+
+    dropped, others = int((~complete).sum()), [label for label in frame if label not in (*columns, *row_numbers, "")]
+    left_out = [
+        *([f"{pluralize(dropped, 'row')} with missing values"] if dropped else []),
+        *([f"the row numbers in {format_labels(row_numbers)}"] if row_numbers else []),
+        *([f"the {'columns' if others[1:] else 'column'} {format_labels(others)}"] if others and not is_named else []),
+    ]
+    description = table.describe(f"{pluralize(int(complete.sum()), 'row')} of {format_labels(columns, 12)}", *left_out)
+    return Points(values[complete], columns, np.flatnonzero(complete), dropped, table.source, description, doubts)
 
 
 def _numeric_columns(table: Table) -> list[str]:

@@ -3,8 +3,8 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vcc_lightning.errors import InputError
+from vcc_lightning.errors import InputError, pluralize
 from vcc_lightning.tables.cells import (
     MISSING,
     MOST_CELLS,
     SNIFFED_ROWS,
     WHITESPACE,
-    WORKBOOKS,
     Record,
     Records,
     has_decimal_commas,
@@ -27,13 +26,13 @@ from vcc_lightning.tables.cells import (
     parse_cells,
     require_bytes_fit,
     require_cells_fit,
-    sheet_records,
     text_records,
 )
+from vcc_lightning.tables.workbooks import WORKBOOKS, sheet_records
 from vcc_lightning.tables.writing import unescape
 
 _CHUNK_CELLS = 500_000
-_TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#([A-Z/0_]+[!?]|N/A)")
 _WITH_SHEET = re.compile(r"(.*\.xls[xm]):(.+)", re.IGNORECASE)
 # Given the header: the positions of the columns that are kept as they are written.
 TextColumns = Callable[[list[str]], list[int]]
@@ -47,6 +46,7 @@ class _Header:
     labels: list[str]  # the first is blank over R's row names
     margin: int  # empty columns to the table's left
     written_cells: int
+    ends_in_numbers: bool  # whether the last column holds them
 
 
 def _find_header(head: list[Record], records: Records) -> _Header:
@@ -57,11 +57,16 @@ def _find_header(head: list[Record], records: Records) -> _Header:
     usual = [cells for cells in tabular if len(cells) == length or records.delimiter is None]
     margin, end = min(_filled(cells)[0] for cells in tabular), max(_filled(cells)[-1] for cells in usual) + 1
 
+    # Remarks beside a few rows do not widen the table, though a header may name their column.
+    widest = end
+    while end > margin + 2 and _is_remarks([cells[end - 1] for cells in usual if len(cells) >= end], len(usual)):
+        end -= 1
+
     def is_full(cells: list[str]) -> bool:
         filled = _filled(cells)
         if _is_comment(cells) and (cells[0].strip() == "#" or not any(map(is_value, cells))):
             return False
-        return filled[-1] + 1 == end and (len(filled) > 1 or end - margin <= 2)
+        return end <= filled[-1] + 1 <= widest and (len(filled) > 1 or end - margin <= 2)
 
     first = next((position for position, (_, cells) in enumerate(head) if is_full(cells)), 0)
     line, cells = head[first]
@@ -73,7 +78,13 @@ def _find_header(head: list[Record], records: Records) -> _Header:
     line, cells = next((row for row in head if row[0] < line and _is_numbers(row[1])), (line, cells))
     end = max(end, _filled(cells)[-1] + 1)
     labels = [unescape(cell.strip()) for cell in cells[margin:end]]
-    return _Header(line, labels, margin, len(cells))
+    last = [row[end - 1] for at, row in head if at > line and len(row) == end and row[end - 1].strip()]
+    return _Header(line, labels, margin, len(cells), bool(last) and all(map(is_value, last)))
+
+
+def _is_remarks(column: list[str], rows: int) -> bool:
+    filled = [cell for cell in column if cell.strip()]
+    return 2 * len(filled) < rows and not any(map(is_value, filled))
 
 
 def _is_comment(cells: list[str]) -> bool:
@@ -135,6 +146,30 @@ class Table:
     row_word: str = "row"
     header_line: int | None = None  # None if the labels were not read from a row
     decimal_commas: bool = False
+    left_out: list[str] = field(default_factory=list)  # what the reader passed over, in words
+    doubts: list[str] = field(default_factory=list)  # reasons to think that the rows are not what the user means
+    uncalculated: dict[str, str] = field(default_factory=dict)  # a formula's cell without a value, by column
+    hidden_columns: list[str] = field(default_factory=list)
+
+    def doubts_about(self, columns: Collection[str], *, named: bool = False) -> list[str]:
+        """The doubts that bear on `columns`. One that the user has `named` may be hidden."""
+        formulas = [
+            f"{self.source}, cell {cell} is a formula that was never calculated: open the workbook in a spreadsheet, "
+            "and save it"
+            for label, cell in self.uncalculated.items()
+            if label in columns
+        ]
+        hidden = [
+            f"{self.source}, column {label!r} is hidden: show it, or delete it"
+            for label in self.hidden_columns
+            if label in columns and not named
+        ]
+        return [*formulas, *hidden, *self.doubts]
+
+    def describe(self, content: str, *left_out: str) -> str:
+        """One line on how the file was read. `content` says what it held."""
+        parts = [*left_out, *self.left_out]
+        return f"Read {content} from {self.source}." + (f" Left out {'; '.join(parts)}." if parts else "")
 
     def place(self, row: int, column: str | int) -> str:
         """A cell's position for a message, as in `t.csv, line 4, column 'y'`."""
@@ -176,7 +211,9 @@ def as_table(values: Any, source: str = "the table") -> Table:
     """A table from a DataFrame or anything like an array. An array's columns are named 0, 1, …"""
     if not isinstance(values, pd.DataFrame):
         try:
-            values = pd.DataFrame(values if isinstance(values, dict | pd.Series) else np.asarray(values))
+            # pandas reads a masked entry as missing.
+            is_ready = isinstance(values, dict | pd.Series | np.ma.MaskedArray)
+            values = pd.DataFrame(values if is_ready else np.asarray(values))
         except (ValueError, TypeError) as error:
             raise InputError(f"{source} must have rows and columns: {error}") from error
     frame = values.set_axis([str(label) for label in values.columns], axis=1)
@@ -227,11 +264,12 @@ def _table(source: str, records: Records, text: TextColumns, most_cells: int, na
     head = list(islice(records.rows, SNIFFED_ROWS))
     if not head:
         raise InputError(f"{source} has no rows")
+    first_line = head[0][0]
     named = (at for at, (_, cells) in enumerate(head) if {cell.strip().lower() for cell in cells}.issuperset(names))
     head = head[next(named, 0) :]
     header, word = _find_header(head, records), "line" if records.delimiter else "row"
     below = (row for row in chain(head, records.rows) if row[0] > header.line)
-    body = _body(below, header, source, word, in_sheet=records.delimiter is None)
+    body = _body(below, header, source, word, records)
     kept = text(header.labels)
     lines: list[int] = []
     columns: list[list[np.ndarray]] = [[] for _ in header.labels]
@@ -246,7 +284,22 @@ def _table(source: str, records: Records, text: TextColumns, most_cells: int, na
             columns[position].append(_labels(cells) if position in kept else parse_cells(cells, decimal_commas))
     whole = {position: np.concatenate(parts or [np.empty(0)]) for position, parts in enumerate(columns)}
     frame = pd.DataFrame(whole, index=pd.Index(np.array(lines, dtype=np.int64)), copy=False)
-    return Table(frame.set_axis(header.labels, axis=1), source, word, header.line, decimal_commas)
+    if hidden := sorted(records.hidden_lines.intersection(lines)):
+        records.doubts.append(
+            f"{source} has {pluralize(len(hidden), 'hidden row')}, from row {hidden[0]} on: show them, or delete them"
+        )
+    labels = dict(enumerate(header.labels, header.margin))
+    return Table(
+        frame.set_axis(header.labels, axis=1),
+        source,
+        word,
+        header.line,
+        decimal_commas,
+        [*records.left_out, *([f"what stands above {word} {header.line}"] if first_line < header.line else [])],
+        records.doubts,
+        {labels[at]: cell for at, cell in records.uncalculated.items() if at in labels},
+        [label for at, label in labels.items() if at in records.hidden_columns],
+    )
 
 
 def _labels(cells: tuple[str, ...]) -> np.ndarray:
@@ -254,20 +307,32 @@ def _labels(cells: tuple[str, ...]) -> np.ndarray:
     return np.array([labels[cell] for cell in cells], dtype=object)
 
 
-def _body(rows: Iterator[Record], header: _Header, source: str, word: str, *, in_sheet: bool) -> Iterator[Record]:
-    """Yield the `rows` under the header, each cut or padded to its columns. A ragged row is refused."""
+def _body(rows: Iterator[Record], header: _Header, source: str, word: str, records: Records) -> Iterator[Record]:
+    """Yield the `rows` under the header, each cut or padded to its columns. A ragged row is refused.
+
+    Comments, and remarks to the right of the table, are passed over and noted in `records`.
+    """
     start, end = header.margin, header.margin + len(header.labels)
     # The first column may hold row names.
     unnamed = [start + position for position, label in enumerate(header.labels) if position and not label]
+    passed = {"comment": list[int](), "remark": list[int]()}
     for line, cells in rows:
-        if start or unnamed or len(cells) != end or not cells[-1]:
-            if _is_comment(cells) and (len(cells) != end or not any(map(str.strip, cells[1:]))):
+        if start or unnamed or len(cells) != end or not cells[-1] or cells[0][:1] == "#":
+            error = _SPREADSHEET_ERROR.fullmatch(cells[0].strip())
+            if error and error[0] != "#N/A" and not records.doubts:
+                records.doubts.append(f"{source}, {word} {line} starts with a spreadsheet's error, {error[0]}")
+            is_comment = _is_comment(cells) and (len(cells) != end or not any(map(str.strip, cells[1:])))
+            if is_comment and not (error and error[0] == "#N/A" and (len(cells) == end or not records.delimiter)):
+                passed["comment"].append(line)
                 continue
-            if in_sheet:
+            if _has_remark(cells, end, header, records):
+                passed["remark"].append(line)
+                cells = cells[:end]
+            if records.delimiter is None:
                 cells = cells + [""] * (end - len(cells))
             elif len(cells) < end or any(map(str.strip, cells[header.written_cells :])):
                 raise InputError(
-                    f"{source}, line {line} has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, but the "
+                    f"{source}, line {line} has {pluralize(len(cells), 'cell')}, but the "
                     f"table's first row, line {header.line}, has {header.written_cells}"
                 )
             for position in (*range(start), *unnamed, *range(end, len(cells))):
@@ -277,10 +342,17 @@ def _body(rows: Iterator[Record], header: _Header, source: str, word: str, *, in
                         f"{cells[position].strip()!r}: every column needs a name, and every weight a value"
                     )
         yield line, cells[start:end]
+    for kind, lines in passed.items():
+        if lines:
+            more = f" and {len(lines) - 1:,} more" if len(lines) > 1 else ""
+            records.left_out.append(f"a {kind} in {word} {lines[0]}{more}")
 
 
-def refuse_totals(place: str, labels: Iterable[Any], numbers: np.ndarray) -> None:
-    """Refuse `numbers` [N, D] whose last row is the sum of the others, if one of that row's `labels` says so."""
-    named = any(isinstance(label, str) and _TOTAL.fullmatch(label) for label in labels)
-    if named and len(numbers) > 2 and np.allclose(np.nansum(numbers[:-1], 0), numbers[-1], rtol=1e-3):
-        raise InputError(f"{place} holds the totals of the others: remove it")
+def _has_remark(cells: list[str], end: int, header: _Header, records: Records) -> bool:
+    """Whether there is text beyond the table's `end` that no stray delimiter can have pushed there."""
+    beyond = [cell for cell in cells[end:] if cell.strip()]
+    if not beyond or is_value(beyond[0]):
+        return False
+    has_own_column = records.delimiter is None or len(cells) <= header.written_cells
+    # A last column of text would end in text after a shift too.
+    return has_own_column or (header.ends_in_numbers and is_value(cells[end - 1]))

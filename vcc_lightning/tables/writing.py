@@ -1,6 +1,7 @@
 """Writing tables whose labels stay text in a spreadsheet."""
 
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,15 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
     for position, dtype in enumerate(frame.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
             frame.isetitem(position, frame.iloc[:, position].map(escape))
+    texts = chain(frame.columns, *(cells.unique() for _, cells in frame.select_dtypes(exclude="number").items()))
+    # Without a byte order mark, Excel reads other letters in the system's own encoding.
+    encoding = "utf-8" if all(str(text).isascii() for text in texts) else "utf-8-sig"
     with atomic_write(path) as file:
-        frame.to_csv(file, index=False)
+        frame.to_csv(file, index=False, encoding=encoding)
 
 
 def write_labelled(matrix: pd.DataFrame, path: Path) -> None:
     """Write `matrix` with hypotheses in the header and data in the first column, as `read_lexicon` reads it."""
-    write_csv(matrix.rename_axis(index="datum").reset_index(allow_duplicates=True), path)
+    # Beside a column of either name, a corner called "datum" would be a duplicate, or pass for a long table's.
+    corner = "" if {"datum", "hypothesis"} & {str(label).lower() for label in matrix.columns} else "datum"
+    write_csv(matrix.rename_axis(index=corner).reset_index(allow_duplicates=True), path)

@@ -1,0 +1,66 @@
+"""Running inside a SLURM job: its tasks as ranks, and carrying on when it is requeued."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
+
+from vcc_lightning._utils.files import atomic_write
+from vcc_lightning.callbacks.summary import SUMMARY_FILE
+from vcc_lightning.errors import InputError
+from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT
+from vcc_lightning.runs.configs import as_yaml, runs_folder, versions
+
+_JOB_FILE = ".slurm_job"
+
+
+def slurm_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The Trainer's settings that follow from the job: one rank for each task, or with one task as outside SLURM."""
+    tasks, nodes = int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", 1))
+    # A batch script or an allocation's shell sees the number of tasks, but only srun starts them.
+    is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    if tasks == 1 or is_batch_script or "SLURM_PROCID" not in os.environ:
+        plugins = settings["plugins"] if isinstance(settings["plugins"], list) else [settings["plugins"]]
+        plugins = [plugin for plugin in plugins if plugin is not None]
+        if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+            plugins.append(LightningEnvironment())
+        return {"plugins": plugins}
+    if tasks % nodes:
+        raise InputError(
+            f"SLURM has {tasks} tasks on {nodes} nodes, but each node needs as many: set --ntasks-per-node"
+        )
+    devices = tasks // nodes
+    if str(settings["devices"]).isdecimal() and int(settings["devices"]) != devices:
+        raise InputError(
+            f"trainer.devices is {settings['devices']}, but SLURM has started {devices} tasks on each node, which "
+            "share one run: leave trainer.devices out, or change --ntasks-per-node"
+        )
+    # Lightning insists on this variable, which SLURM sets only for its own flag.
+    os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(devices))
+    unset = {"devices": settings["devices"] == "auto", "num_nodes": settings["num_nodes"] == 1}
+    return {name: number for name, number in {"devices": devices, "num_nodes": nodes}.items() if unset[name]}
+
+
+def job_key(settings: dict[str, Any], fingerprint: str | None) -> str | None:
+    """What identifies one run of one job, which a requeued job repeats. None outside SLURM."""
+    if job := os.environ.get("SLURM_JOB_ID"):
+        return f"{job} {hashlib.blake2b(f'{as_yaml(settings)}{fingerprint}'.encode(), digest_size=16).hexdigest()}"
+    return None
+
+
+def mark_job(folder: Path, key: str) -> None:
+    """Record in a run's `folder` the job that has it now."""
+    with atomic_write(folder / _JOB_FILE) as file:
+        file.write(key.encode())
+
+
+def requeued_run(settings: dict[str, Any], key: str) -> Path | None:
+    """The folder in which this job began the same run: an unfinished one, or after a requeue any."""
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    for _, folder in sorted(versions(runs_folder(settings)).items(), reverse=True):
+        is_own = (folder / _JOB_FILE).is_file() and (folder / _JOB_FILE).read_text() == key
+        if is_own and (folder / LAST_CHECKPOINT).is_file() and (is_requeued or not (folder / SUMMARY_FILE).exists()):
+            return folder
+    return None
