@@ -22,8 +22,9 @@ test-slow: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build --strict
 
-# PARTS may name some of: solver training commands growth
+# PARTS may name some of: solver training commands growth vae
 bench: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks $(PARTS)
 
 install: $(INSTALLED)

@@ -7,6 +7,7 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/training.md
+      - tutorials/vectors.md
       - tutorials/lexicons.md
       - tutorials/experiments.md
   - How to:

@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks [solver] [training] [commands] [growth]. A ratio above 1 means that ours is quicker."""
+"""Usage: python -m benchmarks [solver] [training] [commands] [growth] [vae]. Above 1, ours is quicker."""
 
 import os
 import platform
@@ -8,7 +8,7 @@ from importlib import import_module
 import ot
 import torch
 
-PARTS = ("solver", "training", "commands", "growth")
+PARTS = ("solver", "training", "commands", "growth", "vae")
 
 
 def main() -> None:

@@ -160,3 +160,10 @@ def test_an_experiment_becomes_the_paragraph_shown(vcc_command, capsys):
 def test_the_api_reference_lists_every_public_name():
     page = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
     assert sorted(re.findall(r"^::: vcc_lightning\.(\w+)$", page, re.MULTILINE)) == sorted(vcc.__all__)
+
+
+@pytest.mark.filterwarnings(IGNORED)
+def test_the_script_on_images_recovers_digits():
+    page = (ROOT / "docs/tutorials/vectors.md").read_text(encoding="utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names := {})
+    assert names["codes"].shape == (4, 8) and (names["recovered"] - names["images"][:4]).abs().mean() < 0.25

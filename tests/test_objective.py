@@ -82,16 +82,16 @@ def test_a_batch_equals_its_members():
 def test_the_metric_takes_the_kl_of_the_accumulated_marginal():
     """Each batch uses one datum alone, and together they match μ."""
     prior = torch.tensor([0.25, 0.75]).log()
-    metric = ObjectiveMetric(2, Objective(1, 10))
+    metric = ObjectiveMetric(Objective(1, 10))
     for datum, count in ((0, 1), (1, 3)):
         teacher = torch.eye(2)[datum, :, None].expand(2, count)
-        metric.update(LogProbs(teacher.log(), torch.full((2, count), -2.0), prior), torch.full((count,), -1.0))
+        metric.update(LogProbs(teacher.log(), torch.full((2, count), -2.0), prior), count, torch.full((count,), -1.0))
     values = metric.compute()
     assert values["marginal_kl"].item() == pytest.approx(0, abs=1e-12)
     assert values["cc"].item() == pytest.approx(2 + entropy([0.25, 0.75]) - 1)
 
 
 def test_the_metric_has_no_cc_without_a_density_and_keeps_nan():
-    metric = ObjectiveMetric(1, Objective(1, 0))
-    metric.update(LogProbs(torch.zeros(1, 2), torch.tensor([[0, torch.nan]]), torch.zeros(1)))
+    metric = ObjectiveMetric(Objective(1, 0))
+    metric.update(LogProbs(torch.zeros(1, 2), torch.tensor([[0, torch.nan]]), torch.zeros(1)), 2)
     assert "cc" not in metric.compute() and metric.compute()["loss"].isnan()

@@ -8,7 +8,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vcc_lightning.agents import CategoricalLearner, GaussianLearner, Learner, MixtureLearner, MLPTeacher, Teacher
+    from vcc_lightning.agents import (
+        CategoricalLearner,
+        ConvLearner,
+        ConvTeacher,
+        GaussianLearner,
+        Learner,
+        MixtureLearner,
+        MLPLearner,
+        MLPTeacher,
+        Teacher,
+    )
     from vcc_lightning.calibration.api import calibrate
     from vcc_lightning.callbacks.annealing import Anneal
     from vcc_lightning.callbacks.checkpointing import SafeStop
@@ -29,11 +39,14 @@ __all__ = [
     "CategoricalLearner",
     "CodeFigure",
     "CommunicationModule",
+    "ConvLearner",
+    "ConvTeacher",
     "GaussianLearner",
     "GaussianMixture",
     "Learner",
     "LexiconDataModule",
     "LexiconModule",
+    "MLPLearner",
     "MLPTeacher",
     "Marginal",
     "MixtureDataModule",
@@ -53,7 +66,16 @@ __all__ = [
 ]
 
 _EXPORTS = {
-    "agents": ("CategoricalLearner", "GaussianLearner", "Learner", "MixtureLearner", "MLPTeacher", "Teacher"),
+    "agents": (
+        "CategoricalLearner",
+        "GaussianLearner",
+        "Learner",
+        "MixtureLearner",
+        "MLPLearner",
+        "MLPTeacher",
+        "Teacher",
+    ),
+    "agents.convolutional": ("ConvLearner", "ConvTeacher"),
     "calibration.api": ("calibrate",),
     "callbacks.annealing": ("Anneal",),
     "callbacks.checkpointing": ("SafeStop",),

@@ -2,10 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
+from torch.distributions import Bernoulli, Distribution, Independent, MultivariateNormal, Normal
+from torch.nn.functional import softplus
 
 from vcc_lightning.errors import InputError, normalised_weights
 
@@ -87,9 +89,9 @@ class GaussianMixture(Marginal):
 
 
 class PointCloud(Marginal):
-    """The uniform distribution on the rows [N, D] of a table."""
+    """The uniform distribution on the rows [N, D] of a table, or on anything else that can be indexed so."""
 
-    def __init__(self, rows: Tensor) -> None:
+    def __init__(self, rows: Any) -> None:
         self.rows = rows
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
@@ -122,8 +124,11 @@ def _cholesky(name: str, values: list[list[float]], dimension: int) -> Tensor:
 def log_densities(distributions: Distribution, points: Tensor) -> Tensor:
     """The log-density [K, N] of each of `points` [N, D] under each of a batch [K] of `distributions`.
 
-    For Gaussians this is several times quicker than torch's `log_prob`, which puts the few coordinates innermost.
+    For Gaussians and Bernoullis this is several times quicker than torch's `log_prob`.
     """
+    if type(distributions) is Independent and type(distributions.base_dist) is Bernoulli:
+        logits = distributions.base_dist.logits
+        return torch.addmm(-softplus(logits).sum(1, keepdim=True), logits, points.T)
     if type(distributions) is Independent and type(distributions.base_dist) is Normal:
         mean, deviation = distributions.base_dist.loc, distributions.base_dist.scale
         whitened = (points.T.contiguous() - mean.unsqueeze(-1)) * deviation.reciprocal().unsqueeze(-1)

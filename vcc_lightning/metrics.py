@@ -12,9 +12,13 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from vcc_lightning._utils.distributed import Ranks
-from vcc_lightning.agents.channel import LogProbs
+from vcc_lightning._utils.seeding import seeded_generator
+from vcc_lightning.agents.channel import Channel, Estimates
 from vcc_lightning.agents.ensemble import Ensemble
-from vcc_lightning.objective import Expectations, Objective, entropy, expectations, plan_gap, success
+from vcc_lightning.objective import Objective, entropy, plan_gap, success
+
+# A datum that is not summed over is drawn so often for each hypothesis in a final score, and once during a fit.
+SCORING_DRAWS = 4
 
 
 class MetricInfo(NamedTuple):
@@ -28,7 +32,11 @@ class MetricInfo(NamedTuple):
 
 
 def _references(name: str) -> dict[str, str]:
-    return {f"best_gaussian_{name}": "best found with an unrestricted teacher", f"exact_{name}": "exact alternation"}
+    return {
+        **{f"best_{family}_{name}": "best found with an unrestricted teacher" for family in ("gaussian", "classes")},
+        f"best_linear_{name}": "best linear pair",
+        f"exact_{name}": "exact alternation",
+    }
 
 
 METRICS = {
@@ -38,6 +46,8 @@ METRICS = {
     "rate": MetricInfo("rate (nats)", is_printed=True),
     "mutual_information": MetricInfo("mutual information (nats)", _references("mutual_information"), is_printed=True),
     "marginal_kl": MetricInfo("marginal_kl (nats)", form="z.1e", is_printed=True),
+    "log_likelihood": MetricInfo("log-likelihood (nats)"),
+    "active_dimensions": MetricInfo("dimensions in use", form=".1f"),
     "data_in_use": MetricInfo("data in use, exp H(f_T)", form=".2f"),
     "distinct_data": MetricInfo("data in use, synonyms counted once", form=".1f"),
     "l1_to_exact": MetricInfo("ℓ1 to the exact plan", form=".1e", is_logarithmic=True),
@@ -66,6 +76,11 @@ def lexicon_metrics(ensemble: Ensemble, log_teacher: Tensor, log_learner: Tensor
     }
 
 
+def scoring_noise(channel: Channel, count: int, draws: int, batch: int, rank: int = 0) -> Tensor | None:
+    """The noise for a batch that is scored. It is the same at every validation, so that they can be compared."""
+    return channel.noise(count, draws, seeded_generator(0, "scoring", batch, rank))
+
+
 class ObjectiveMetric(Metric):
     """Sums the objective's linear parts in float64, and takes the KL of f_T once, at the end.
 
@@ -80,30 +95,30 @@ class ObjectiveMetric(Metric):
     density_count: Tensor
     log_density: Tensor
 
-    def __init__(self, vocabulary_size: int, objective: Objective, *, over_ranks: bool = False) -> None:
+    def __init__(self, objective: Objective, *, over_ranks: bool = False) -> None:
         super().__init__(sync_on_compute=over_ranks)
         self.objective = objective
         for name in ("count", "distortion", "rate", "density_count", "log_density"):
             self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("data_mass", torch.zeros(vocabulary_size, dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("data_mass", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, log_probs: LogProbs, log_density: Tensor | None = None) -> None:
-        """Add a batch. `log_density` is log ν(h) on the same hypotheses, where it is known."""
-        log_teacher, log_learner, self.log_data_prior = log_probs.in_float64()
-        parts = expectations(log_teacher, log_learner, self.log_data_prior)
-        count = log_teacher.shape[1]
+    def update(self, estimates: Estimates, count: int, log_density: Tensor | None = None) -> None:
+        """Add a batch of `count` hypotheses. `log_density` is log ν(h) on them, where it is known."""
+        self.latest = estimates.in_float64()
+        parts = self.latest.expectations()
         self.count += count
         self.distortion += count * parts.distortion
         self.rate += count * parts.rate
-        self.data_mass += count * parts.data_marginal
+        self.data_mass = self.data_mass + count * parts.data_marginal
         if log_density is not None:
             self.density_count += count
             self.log_density += log_density.sum().to(self.count)
 
     def compute(self) -> dict[str, Tensor]:
         """The loss and its terms over all batches so far, with cc if ν's density is known."""
-        parts = Expectations(self.distortion / self.count, self.rate / self.count, self.data_marginal)
-        terms = self.objective.terms(parts, self.log_data_prior)
+        # An estimate from draws may fall below 0.
+        marginal_kl = self.latest.marginal_kl(self.data_marginal).clamp_min(0)
+        terms = self.objective.terms(self.distortion / self.count, self.rate / self.count, marginal_kl)
         if self.density_count < self.count:
             return terms._asdict()
         # H(ν) is estimated on the same points, so most of the sampling error cancels.

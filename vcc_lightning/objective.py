@@ -8,7 +8,7 @@ Matrices hold data in rows and hypotheses in columns, [..., K, N]; leading dimen
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Expectations(NamedTuple):
 
     distortion: Tensor  # [...]
     rate: Tensor  # [...]
-    data_marginal: Tensor  # f_T, [..., K]
+    data_marginal: Tensor  # f_T [..., K], or where data are drawn, the mean from which its KL follows
 
 
 class Terms(NamedTuple):
@@ -66,16 +66,16 @@ class Objective:
         self, log_teacher: Tensor, log_learner: Tensor, log_data_prior: Tensor, hypothesis_prior: Tensor | None = None
     ) -> Terms:
         """The terms for log q(d|h) and log p(h|d), both [..., K, N], under log μ [..., K] and ν [..., N]."""
-        return self.terms(expectations(log_teacher, log_learner, log_data_prior, hypothesis_prior), log_data_prior)
+        parts = expectations(log_teacher, log_learner, log_data_prior, hypothesis_prior)
+        return self.terms(parts.distortion, parts.rate, kl_of_marginal(parts.data_marginal, log_data_prior))
 
-    def terms(self, parts: Expectations, log_data_prior: Tensor) -> Terms:
-        """The loss and its terms, from expectations that have been averaged over all the hypotheses."""
-        return terms_from_expectations(parts, log_data_prior, epsilon=self.epsilon, delta=self.delta)
+    def terms(self, distortion: Tensor, rate: Tensor, marginal_kl: Tensor) -> Terms:
+        """The loss with its terms."""
+        return Terms(self.loss(distortion, rate, marginal_kl), distortion, rate, rate - marginal_kl, marginal_kl)
 
-    def loss(self, distortion: Tensor, rate: Tensor, data_marginal: Tensor, log_data_prior: Tensor) -> Tensor:
-        """distortion + ε rate + δ KL(f_T | μ), without the work on a term of weight 0."""
-        marginal_kl = _marginal_kl(data_marginal, log_data_prior) if self.delta else rate.new_zeros(())
-        return _weighted_sum(Expectations(distortion, rate, data_marginal), marginal_kl, self.epsilon, self.delta)
+    def loss(self, distortion: Tensor, rate: Tensor, marginal_kl: Tensor | float) -> Tensor:
+        """distortion + ε rate + δ marginal_kl."""
+        return _weighted_sum(distortion, rate, marginal_kl, self.epsilon, self.delta)
 
     def as_dict(self) -> dict[str, float]:
         """ε and δ as they are now, under the names that the exact solver takes."""
@@ -127,8 +127,8 @@ def terms_from_expectations(
     parts: Expectations, log_data_prior: Tensor, *, epsilon: float | Tensor, delta: float | Tensor
 ) -> Terms:
     """Add the marginal KL, and weigh the terms. The KL is not linear in f_T, so average `parts` before this."""
-    marginal_kl = _marginal_kl(parts.data_marginal, log_data_prior)
-    loss = _weighted_sum(parts, marginal_kl, epsilon, delta)
+    marginal_kl = kl_of_marginal(parts.data_marginal, log_data_prior)
+    loss = _weighted_sum(parts.distortion, parts.rate, marginal_kl, epsilon, delta)
     return Terms(loss, parts.distortion, parts.rate, parts.rate - marginal_kl, marginal_kl)
 
 
@@ -162,7 +162,7 @@ def _expected(plan: Tensor, logs: Tensor) -> Tensor:
     return (plan * logs.masked_fill(plan == 0, 0)).sum((-2, -1))
 
 
-def _marginal_kl(marginal: Tensor, log_prior: Tensor) -> Tensor:
+def kl_of_marginal(marginal: Tensor, log_prior: Tensor) -> Tensor:
     """KL(f | μ) as Σ f log(f/μ) - (f - μ), in which rounding enters squared: a large δ would magnify it."""
     unused, prior = marginal == 0, log_prior.exp()
     log_ratio = (marginal.masked_fill(unused, 1).log() - log_prior).masked_fill(unused, 0)
@@ -171,8 +171,10 @@ def _marginal_kl(marginal: Tensor, log_prior: Tensor) -> Tensor:
     return (marginal * log_ratio - surplus).masked_fill(near & (log_ratio.abs() < _SAME_SHARE), 0).sum(-1)
 
 
-def _weighted_sum(parts: Expectations, marginal_kl: Tensor, epsilon: float | Tensor, delta: float | Tensor) -> Tensor:
-    return parts.distortion + _weighted(epsilon, parts.rate) + _weighted(delta, marginal_kl)
+def _weighted_sum(
+    distortion: Tensor, rate: Tensor, marginal_kl: Any, epsilon: float | Tensor, delta: float | Tensor
+) -> Tensor:
+    return distortion + _weighted(epsilon, rate) + _weighted(delta, marginal_kl)
 
 
 def _weighted(weight: float | Tensor, term: Tensor) -> Tensor | float:

@@ -12,6 +12,7 @@ from vcc_lightning.evaluation.code_figure import code_figure
 from vcc_lightning.evaluation.crossplay import CrossplayLosses, crossplay_figure
 from vcc_lightning.evaluation.heat_maps import heat_maps, plan_maps
 from vcc_lightning.evaluation.perturbation import trend_figure
+from vcc_lightning.evaluation.vector_figure import vector_figure
 
 LEXICON = pd.DataFrame([[2, 1, 0], [1, 3, 1]], ["$a_", "b"], ["x", "y", "z"])
 
@@ -79,3 +80,17 @@ def test_crossplay_writes_the_losses_and_colours_their_excess_over_self_play():
     figure = crossplay_figure(losses, ["a", "b"], "3 rows")
     assert [matrix.tolist() for matrix in drawn_matrices(figure).values()] == [[[0, 6], [3, 0]], [[0, 0.5], [0.25, 0]]]
     assert [text.get_text() for text in figure.axes[1].texts] == ["1.000", "1.500", "2.250", "2.000"]
+
+
+def test_the_vector_figure_draws_the_teachers_data_and_each_dimensions_rate(clusters):
+    agents = {"teacher": {"depth": 1}, "learner": {"depth": 1}}
+    run = vcc.fit(table=clusters, model={"data_dimension": 2, **agents}, trainer={"max_steps": 20})
+    rows = torch.tensor(clusters[["x", "y"]].to_numpy())
+    module = vcc.CommunicationModule.load_from_checkpoint(run.folder)
+    recovered, _, data, rates = vector_figure(module.channel, rows, ["$x", "y"], run.summary).axes
+    np.testing.assert_allclose(recovered.collections[0].get_offsets(), rows)
+    choice = run.teach(rows)
+    noise = (torch.tensor(data.collections[0].get_offsets().data) - choice.mean) / choice.stddev
+    assert noise.std() == pytest.approx(1, abs=0.1) and not recovered.xaxis.label.get_parse_math()
+    wanted = torch.distributions.kl_divergence(choice.base_dist, torch.distributions.Normal(0, 1)).mean(0)
+    np.testing.assert_allclose([bar.get_height() for bar in rates.patches], wanted, atol=0.1)

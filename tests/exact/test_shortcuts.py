@@ -15,7 +15,6 @@ import vcc_lightning as vcc
 from vcc_lightning.exact.linear_domain import linear_domain_limit, linear_domain_teacher
 from vcc_lightning.exact.problem import SolverInput
 from vcc_lightning.marginals import log_densities
-from vcc_lightning.objective import Objective, expectations
 
 
 def assert_as_in_logs(function, matrix, **settings):
@@ -136,12 +135,3 @@ def test_small_and_large_samples_are_the_means_plus_the_cholesky_factors_times_n
     expected = means[component] + (torch.linalg.cholesky(covariances)[component] @ noise)[..., 0]
     sample = vcc.GaussianMixture(means.tolist(), covariances.tolist(), [1, 3]).sample(count, generator.manual_seed(0))
     torch.testing.assert_close(sample, expected)
-
-
-@pytest.mark.parametrize("epsilon, delta", [(1, 0), (0, 0), (0.5, 3)])
-def test_the_loss_alone_is_the_objectives(epsilon, delta):
-    torch.manual_seed(0)
-    log_prior = torch.randn(3).log_softmax(0)
-    parts = expectations(torch.randn(3, 7).log_softmax(0), torch.randn(3, 7), log_prior)
-    objective = Objective(epsilon, delta)
-    assert objective.loss(*parts, log_prior) == objective.terms(parts, log_prior).loss

@@ -19,6 +19,7 @@ JOINT = f"{LEXICON} --model.minimisation joint"
 RUNS = {
     "fast": f"{POINTS} --model.covariance full --model.learn_data_prior true",
     "mixture": f"{POINTS} --model.vocabulary_size 2 --model.learner vcc_lightning.MixtureLearner",
+    "vectors": f"fit --config points --data.path c.csv --model.data_dimension 1 --model.delta 2 {SHORT}",
     "joint": JOINT,
     "alternating": f"{LEXICON} --model.recipe paper --model.rounds 2",
     "least squares": f"{LEXICON} --model.delta 1",
@@ -36,7 +37,9 @@ def on_device(line, has_float64=True):
     return Forked(f"{line} {simulated_gpu.FLAGS}", 1, partial(simulated_gpu.install, has_float64=has_float64))
 
 
-@pytest.mark.parametrize("run", ["fast", pytest.param("mixture", marks=pytest.mark.slow), "joint", "alternating"])
+@pytest.mark.parametrize(
+    "run", ["fast", pytest.param("mixture", marks=pytest.mark.slow), "vectors", "joint", "alternating"]
+)
 def test_gradient_steps_give_the_cpus_answer_and_wait_only_to_log(vcc_command, run):
     line = f"{RUNS[run]} --trainer.precision 64-true"
     on_device(f"{line} --name device {NO_WAITING}").succeed()
@@ -57,7 +60,7 @@ def test_members_that_finish_between_logged_steps_end_as_on_the_cpu(vcc_command)
     pd.testing.assert_frame_equal(members_of(on_cpu), members_of("logs/device/version_0"), rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("run", ["fast", "joint", "least squares"])
+@pytest.mark.parametrize("run", ["fast", pytest.param("vectors", marks=pytest.mark.slow), "joint", "least squares"])
 def test_a_device_without_float64_trains_resumes_and_predicts(vcc_command, run):
     line = f"{RUNS[run]} --trainer.precision 32-true"
     assert on_device(f"{line} --name device {signal_at(9)}", has_float64=False).wait().statuses == [1]

@@ -62,6 +62,14 @@ class Ranks:
         parts = whole.split([mean.numel() for mean in means])
         return tuple(part.view_as(mean).to(mean.dtype) for part, mean in zip(parts, means, strict=True))
 
+    def offset_and_total(self, count: int) -> tuple[int, int]:
+        """Where this rank's `count` items start among those of all ranks, and how many there are in all."""
+        if self.world_size == 1:
+            return 0, count
+        counts = count * (torch.arange(self.world_size) == self.rank)
+        dist.all_reduce(counts, group=self.cpu_group)
+        return int(counts[: self.rank].sum()), int(counts.sum())
+
     def all_reduce_max(self, number: int) -> int:
         """The largest `number` on any rank."""
         if self.world_size == 1:

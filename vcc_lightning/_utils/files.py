@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 _STORED_FILES = re.compile(
     r"config\.yaml|(summary|finished|study)\.json|(table|members|perturbation|runs|cells)\.csv"
-    r"|(exact_)?(teacher|learner)_plan\.csv|(code|plans|perturbation)\.png|output\.txt|report\.html|events\.out\..*",
+    r"|table\.npy|(exact_)?(teacher|learner)_plan\.csv|(code|plans|perturbation)\.png|output\.txt|report\.html|events\.out\..*",
     re.IGNORECASE,
 )
 _SWEEPS = "sweeps/"

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution
+from torch.distributions import Distribution
 
 from vcc_lightning._utils.resources import require_memory
 from vcc_lightning.errors import require_at_most, require_positive
@@ -31,7 +31,8 @@ class Agent(nn.Module, ABC):
 class Teacher(Agent):
     """The base class of networks for q(d|h). A run builds one as `cls(dimension, vocabulary_size, **init_args)`.
 
-    It sees hypotheses in standardised units. On a lexicon they are one-hot, so `dimension` is their number.
+    It sees hypotheses in standardised units. On a lexicon they are one-hot, so `dimension` is their number. If they
+    are not rows, it is their shape. If the data are vectors, `vocabulary_size` is their dimension.
 
     Examples:
         >>> class LinearTeacher(vcc.Teacher):
@@ -47,14 +48,15 @@ class Teacher(Agent):
     """
 
     @abstractmethod
-    def forward(self, context: Tensor) -> Categorical:
-        """Map hypotheses [N, D] to a Categorical over the data, with logits [N, K]."""
+    def forward(self, context: Tensor) -> Distribution:
+        """Map hypotheses [N, ...] to a Categorical with logits [N, K], or for vectors a Normal with means [N, J]."""
 
 
 class Learner(Agent):
     """The base class of networks for p(h|d). A run builds one as `cls(vocabulary_size, dimension, covariance, ...)`.
 
-    On a lexicon it is built as `cls(vocabulary_size, hypotheses, ...)`, where `hypotheses` is their number.
+    On a lexicon it is built as `cls(vocabulary_size, hypotheses, ...)`, where `hypotheses` is their number. The first
+    two arguments are as for a Teacher. Under another likelihood than the Gaussian, `covariance` is its name.
 
     Examples:
         >>> from torch.distributions import Independent, Laplace
@@ -75,7 +77,7 @@ class Learner(Agent):
 
     @abstractmethod
     def forward(self, context: Tensor) -> Distribution:
-        """Map indices of data [B] to B distributions: over points [D], or on a lexicon a Categorical."""
+        """Map data, which are indices [B] or vectors [B, J], to B distributions over hypotheses."""
 
 
 def partner_of(role: Role) -> Role:
@@ -94,8 +96,11 @@ def eval_mode(network: nn.Module) -> Iterator[None]:
             module.training = was_training
 
 
-def mlp(inputs: int, outputs: int, *, depth: int, width: int, owner: str) -> nn.Sequential:
-    """A multilayer perceptron of `depth` linear layers with ReLU between them. `owner` names the agent in errors."""
+def mlp(inputs: int, outputs: int, *, depth: int, width: int, owner: str, smooth: bool = False) -> nn.Sequential:
+    """A multilayer perceptron of `depth` linear layers with ReLU between them, or SiLU if it is `smooth`.
+
+    `owner` names the agent in errors.
+    """
     require_positive(f"the {owner}'s depth", depth)
     require_positive(f"the {owner}'s width", width)
     require_at_most(f"model.{owner}.depth", depth, _MOST_LAYERS)
@@ -106,7 +111,7 @@ def mlp(inputs: int, outputs: int, *, depth: int, width: int, owner: str) -> nn.
     require_memory(needed, f"the {owner}'s weights", f"lower model.{owner}.width or model.{owner}.depth")
     layers: list[nn.Module] = []
     for fan_in, fan_out in sizes:
-        layers += [nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)]
+        layers += [nn.Linear(fan_in, fan_out), nn.SiLU() if smooth else nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])
 
 

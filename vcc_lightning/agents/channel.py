@@ -1,7 +1,8 @@
 """A channel joins a teacher and a learner, and converts between the data's own units and theirs."""
 
+import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +18,16 @@ from torch.distributions import (
 )
 
 from vcc_lightning._utils.devices import to_float64
+from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning.agents.base import Learner, Teacher
+from vcc_lightning.agents.learner import MLPLearner
 from vcc_lightning.agents.mixture import MixtureLearner
+from vcc_lightning.agents.spaces import Flattened, reshaped
 from vcc_lightning.agents.teacher import MLPTeacher
 from vcc_lightning.errors import InputError
 from vcc_lightning.exact.gaussians import Gaussians, Mixtures
 from vcc_lightning.marginals import log_densities
+from vcc_lightning.objective import Expectations, expectations, kl_of_marginal
 
 _TAIL = 0.01
 _MOMENT_SAMPLES = 10_000
@@ -33,6 +38,7 @@ class Standardizer(nn.Module):
 
     centre: Tensor
     scale: Tensor
+    is_identity = False  # for good, under a likelihood that has no units
 
     def __init__(self, dimension: int) -> None:
         super().__init__()
@@ -51,6 +57,8 @@ class Standardizer(nn.Module):
         self.scale.copy_(torch.where(variance > 0, variance, 1).sqrt())
 
     def forward(self, hypotheses: Tensor) -> Tensor:
+        if self.is_identity:
+            return hypotheses
         return (hypotheses - self.centre.to(hypotheses.device)) / self.scale.to(hypotheses.device)
 
     @property
@@ -60,6 +68,8 @@ class Standardizer(nn.Module):
 
     def inverse(self, belief: Distribution) -> Distribution:
         """`belief`, a distribution in standardised units, in the data's own. Gaussians and mixtures stay so."""
+        if self.is_identity:
+            return belief
         if isinstance(belief, MixtureSameFamily):
             return MixtureSameFamily(belief.mixture_distribution, self.inverse(belief.component_distribution))
         if isinstance(belief, MultivariateNormal):
@@ -86,12 +96,30 @@ class _Rescaled(TransformedDistribution):
         return cast(AffineTransform, self.transforms[0]).scale ** 2 * self.base_dist.variance
 
 
+class Estimates(Protocol):
+    """What a channel computes on a batch of hypotheses, from which the objective's terms follow."""
+
+    def expectations(self, *, with_marginal: bool = True) -> Expectations:
+        """The parts that may be averaged over batches. The last may be left out if it is not wanted."""
+
+    def marginal_kl(self, data_marginal: Tensor) -> Tensor:
+        """KL(f_T | μ), from the last of those parts once it has been averaged."""
+
+    def in_float64(self) -> Self: ...
+
+
 class LogProbs(NamedTuple):
-    """The objective's first three arguments, on N hypotheses in the data's own units."""
+    """Every datum with each of N hypotheses in the data's own units, so that the terms are exact sums."""
 
     log_teacher: Tensor  # log q(d|h), [K, N]
     log_learner: Tensor  # log p(h|d), [K, N]
     log_data_prior: Tensor  # [K]
+
+    def expectations(self, *, with_marginal: bool = True) -> Expectations:
+        return expectations(*self)
+
+    def marginal_kl(self, data_marginal: Tensor) -> Tensor:
+        return kl_of_marginal(data_marginal, self.log_data_prior)
 
     def in_float64(self) -> "LogProbs":
         """A copy in float64, normalised again: in float32 the sums miss 1 by enough to show in a KL near 0."""
@@ -100,40 +128,131 @@ class LogProbs(NamedTuple):
 
 
 class Channel(nn.Module, ABC):
-    """A teacher and a learner, joined by one kind of datum. Hypotheses go in and come out in the data's own units.
+    """A teacher and a learner, joined by one kind of datum.
 
-    A subclass says what a datum is, what μ is, and how the objective's arguments are computed.
+    Hypotheses go in as rows [N, D] in the data's own units, and the agents see them in their `shape`. A subclass says
+    what a datum is, what μ is, and how the objective's terms are computed or estimated.
     """
 
-    def __init__(self, teacher: Teacher, learner: Learner, dimension: int) -> None:
+    training_draws = 0  # of a datum for each hypothesis in a step. Exact sums need none
+
+    def __init__(self, teacher: Teacher, learner: Learner, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.teacher, self.learner, self.standardizer = teacher, learner, Standardizer(dimension)
+        self.teacher, self.learner, self.standardizer = teacher, learner, Standardizer(math.prod(shape))
+        self.shape = shape
+        for agent in (teacher, learner):
+            if not any(weight.requires_grad for weight in agent.parameters()):
+                raise InputError(f"{type(agent).__name__} has no parameters to train")
+
+    @property
+    def weight(self) -> Tensor:
+        """Some weight of the agents', for its precision and its device."""
+        return next(self.teacher.parameters())
 
     @abstractmethod
-    def forward(self, hypotheses: Tensor) -> LogProbs:
-        """The objective's arguments on `hypotheses` [N, D]."""
+    def forward(self, hypotheses: Tensor, noise: Tensor | None = None) -> Estimates:
+        """What the objective needs on `hypotheses` [N, D]. A channel that draws its data does so with `noise`."""
 
-    def teach(self, hypotheses: Tensor) -> Categorical:
+    def noise(self, count: int, draws: int, generator: torch.Generator) -> Tensor | None:
+        """The random numbers [count, draws, ...] for `forward`, or None if it takes exact sums."""
+        return None
+
+    def track_marginal(self, estimates: Any, ranks: Ranks, *, batch: int, is_needed: bool) -> None:
+        """Update any estimate of f_T with that training `batch`. It `is_needed` if δ > 0."""
+
+    def entries_per_hypothesis(self) -> int:
+        """About how many numbers a step holds for one: the activations, and some tables over the coordinates."""
+        layers = [*self.teacher.modules(), *(self.learner.modules() if self.training_draws else ())]
+        units = sum(layer.out_features for layer in layers if isinstance(layer, nn.Linear))
+        beliefs = self.training_draws or len(self.some_data()) * getattr(self.learner, "components", 1)
+        return units + beliefs * (4 if self.standardizer.is_identity else 2 * math.prod(self.shape) + 4)
+
+    def prior_weights(self) -> list[Tensor]:
+        """Those of μ."""
+        return list(self.parameters(recurse=False))
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Give the weights that precision. The standardizer stays in float64."""
+        for part in self.children():
+            if part is not self.standardizer:
+                part.to(dtype)
+
+    def move_weights(self, device: torch.device) -> None:
+        """Move all but the standardizer, for a device without float64."""
+        for part in self.children():
+            if part is not self.standardizer:
+                part.to(device)
+        for name, weight in list(self.named_parameters(recurse=False)):
+            setattr(self, name, nn.Parameter(weight.detach().to(device), weight.requires_grad))
+
+    def has_collapsed(self, estimates: Any) -> bool:
+        """Whether the loss is on its way to -∞."""
+        return False
+
+    def teach(self, hypotheses: Tensor) -> Distribution:
         """q(d|h) for `hypotheses` [N, D]."""
-        return self.teacher(self._standardized(hypotheses))
+        return self.teacher(self.shaped(self.standardized(hypotheses)))
 
     def infer(self, data: Tensor) -> Distribution:
-        """p(h|d) for a batch of `data`."""
-        return self.standardizer.inverse(self.learner(data))
+        """p(h|d) for a batch of `data`, over hypotheses in their own shape."""
+        return reshaped(self.standardizer.inverse(self.belief(data)), self.shape)
+
+    def belief(self, data: Tensor) -> Distribution:
+        """p(h|d) over rows [D], in standardised units."""
+        return reshaped(self.learner(data), tuple(self.standardizer.centre.shape))
+
+    @property
+    def flat_learner(self) -> nn.Module:
+        """The learner, as a module that gives `belief`."""
+        is_flat = len(self.shape) == 1 or isinstance(self.learner, MLPLearner)
+        return self.learner if is_flat else Flattened(self.learner, math.prod(self.shape))
 
     @abstractmethod
-    def _standardized(self, hypotheses: Tensor) -> Tensor:
-        """`hypotheses` [N, D] as the agents take them: standardized, and in their precision."""
+    def predictions(self, hypotheses: Tensor) -> Tensor:
+        """The parameters [N, ...] of q(d|h)."""
+
+    def standardized(self, hypotheses: Tensor) -> Tensor:
+        """`hypotheses` [N, D] in the agents' units and precision."""
+        return self.standardizer(hypotheses).to(self.weight)
+
+    def shaped(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, self.shape) if len(self.shape) > 1 else rows
+
+    @abstractmethod
+    def some_data(self) -> Tensor:
+        """A batch of data to try the learner on."""
+
+    @abstractmethod
+    def require_choice_fits(self, choice: Distribution) -> None:
+        """Refuse `choice` unless it is q(d|h) for two hypotheses."""
+
+    @torch.no_grad()
+    def require_agents_fit(self) -> None:
+        """Refuse a user's agent of the wrong shape, which broadcasting could turn into a wrong loss."""
+        self.require_choice_fits(self.teach(torch.zeros(2, math.prod(self.shape))))
+        belief, name = self.learner(data := self.some_data()), type(self.learner).__name__
+        shapes = [((len(data),), shape) for shape in (self.shape, (math.prod(self.shape),))]
+        if not isinstance(belief, Distribution) or (belief.batch_shape, belief.event_shape) not in shapes:
+            raise InputError(
+                f"{name} must return a distribution with batch shape [B] and event shape {list(self.shape)}; "
+                f"got {belief!r:.80}"
+            )
 
 
 class SymbolChannel(Channel):
     """A datum is one of K symbols, so every expectation over the data is an exact sum."""
 
     def __init__(
-        self, teacher: Teacher, learner: Learner, log_data_prior: Tensor, *, learn_data_prior: bool, dimension: int
+        self, teacher: Teacher, learner: Learner, shape: tuple[int, ...], log_data_prior: Tensor, *, learn_prior: bool
     ) -> None:
-        super().__init__(teacher, learner, dimension)
-        self.data_logits = nn.Parameter(log_data_prior, requires_grad=learn_data_prior)
+        super().__init__(teacher, learner, shape)
+        self._exact_prior = log_data_prior
+        self.data_logits = nn.Parameter(log_data_prior.to(self.weight.dtype, copy=True), requires_grad=learn_prior)
+
+    def cast(self, dtype: torch.dtype) -> None:
+        super().cast(dtype)
+        # μ is taken afresh, to have all its digits.
+        self.data_logits.data = self._exact_prior.to(self.data_logits.device, dtype, copy=True)
 
     @property
     def log_data_prior(self) -> Tensor:
@@ -143,38 +262,31 @@ class SymbolChannel(Channel):
     def data(self) -> Tensor:
         return torch.arange(len(self.data_logits), device=self.data_logits.device)
 
-    @torch.no_grad()
-    def require_agents_fit(self) -> None:
-        """Refuse a user's agent of the wrong shape, which broadcasting could turn into a wrong loss."""
-        for agent in (self.teacher, self.learner):
-            if not any(weight.requires_grad for weight in agent.parameters()):
-                raise InputError(f"{type(agent).__name__} has no parameters to train")
-        size, dimension = len(self.data), len(self.standardizer.centre)
-        choice, belief = self.teach(torch.zeros(2, dimension)), self.learner(self.data)
+    def some_data(self) -> Tensor:
+        return self.data
+
+    def require_choice_fits(self, choice: Distribution) -> None:
+        size = len(self.data)
         if not isinstance(choice, Categorical) or choice.logits.shape != (2, size):
             raise InputError(
                 f"{type(self.teacher).__name__} must return a Categorical with logits [N, {size}]; got {choice!r:.80}"
             )
-        if not isinstance(belief, Distribution) or (belief.batch_shape, belief.event_shape) != (
-            (size,),
-            (dimension,),
-        ):
-            raise InputError(
-                f"{type(self.learner).__name__} must return a distribution with batch shape [B] and event shape "
-                f"[{dimension}]; got {belief!r:.80}"
-            )
 
-    def forward(self, hypotheses: Tensor) -> LogProbs:
-        standardized = self._standardized(hypotheses)
+    def predictions(self, hypotheses: Tensor) -> Tensor:
+        """q(d|h), [N, K]."""
+        return cast(Categorical, self.teach(hypotheses)).probs
+
+    def forward(self, hypotheses: Tensor, noise: Tensor | None = None) -> LogProbs:
+        standardized = self.standardized(hypotheses)
         return LogProbs(self._log_teacher(standardized), self._log_learner(standardized), self.log_data_prior)
 
     def log_teacher(self, hypotheses: Tensor) -> Tensor:
         """log q(d|h), [K, N]."""
-        return self._log_teacher(self._standardized(hypotheses))
+        return self._log_teacher(self.standardized(hypotheses))
 
     def log_learner(self, hypotheses: Tensor) -> Tensor:
         """log p(h|d) for every datum, [K, N]."""
-        return self._log_learner(self._standardized(hypotheses))
+        return self._log_learner(self.standardized(hypotheses))
 
     @property
     def components(self) -> int:
@@ -184,26 +296,23 @@ class SymbolChannel(Channel):
     @torch.no_grad()
     def mixtures(self) -> Mixtures:
         """The learner as Gaussian mixtures, in standardised units. A learner of another family gives its moments."""
-        belief = self.learner(self.data)
+        belief = self.belief(self.data)
         if not isinstance(self.learner, MixtureLearner):
             return Mixtures.of(_moments(belief))
-        parts = _moments(belief.component_distribution)
+        parts = _moments(cast(MixtureSameFamily, belief).component_distribution)
         components = Gaussians(parts.mean.flatten(0, 1), parts.spread.flatten(0, 1))
-        return Mixtures(components, belief.mixture_distribution.logits.cpu().double())
-
-    def _standardized(self, hypotheses: Tensor) -> Tensor:
-        return self.standardizer(hypotheses).to(self.data_logits)
+        return Mixtures(components, cast(MixtureSameFamily, belief).mixture_distribution.logits.cpu().double())
 
     def _log_teacher(self, standardized: Tensor) -> Tensor:
         # A subclass may do more than its network does.
         if type(self.teacher) is MLPTeacher:
             return self.teacher.network(standardized).to(standardized.dtype).T.contiguous().log_softmax(0)
-        return self.teacher(standardized).logits.T
+        return self.teacher(self.shaped(standardized)).logits.T
 
     def _log_learner(self, standardized: Tensor) -> Tensor:
         # Half precision is too coarse for densities, and K rows gain no speed from it.
         with torch.autocast(standardized.device.type, enabled=False):
-            return log_densities(self.learner(self.data), standardized) - self.standardizer.log_volume.to(standardized)
+            return log_densities(self.belief(self.data), standardized) - self.standardizer.log_volume.to(standardized)
 
 
 def _moments(belief: Distribution) -> Gaussians:

@@ -6,8 +6,8 @@ from torch.distributions import Categorical, MixtureSameFamily
 
 from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, MOST_GAUSSIANS
 from vcc_lightning.agents.learner import GaussianLearner
+from vcc_lightning.agents.spaces import Dimension, Family
 from vcc_lightning.errors import require_at_most, require_positive
-from vcc_lightning.exact.gaussians import Covariance
 
 
 class MixtureLearner(GaussianLearner):
@@ -31,8 +31,8 @@ class MixtureLearner(GaussianLearner):
     def __init__(
         self,
         vocabulary_size: int,
-        dimension: int,
-        covariance: Covariance,
+        dimension: Dimension,
+        covariance: Family,
         components: int = 3,
         depth: int = 3,
         width: int = 256,
@@ -46,9 +46,9 @@ class MixtureLearner(GaussianLearner):
         super().__init__(vocabulary_size, dimension, covariance, depth, width, variance_floor)
 
     def forward(self, context: Tensor) -> MixtureSameFamily:
-        head = self.network(self.identity[context]).unflatten(-1, (self.components, -1))
+        head = self._outputs(context).unflatten(-1, (self.components, -1))
         weights = Categorical(logits=head[..., 0], validate_args=False)
-        return MixtureSameFamily(weights, self._gaussian(head[..., 1:]), validate_args=False)
+        return MixtureSameFamily(weights, self._belief(head[..., 1:]), validate_args=False)
 
     def _head_size(self, outputs: int) -> int:
         return self.components * (1 + outputs)

@@ -1,18 +1,40 @@
-"""The built-in teacher."""
+"""The built-in teacher, and what it shares with the convolutional one."""
 
-from torch import Tensor
-from torch.distributions import Categorical
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from vcc_lightning.agents.base import Teacher, mlp
+from vcc_lightning.agents.spaces import Dimension, Vectors, size_of
 
 
-class MLPTeacher(Teacher):
-    """q(d|h) = softmax(network(h)), where the network is a multilayer perceptron.
+class NetworkTeacher(Teacher):
+    """A teacher whose `network` gives the logits of K symbols, or the mean and the log-scale of a vector."""
+
+    network: nn.Sequential
+
+    def __init__(self, data: int, *, is_linear: bool) -> None:
+        super().__init__()
+        self.gives_vectors = isinstance(data, Vectors)
+        self.log_scale = nn.Parameter(torch.zeros(data)) if self.gives_vectors and is_linear else None
+        self.output_count = 2 * data if self.gives_vectors and not is_linear else int(data)
+
+    def _choice(self, inputs: Tensor) -> Distribution:
+        # The cast takes the distribution out of mixed precision.
+        outputs = self.network(inputs).to(inputs.dtype)
+        if not self.gives_vectors:
+            return Categorical(logits=outputs, validate_args=False)
+        mean, log_scale = outputs.chunk(2, -1) if self.log_scale is None else (outputs, self.log_scale)
+        return Independent(Normal(mean, log_scale.exp(), validate_args=False), 1, validate_args=False)
+
+
+class MLPTeacher(NetworkTeacher):
+    """q(d|h) from a multilayer perceptron: a softmax over symbols, or a diagonal Gaussian over vectors.
 
     Args:
-        dimension: D, the number of coordinates of a hypothesis.
-        vocabulary_size: K, the number of data.
-        depth: The number of linear layers. 1 is a linear teacher.
+        dimension: D, the number of coordinates of a hypothesis, or its shape.
+        vocabulary_size: K, the number of data. A run whose data are vectors passes their dimension.
+        depth: The number of linear layers. 1 is a linear teacher, whose variances do not depend on the hypothesis.
         width: The number of units in each hidden layer.
 
     Examples:
@@ -21,10 +43,11 @@ class MLPTeacher(Teacher):
         torch.Size([5, 10])
     """
 
-    def __init__(self, dimension: int, vocabulary_size: int, depth: int = 3, width: int = 256) -> None:
-        super().__init__()
-        self.network = mlp(dimension, vocabulary_size, depth=depth, width=width, owner="teacher")
+    def __init__(self, dimension: Dimension, vocabulary_size: int, depth: int = 3, width: int = 256) -> None:
+        super().__init__(vocabulary_size, is_linear=depth == 1)
+        self.network = mlp(
+            size_of(dimension), self.output_count, depth=depth, width=width, owner="teacher", smooth=self.gives_vectors
+        )
 
-    def forward(self, context: Tensor) -> Categorical:
-        # The cast takes the softmax out of mixed precision.
-        return Categorical(logits=self.network(context).to(context.dtype), validate_args=False)
+    def forward(self, context: Tensor) -> Distribution:
+        return self._choice(context.flatten(1))

@@ -14,8 +14,8 @@ from vcc_lightning.callbacks.summary import channel_scores
 from vcc_lightning.datamodules.hypotheses import numbered_coordinates
 from vcc_lightning.evaluation.code_figure import code_figure
 from vcc_lightning.evaluation.heat_maps import plan_maps
+from vcc_lightning.evaluation.vector_figure import meanings_figure, vector_figure
 from vcc_lightning.metrics import lexicon_metrics
-from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
 
 FIGURE_FILE, PLANS_FIGURE = "code.png", "plans.png"
@@ -25,7 +25,8 @@ _DRAWN_POINTS = 3_000
 class CodeFigure(FolderCallback):
     """Draws what the agents have agreed on beside the exact references, when the fit ends.
 
-    For points it is code.png: the teacher's choices, the learner's Gaussians and the use of each datum. For a lexicon
+    For points it is code.png: the teacher's choices, the learner's Gaussians and the use of each datum. With vectors
+    it shows what the learner recovers, its samples, f_T against μ, and each dimension's rate. For a lexicon
     it is plans.png: the first member's plans and the exact ones. A TensorBoardLogger gets the picture too.
 
     Args:
@@ -52,11 +53,16 @@ def record_figure(figure: Figure, path: Path, trainer: Trainer) -> None:
     log_picture(trainer, path)
 
 
-def _code(module: CommunicationModule) -> Figure:
+def _code(module: Any) -> Figure:
     source, scores = module.source, channel_scores(module)
     names = source.coordinates or numbered_coordinates(source.dimension)
-    with eval_mode(module.channel):
-        return code_figure(module.channel, source.sample(_DRAWN_POINTS, "figure"), names, scores)
+    channel, hypotheses = module.channel, source.sample(_DRAWN_POINTS, "figure")
+    with eval_mode(channel):
+        if not module.has_symbols:
+            return vector_figure(channel, hypotheses, names, scores)
+        if len(channel.shape) > 1 or module.representation.likelihood != "gaussian":
+            return meanings_figure(channel, hypotheses, scores)
+        return code_figure(channel, hypotheses, names, scores)
 
 
 def _plans(module: LexiconModule) -> Figure:

@@ -21,6 +21,7 @@ from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.evaluation.perturbation import perturbation_trends
 from vcc_lightning.evaluation.plans import ensemble_notes, ensemble_table, member_means
 from vcc_lightning.evaluation.scores import Scorer, score_notes, score_table
+from vcc_lightning.evaluation.vector_scores import vector_notes, vector_scores, vector_table
 from vcc_lightning.exact.em import SEARCH_POINTS
 from vcc_lightning.marginals import PointCloud
 from vcc_lightning.modules.communication import CommunicationModule
@@ -58,6 +59,8 @@ class Summary(FolderCallback):
 
     def _of_channel(self, module: CommunicationModule) -> dict[str, Any]:
         values = _checked(module, module.source.seed, channel_scores(module))
+        if not module.has_symbols:
+            return self._write(values, vector_table(values), list(vector_notes(values, module)))
         return self._write(values, score_table(values), score_notes(values, delta=module.delta))
 
     def _of_ensemble(self, module: LexiconModule, log_probs: list[Tensor], stopped_at: Tensor) -> dict[str, Any]:
@@ -107,31 +110,33 @@ class Summary(FolderCallback):
 
 
 def channel_scores(module: CommunicationModule) -> dict[str, Any]:
-    """The metrics of the trained pair and of its two references, on the CPU."""
+    """The metrics of the trained pair and of its references, on the CPU."""
 
     def scored() -> dict[str, Any]:
         echo("Scoring, and searching for the reference…")
-        source, channel = module.source, module.channel
-        scorer = Scorer(source.scoring_points, source.marginal, module.problem)
-        generator = seeded_generator(source.seed, "reference starts")
-        trained = scorer.trained(channel)
-        values = {
-            **trained,
-            **scorer.references(channel, source.sample(SEARCH_POINTS, "reference"), generator),
-            "scored_on": source.scored_on,
-            "scored_points": len(source.scoring_points),
-        }
-        if isinstance(source.marginal, PointCloud):
-            # A small holdout would make data look unused by chance.
-            rows = source.marginal.rows
-            fitted = trained if rows is scorer.points else replace(scorer, points=rows).trained(channel)
-            values |= {f"training_{name}": fitted[name] for name in ("loss", "mutual_information")}
-            values |= {name: fitted[name] for name in ("data_use", "distinct_data")}
-            values["dropped_rows"] = source.dropped_rows
-        return values
+        source = module.source
+        values = _symbol_scores(module) if module.has_symbols else vector_scores(module)
+        values |= {"scored_on": source.scored_on, "scored_points": len(source.scoring_points)}
+        return values | ({"dropped_rows": source.dropped_rows} if isinstance(source.marginal, PointCloud) else {})
 
     with eval_mode(module.channel):
         return cached_reference(module, scored)
+
+
+def _symbol_scores(module: Any) -> dict[str, Any]:
+    source, channel, representation = module.source, module.channel, module.representation
+    problem = representation.problem(module.objective, channel)
+    scorer = Scorer(source.scoring_points, source.marginal, problem, representation.likelihood == "gaussian")
+    generator = seeded_generator(source.seed, "reference starts")
+    trained = scorer.trained(channel)
+    values = trained | scorer.references(channel, source.sample(SEARCH_POINTS, "reference"), generator)
+    if isinstance(source.marginal, PointCloud):
+        # A small holdout would make data look unused by chance.
+        rows = source.marginal.rows
+        fitted = trained if rows is scorer.points else replace(scorer, points=rows).trained(channel)
+        values |= {f"training_{name}": fitted[name] for name in ("loss", "mutual_information")}
+        values |= {name: fitted[name] for name in ("data_use", "distinct_data")}
+    return values
 
 
 def read_summary(path: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,6 +34,7 @@ class SeededDataModule(LightningDataModule, ABC):
     batches_per_pass: int | None = None  # None if the data have no end
     fingerprint: str | None = None  # of the user's own table
     table: Any = None  # one that was given in place of a path
+    table_file = "table.csv"  # where a run keeps that
     trained_on: str | None = None  # the fingerprint in the checkpoint that is being resumed or scored
     _is_fitting = False
 
@@ -50,7 +51,7 @@ class SeededDataModule(LightningDataModule, ABC):
         """What validation takes its metrics on."""
 
     def save_table(self, path: Path) -> None:
-        """Write `table` as a CSV file."""
+        """Write `table` to a file."""
         raise NotImplementedError
 
     def settings_taken(self) -> dict[str, Any]:
@@ -146,9 +147,10 @@ class Epoch(Batches):
         pass
 
 
-def unsplit_loader(batches: Any) -> DataLoader:
+def unsplit_loader(batches: Any, load: Callable[[Any], Any] | None = None) -> DataLoader:
     """A loader of one rank's `batches`, which Lightning would otherwise split again, and pad with repeats."""
-    return DataLoader(batches, batch_size=None, sampler=DistributedSampler(batches, 1, 0, shuffle=False))
+    sampler: Any = DistributedSampler(batches, 1, 0, shuffle=False)
+    return DataLoader(batches, batch_size=None, sampler=sampler, collate_fn=load)
 
 
 def path_or_table(given: Any) -> tuple[str | None, Any]:

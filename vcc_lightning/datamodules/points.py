@@ -1,18 +1,22 @@
-"""The DataModules for CommunicationModule: fresh points from a distribution, or the rows of a table."""
+"""The DataModules for CommunicationModule: fresh points from a distribution, a table's rows, or images."""
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from vcc_lightning._utils.files import atomic_write
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.datamodules.base import PathOrTable, checksum, path_or_table
-from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, numbered_coordinates, require_spread
-from vcc_lightning.errors import InputError
+from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, extremes_of, numbered_coordinates, require_spread
+from vcc_lightning.errors import InputError, require_one_of
 from vcc_lightning.marginals import Marginal, PointCloud
+from vcc_lightning.tables.images import Hypotheses, Images, array_images, bundled_digits, open_images
 from vcc_lightning.tables.points import select_points
 from vcc_lightning.tables.reading import as_table, read_table
 from vcc_lightning.tables.writing import write_csv
@@ -50,7 +54,8 @@ class MixtureDataModule(HypothesisDataModule):
         if not points.isfinite().all():
             raise InputError(f"{name}.sample returned values that are not finite")
         self.scoring_points, self.scored_on = points, "fresh points"
-        self.dimension, self.coordinates = points.shape[1], numbered_coordinates(points.shape[1])
+        self.shape, self.coordinates = (points.shape[1],), numbered_coordinates(points.shape[1])
+        self.extremes = extremes_of(points)
 
     def test_points(self) -> Tensor:
         self.require_loaded()
@@ -64,13 +69,15 @@ class MixtureDataModule(HypothesisDataModule):
 
 
 class PointsDataModule(HypothesisDataModule):
-    """Hypotheses from the rows of a table.
+    """Hypotheses from the rows of a table, or images.
 
     Args:
-        path: A text table, an .xlsx workbook or an .npy array. In Python, also a DataFrame or an array.
+        path: A text table, an .xlsx workbook, an .npy array [N, ...] or a folder of images. In Python, also a
+            DataFrame or an array.
         columns: The columns to use, as in '[length,mass]'. By default, every numeric one but row numbers.
         holdout: The share of the rows that is kept from training and scored. With 0, all rows do both.
         batch_size: The number of rows in each batch. They are drawn with replacement, unless the run counts epochs.
+        bundled: The data to use if there is no path. "digits" are scikit-learn's.
 
     Examples:
         >>> data = vcc.PointsDataModule(torch.randn(200, 3).numpy(), holdout=0.25)
@@ -81,6 +88,7 @@ class PointsDataModule(HypothesisDataModule):
     """
 
     marginal: PointCloud
+    identifiers: pd.DataFrame  # of each hypothesis: its position in the input, and any file's name
 
     def __init__(
         self,
@@ -88,56 +96,66 @@ class PointsDataModule(HypothesisDataModule):
         columns: list[str] | None = None,
         holdout: float = 0.1,
         batch_size: int = 600,
+        bundled: Literal["digits"] | None = None,
     ) -> None:
         super().__init__(batch_size)
         if not 0 <= holdout < 1:
             raise InputError(f"data.holdout is a share, at least 0 and below 1; got {holdout}")
         self.path, table = path_or_table(path)
-        self.table = None if table is None else as_table(table)
+        if bundled is not None:
+            require_one_of("data.bundled", bundled, ["digits"])
+        self.bundled, self.table = (
+            bundled,
+            None if table is None else array_images(table, "the array") or as_table(table),
+        )
+        if isinstance(self.table, Images):
+            self.table_file = "table.npy"
         self.columns, self.holdout = None if columns is None else [str(column) for column in columns], holdout
 
     def load(self, seed: int) -> None:
-        if self.table is None and self.path is None:
-            raise InputError("the points task needs a table: add --data.path FILE")
-        points = self.points = select_points(self.table or read_table(Path(str(self.path))), self.columns)
-        self.fingerprint, self.dropped_rows = checksum(points.values), points.dropped
-        self.coordinates, self.dimension = points.columns, len(points.columns)
-        self.refuse(points.doubts)
+        images = self._images()
+        description = self._take_images(images) if images else self._take_table()
         self.seed = seed
         self.hold_out(self.holdout)
-        self.ranks.print(points.description)
+        self.ranks.print(description)
 
     def hold_out(self, share: float) -> None:
         """Split the rows at random, and keep that `share` of them for scoring."""
-        rows = torch.from_numpy(self.points.values)
+        rows = self._rows
         self.marginal, self.scoring_points, self.scored_on = PointCloud(rows), rows, "rows"
         if share:
             order = torch.randperm(len(rows), generator=seeded_generator(self.seed, "holdout"))
             held, kept = order.tensor_split([max(1, round(share * len(rows)))])
             self.marginal, self.scoring_points, self.scored_on = PointCloud(rows[kept]), rows[held], "held-out rows"
         self.batches_per_pass = math.ceil(len(self.marginal.rows) / self.batch_size)
-        self._pass: tuple[int, Tensor] | None = None  # the latest epoch, and its rows in their order
+        self._pass: tuple[int, Tensor] | None = None  # the latest epoch, and the order of its rows
 
-    def require_trainable(self, vocabulary_size: int) -> None:
+    def require_trainable(self, vocabulary_size: int, *, must_vary: bool) -> None:
         where = " outside the holdout" if self.holdout else ""
-        require_spread(self.marginal.rows, self.coordinates, vocabulary_size, self.points.source, where)
+        rows = self.marginal.rows if self.coordinates else self.sample(len(self.marginal.rows), "spread")
+        require_spread(rows, self.coordinates, vocabulary_size, self._source, where, must_vary=must_vary)
 
-    def batch(self, number: int) -> Tensor:
+    def batch(self, number: int) -> Hypotheses:
         if not self.counts_epochs:
             return super().batch(number)
         epoch, position = divmod(number, self.batches_per_pass or 1)
         if self._pass is None or self._pass[0] != epoch:
-            self._pass = epoch, self.sample(len(self.marginal.rows), f"epoch {epoch}")
-        return self._pass[1][position * self.batch_size :][: self.batch_size]
+            generator = seeded_generator(self.seed, f"epoch {epoch}")
+            self._pass = epoch, torch.randperm(len(self.marginal.rows), generator=generator)
+        return self.marginal.rows[self._pass[1][position * self.batch_size :][: self.batch_size]]
 
     def test_dataloader(self) -> DataLoader:
         return self.val_dataloader()
 
-    def predicted_hypotheses(self) -> Tensor:
+    def predicted_hypotheses(self) -> Hypotheses:
         self.require_loaded()
-        return torch.from_numpy(self.points.values)
+        return self._rows
 
     def save_table(self, path: Path) -> None:
+        if isinstance(self.table, Images):
+            with atomic_write(path) as file:
+                np.save(file, self.table.read().numpy())
+            return
         frame = self.table.frame
         write_csv(frame.astype(dict.fromkeys(frame.select_dtypes("floating"), "float64")), path)
 
@@ -151,3 +169,28 @@ class PointsDataModule(HypothesisDataModule):
             self.hold_out(0)
         # Another split would pass training rows off as held out.
         return ("seed_everything", "data.holdout") if self.scored_on == "held-out rows" else ()
+
+    def _images(self) -> Images | None:
+        if self.table is not None:
+            return self.table if isinstance(self.table, Images) else None
+        if self.path is None and self.bundled is None:
+            raise InputError("the points task needs a table: add --data.path FILE")
+        return bundled_digits() if self.path is None else open_images(Path(self.path))
+
+    def _take_images(self, images: Images) -> str:
+        if self.columns is not None:
+            raise InputError(f"data.columns is for a table, and {images.source} holds images")
+        self.fingerprint, self.extremes = images.scan()
+        self._rows: Hypotheses = images
+        self._source, self.shape, self.coordinates = images.source, images.shape, None
+        self.identifiers = pd.DataFrame({"row": range(len(images))} | ({"file": images.names} if images.names else {}))
+        return images.description
+
+    def _take_table(self) -> str:
+        points = select_points(self.table or read_table(Path(str(self.path))), self.columns)
+        self.fingerprint, self.dropped_rows = checksum(points.values), points.dropped
+        self.refuse(points.doubts)
+        self._rows, self._source = torch.from_numpy(points.values), points.source
+        self.shape, self.coordinates, self.extremes = (len(points.columns),), points.columns, extremes_of(self._rows)
+        self.identifiers = pd.DataFrame({"row": points.rows})
+        return points.description

@@ -23,7 +23,7 @@ _GREY = "0.55"
 
 
 @dataclass(frozen=True)
-class _Projection:
+class Projection:
     """An affine map from the agents' units to a figure's two axes."""
 
     standardizer: Standardizer
@@ -32,7 +32,7 @@ class _Projection:
     labels: list[str]
 
     @classmethod
-    def through(cls, standardizer: Standardizer, hypotheses: Tensor, coordinates: list[str]) -> "_Projection":
+    def through(cls, standardizer: Standardizer, hypotheses: Tensor, coordinates: list[str]) -> "Projection":
         """Project onto the data's own axes in two dimensions, or else onto the first two principal components."""
         if len(coordinates) == 2:
             return cls(standardizer, standardizer.scale.diag(), standardizer.centre, coordinates)
@@ -59,12 +59,12 @@ def code_figure(
     """Draw the teacher, the learner and the use of each datum, over a sample [N, D] of `hypotheses`."""
     figure = Figure(figsize=(13, 4.4), dpi=120, layout="constrained")
     teacher_axes, learner_axes, use_axes = figure.subplots(1, 3, width_ratios=(1, 1, 0.8))
-    colours = _colours(len(channel.data))
+    colours = datum_colours(len(channel.data))
     if len(coordinates) == 1:
         _draw_line(teacher_axes, learner_axes, channel, hypotheses, colours)
         labels = coordinates
     else:
-        projection = _Projection.through(channel.standardizer, hypotheses, coordinates)
+        projection = Projection.through(channel.standardizer, hypotheses, coordinates)
         _draw_teacher(teacher_axes, channel, hypotheses, projection, colours)
         _draw_learner(learner_axes, channel, hypotheses, projection, colours)
         learner_axes.set(xlim=teacher_axes.get_xlim(), ylim=teacher_axes.get_ylim())
@@ -72,7 +72,7 @@ def code_figure(
     for axes in (teacher_axes, learner_axes):
         for axis, label in zip((axes.xaxis, axes.yaxis), labels, strict=False):
             axis.set_label_text(label, parse_math=False)
-    _draw_use(use_axes, summary, colours)
+    draw_use(use_axes, summary, colours)
     name = "loss" if summary["cc"] is None else "cc"
     figure.suptitle(
         f"{name} {summary[name]:z.4f} nats     best teacher for this learner {summary[f'best_teacher_{name}']:z.4f}"
@@ -81,7 +81,7 @@ def code_figure(
     return figure
 
 
-def _colours(count: int) -> np.ndarray:
+def datum_colours(count: int) -> np.ndarray:
     if count > 20:
         return colormaps["turbo"](np.arange(count) * 0.382 % 1)[:, :3]
     paired = colormaps["tab20"](np.arange(20))[:, :3]
@@ -89,10 +89,10 @@ def _colours(count: int) -> np.ndarray:
 
 
 def _draw_teacher(
-    axes: Axes, channel: SymbolChannel, hypotheses: Tensor, projection: _Projection, colours: np.ndarray
+    axes: Axes, channel: SymbolChannel, hypotheses: Tensor, projection: Projection, colours: np.ndarray
 ) -> None:
     """Colour each hypothesis by q(d|h), so that a blend shows where the teacher is unsure."""
-    shades = (channel.teach(hypotheses).probs.numpy() @ colours).clip(0, 1)
+    shades = (channel.predictions(hypotheses).numpy() @ colours).clip(0, 1)
     x, y = projection.project(hypotheses).T
     axes.scatter(x, y, c=shades, s=_dot_size(hypotheses), linewidths=0, zorder=2)
     axes.set_title("Teacher: the datum picked for each hypothesis")
@@ -100,12 +100,12 @@ def _draw_teacher(
         extent = (*axes.get_xlim(), *axes.get_ylim())
         across, up = (torch.linspace(*limits, _GRID, dtype=torch.float64) for limits in (extent[:2], extent[2:]))
         grid = torch.cartesian_prod(up, across).flip(1)
-        regions = (channel.teach(grid).probs.numpy() @ colours).clip(0, 1).reshape(_GRID, _GRID, 3)
+        regions = (channel.predictions(grid).numpy() @ colours).clip(0, 1).reshape(_GRID, _GRID, 3)
         axes.imshow(regions, extent=extent, origin="lower", aspect="auto", alpha=0.25)
 
 
 def _draw_learner(
-    axes: Axes, channel: SymbolChannel, hypotheses: Tensor, projection: _Projection, colours: np.ndarray
+    axes: Axes, channel: SymbolChannel, hypotheses: Tensor, projection: Projection, colours: np.ndarray
 ) -> None:
     x, y = projection.project(hypotheses).T
     axes.scatter(x, y, color=_GREY, s=_dot_size(hypotheses), alpha=0.5, linewidths=0)
@@ -148,7 +148,7 @@ def _draw_line(
     learner_axes.set(title="Learner: what each datum means", ylabel="p(h|d) μ(d)")
 
 
-def _draw_use(axes: Axes, summary: Mapping[str, Any], colours: np.ndarray) -> None:
+def draw_use(axes: Axes, summary: Mapping[str, Any], colours: np.ndarray) -> None:
     data = np.arange(len(colours))
     axes.bar(data, summary["data_use"], color=colours)
     axes.hlines(summary["data_prior"], data - 0.45, data + 0.45, color="black", label="data prior μ")

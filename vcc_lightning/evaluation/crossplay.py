@@ -19,11 +19,13 @@ from torch import Tensor
 
 from vcc_lightning._utils.terminal import wrap_text
 from vcc_lightning.agents.channel import LogProbs
+from vcc_lightning.agents.vectors import VectorChannel
 from vcc_lightning.errors import format_range
 from vcc_lightning.evaluation.scores import NOTABLE_NATS
-from vcc_lightning.objective import Expectations, expectations, terms_from_expectations
+from vcc_lightning.metrics import ObjectiveMetric, scoring_noise
+from vcc_lightning.objective import Expectations, Objective, expectations, terms_from_expectations
+from vcc_lightning.tables.images import Hypotheses, row_batches
 
-_TITLES = ("As they are", "After the best relabelling of the data")
 _MOST_NUMBERED = 12
 _LONGEST_LABEL = 48
 
@@ -41,7 +43,17 @@ class CrossplayLosses(NamedTuple):
 
     as_they_are: np.ndarray  # [R, R]
     relabelled: np.ndarray  # [R, R]
-    relabellings: np.ndarray  # the learner's datum that stands for each of the teacher's, [R, R, K]
+    relabellings: (
+        np.ndarray
+    )  # the learner's datum that stands for each of the teacher's [R, R, K], or matrices [R, R, J, J]
+
+    @property
+    def are_rotations(self) -> bool:
+        return self.relabellings.ndim == 4
+
+    @property
+    def titles(self) -> tuple[str, str]:
+        return "As they are", f"After {'a rotation' if self.are_rotations else 'the best relabelling'} of the data"
 
 
 @torch.no_grad()
@@ -71,6 +83,36 @@ def crossplay_losses(agents: Sequence[CrossplayAgents], batches: Iterable[tuple[
     return CrossplayLosses(losses(distortions.diagonal(dim1=-2, dim2=-1)), losses(matched), chosen)
 
 
+@torch.no_grad()
+def rotated_losses(
+    channels: Sequence[VectorChannel], objectives: Sequence[Objective], points: Hypotheses
+) -> CrossplayLosses:
+    """The loss of each teacher with each learner, where the data are vectors.
+
+    Rotations and reflections keep μ, so they are the relabellings here. The one taken brings the teacher's means
+    closest to those of the learner's own teacher (orthogonal Procrustes), unless it does worse than none.
+    """
+    means = torch.stack(
+        [torch.cat([own.predictions(batch)[:, 0] for batch in row_batches(points)]) for own in channels]
+    )
+    left, _, right = torch.linalg.svd(torch.einsum("tni,lnj->tlij", *[means.double()] * 2))
+    rotations, count = left @ right, len(channels)
+    losses = np.zeros((2, count, count))
+    for teacher, (channel, objective) in enumerate(zip(channels, objectives, strict=True)):
+        metric, distortions = ObjectiveMetric(objective), torch.zeros(2, count, dtype=torch.float64)
+        for number, batch in enumerate(row_batches(points)):
+            draws = channel(batch, scoring_noise(channel, len(batch), 1, number))
+            metric.update(draws, len(batch))
+            for learner, other in enumerate(channels):
+                for turned, data in enumerate((draws.data, draws.data.double() @ rotations[teacher, learner])):
+                    distortions[turned, learner] -= other.log_learner(batch, data).double().sum() / len(points)
+        own = metric.compute()
+        losses[:, teacher] = objective.loss(distortions, own["rate"], own["marginal_kl"]).numpy()
+    helps = (losses[1] < losses[0]) & ~np.eye(count, dtype=bool)
+    matrices = np.where(helps[..., None, None], rotations.numpy(), np.eye(means.shape[-1]))
+    return CrossplayLosses(losses[0], np.where(helps, losses[1], losses[0]), matrices)
+
+
 def _distortions(log_teacher: Tensor, log_learner: Tensor, weights: Tensor) -> Tensor:
     """What it costs if teacher t says d and learner l hears e, [t, l, d, e]."""
     ruled_out, pattern = log_learner.isneginf(), "tdn,len->tlde"
@@ -97,7 +139,7 @@ def crossplay_text(losses_by_pair: CrossplayLosses, names: Sequence[str], scored
     numbers = range(1, len(names) + 1)
     lines = [f"{number:>3}  {name}" for number, name in zip(numbers, names, strict=True)]
     lines += ["", f"The loss in nats, on {scored_on}."]
-    for title, losses in zip(_TITLES, losses_by_pair, strict=False):
+    for title, losses in zip(losses_by_pair.titles, losses_by_pair, strict=False):
         table = pd.DataFrame(losses, *([f"{role} {number}" for number in numbers] for role in ("teacher", "learner")))
         lines += ["", f"{title}:", table.to_string(float_format="{:z.4f}".format, col_space=10)]
     strangers = ~np.eye(len(names), dtype=bool)
@@ -125,7 +167,7 @@ def crossplay_figure(losses_by_pair: CrossplayLosses, names: Sequence[str], scor
     finite = gaps[0][np.isfinite(gaps[0])]
     scale = SymLogNorm(0.01, vmin=0, vmax=max(1.0, finite.max()))
     colours = colormaps["YlOrRd"].with_extremes(bad="0.75")
-    for axes, title, losses, excess in zip(grid, _TITLES, losses_by_pair, gaps, strict=False):
+    for axes, title, losses, excess in zip(grid, losses_by_pair.titles, losses_by_pair, gaps, strict=False):
         image = axes.imshow(excess, cmap=colours, norm=scale, aspect="auto")
         axes.set(title=title, xlabel="learner")
         axes.set_xticks(range(count), map(str, range(1, count + 1)), fontsize=9)

@@ -10,43 +10,57 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from vcc_lightning._utils.terminal import format_table
-from vcc_lightning.agents.channel import LogProbs, SymbolChannel
-from vcc_lightning.datamodules.hypotheses import SCORING_BATCH
+from vcc_lightning.agents.channel import Channel, LogProbs, SymbolChannel
 from vcc_lightning.exact.best_response import sampled_best_teacher
+from vcc_lightning.exact.classes import SEARCH_ROWS, bernoulli_features, search_classes
 from vcc_lightning.exact.em import GaussianProblem, search_gaussians
 from vcc_lightning.marginals import Marginal
-from vcc_lightning.metrics import ObjectiveMetric, format_metrics
-from vcc_lightning.objective import entropy
+from vcc_lightning.metrics import SCORING_DRAWS, ObjectiveMetric, format_metrics, scoring_noise
+from vcc_lightning.objective import Objective, entropy
+from vcc_lightning.tables.images import Hypotheses, row_batches
 
 # The teacher's potentials are solved on at most this many entries. An error in them enters the loss squared.
 _RESPONSE_ENTRIES = 5_000_000
 _UNUSED_SHARE_OF_EVEN_USE = 0.01
-_SYNONYMS_COSINE = 0.99
+_SYNONYMS_COSINE, _SYNONYM_POINTS = 0.99, 10_000
 # Gaps below this are within what two searches, or two samples, differ by.
 NOTABLE_NATS = 0.02
-_SILENT_NATS = 0.01
+SILENT_NATS = 0.01
 _OTHER_ROWS = ("held-out rows", "validation rows")
+
+
+@torch.no_grad()
+def scored_metric(channel: Channel, objective: Objective, points: Hypotheses, marginal: Marginal) -> ObjectiveMetric:
+    """The metrics of `channel` on `points` from `marginal`, as `validate` would give them."""
+    metric = ObjectiveMetric(objective)
+    for number, batch in enumerate(row_batches(points)):
+        estimates = channel(batch, scoring_noise(channel, len(batch), SCORING_DRAWS, number))
+        metric.update(estimates, len(batch), marginal.log_density(batch))
+    return metric
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Scores agents on `points` [N, D], on the CPU."""
+    """Scores agents whose data are symbols on `points`, on the CPU."""
 
-    points: Tensor
+    points: Hypotheses
     marginal: Marginal
     problem: GaussianProblem
+    is_gaussian: bool
 
     @torch.no_grad()
     def trained(self, channel: SymbolChannel) -> dict[str, Any]:
         """The metrics of the trained agents, with their use of each datum."""
-        metric, stride = self._accumulate(channel), 1 + len(self.points) // (2 * SCORING_BATCH)
+        metric = scored_metric(channel, self.problem.objective, self.points, self.marginal)
+        some = row_batches(self.points[:: 1 + len(self.points) // _SYNONYM_POINTS])
+        on_floor = channel.mixtures().on_floor(self.problem.variance_floor) if self.is_gaussian else torch.zeros(0)
         return {
             "cc": None,
             **{name: float(value) for name, value in metric.compute().items()},
             "data_use": metric.data_marginal.tolist(),
-            "distinct_data": distinct_data(channel.teach(self.points[::stride]).probs.T),
-            "data_prior": metric.log_data_prior.exp().tolist(),
-            "data_on_floor": channel.mixtures().on_floor(self.problem.variance_floor).nonzero()[:, 0].tolist(),
+            "distinct_data": distinct_data(torch.cat([channel.predictions(batch) for batch in some]).T),
+            "data_prior": channel.log_data_prior.double().log_softmax(0).exp().tolist(),
+            "data_on_floor": on_floor.nonzero()[:, 0].tolist(),
         }
 
     @torch.no_grad()
@@ -55,18 +69,21 @@ class Scorer:
 
         The search takes nothing from `channel` but its standardizer.
         """
-        fit = search_gaussians(channel.standardizer(hypotheses), self.problem, generator)
+        problem, standardizer = self.problem, channel.standardizer
+        fit: Any
+        if self.is_gaussian:
+            fit = search_gaussians(standardizer(hypotheses), problem, generator)
+            family, cost = "gaussian", lambda points: fit.learner.cost(standardizer(points)) + standardizer.log_volume
+        else:
+            features, learns = bernoulli_features(hypotheses[:SEARCH_ROWS]), problem.learn_data_prior
+            fit = search_classes(features, problem.objective, problem.log_data_prior, generator, learn_prior=learns)
+            family, cost = "classes", lambda points: fit.cost(bernoulli_features(points))
         taught, taught_converged = self._with_best_teacher(channel.log_learner, channel.log_data_prior)
-        searched, searched_converged = self._with_best_teacher(
-            lambda points: -fit.learner.cost(channel.standardizer(points)) - channel.standardizer.log_volume,
-            fit.log_data_prior,
-        )
+        searched, searched_converged = self._with_best_teacher(lambda points: -cost(points), fit.log_data_prior)
         return {
             "best_teacher_loss": taught["loss"],
             "best_teacher_cc": taught.get("cc"),
-            "best_gaussian_loss": searched["loss"],
-            "best_gaussian_cc": searched.get("cc"),
-            "best_gaussian_mutual_information": searched["mutual_information"],
+            **{f"best_{family}_{name}": searched.get(name) for name in ("loss", "cc", "mutual_information")},
             "references_converged": taught_converged and searched_converged and bool(fit.settled),
         }
 
@@ -76,21 +93,15 @@ class Scorer:
         """The metrics of `log_learner` with its best teacher, and whether that teacher converged."""
         objective, log_prior = self.problem.objective, log_data_prior.double().log_softmax(0)
         stride = 1 + len(self.points) * len(log_prior) // _RESPONSE_ENTRIES
-        cost = -torch.cat([log_learner(batch) for batch in self.points[::stride].split(SCORING_BATCH)], 1).double()
+        cost = -torch.cat([log_learner(batch) for batch in row_batches(self.points[::stride])], 1).double()
         response = sampled_best_teacher(cost, log_prior, epsilon=objective.epsilon, delta=objective.delta)
 
-        def log_probs(points: Tensor) -> LogProbs:
-            log_beliefs = log_learner(points).double()
-            return LogProbs(response.log_teacher(-log_beliefs), log_beliefs, log_prior)
-
-        metrics = self._accumulate(log_probs).compute()
-        return {name: float(value) for name, value in metrics.items()}, response.converged
-
-    def _accumulate(self, log_probs: Callable[[Tensor], LogProbs]) -> ObjectiveMetric:
-        metric = ObjectiveMetric(len(self.problem.log_data_prior), self.problem.objective)
-        for batch in self.points.split(SCORING_BATCH):
-            metric.update(log_probs(batch), self.marginal.log_density(batch))
-        return metric
+        metric = ObjectiveMetric(objective)
+        for batch in row_batches(self.points):
+            log_beliefs = log_learner(batch).double()
+            log_probs = LogProbs(response.log_teacher(-log_beliefs), log_beliefs, log_prior)
+            metric.update(log_probs, len(batch), self.marginal.log_density(batch))
+        return {name: float(value) for name, value in metric.compute().items()}, response.converged
 
 
 def unused_data(data_use: Sequence[float]) -> list[int]:
@@ -115,11 +126,12 @@ def distinct_data(teacher: Tensor) -> int:
 
 def score_table(summary: Mapping[str, Any]) -> str:
     """A run's `summary` as a table, with the trained result above its two references."""
+    searched, family = _searched(summary)
     names = ("loss",) if summary["cc"] is None else ("loss", "cc")
     rows = {
         "trained teacher and learner": "",
         "best teacher for this learner": "best_teacher_",
-        "best Gaussian pair found": "best_gaussian_",
+        f"best {family} pair found": searched,
     }
     cells = [[f"In nats, on {summary['scored_points']:,} {summary['scored_on']}:", *names]]
     cells += [[f"  {label}", *(_shown(summary[prefix + name]) for name in names)] for label, prefix in rows.items()]
@@ -135,8 +147,9 @@ def score_notes(summary: Mapping[str, Any], *, delta: float) -> list[str]:
 
 
 def _gaps(summary: Mapping[str, Any], delta: float) -> Iterator[str]:
+    searched, family = _searched(summary)
     teacher_gap = summary["loss"] - summary["best_teacher_loss"]
-    learner_gap = summary["best_teacher_loss"] - summary["best_gaussian_loss"]
+    learner_gap = summary["best_teacher_loss"] - summary[f"{searched}loss"]
     few_rows = summary["scored_on"] in _OTHER_ROWS and summary["scored_points"] < 1_000
     chance = f" On {summary['scored_points']} {summary['scored_on']}, chance alone can do that." if few_rows else ""
     sampled = summary["scored_on"] != "rows"
@@ -153,7 +166,7 @@ def _gaps(summary: Mapping[str, Any], delta: float) -> Iterator[str]:
         )
     if learner_gap > NOTABLE_NATS:
         yield (
-            f"The learner is {learner_gap:.3f} nats short of the best Gaussians found: it sits in a local minimum, "
+            f"The learner is {learner_gap:.3f} nats short of the best {family} pair found: it sits in a local minimum, "
             f"or its network or its teacher holds it back.{chance}"
         )
     elif learner_gap < -NOTABLE_NATS:
@@ -166,15 +179,15 @@ def _gaps(summary: Mapping[str, Any], delta: float) -> Iterator[str]:
 
 
 def _cautions(summary: Mapping[str, Any]) -> Iterator[str]:
-    use = summary["data_use"]
+    use, (searched, family) = summary["data_use"], _searched(summary)
     information = summary.get("training_mutual_information", summary["mutual_information"])
-    if len(use) > 1 and information < _SILENT_NATS:
-        speaks = summary["best_gaussian_mutual_information"] >= _SILENT_NATS
-        failed = speaks and summary["loss"] - summary["best_gaussian_loss"] > NOTABLE_NATS
+    if len(use) > 1 and information < SILENT_NATS:
+        speaks = summary[f"{searched}mutual_information"] >= SILENT_NATS
+        failed = speaks and summary["loss"] - summary[f"{searched}loss"] > NOTABLE_NATS
         yield "The teacher is silent: its choice of datum says nothing about the hypothesis. " + (
-            "The best Gaussian pair does better by speaking, so training or the networks' size is the cause."
+            f"The best {family} pair does better by speaking, so training or the networks' size is the cause."
             if failed
-            else "The best Gaussian pair does no better, so these settings give nothing to gain by speaking."
+            else f"The best {family} pair does no better, so these settings give nothing to gain by speaking."
         )
     unused = unused_data(use)
     if unused:
@@ -191,6 +204,11 @@ def _cautions(summary: Mapping[str, Any]) -> Iterator[str]:
         )
     if not summary["references_converged"]:
         yield "The references had not converged, so the best losses may be lower than those shown."
+
+
+def _searched(summary: Mapping[str, Any]) -> tuple[str, str]:
+    """The prefix of the keys of the pair that EM found, and its family in words."""
+    return ("best_gaussian_", "Gaussian") if "best_gaussian_loss" in summary else ("best_classes_", "latent class")
 
 
 def _data(indices: list[int]) -> str:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self, cast, get_args
 
 import torch
 from lightning.pytorch import LightningModule
@@ -40,7 +40,7 @@ from vcc_lightning.modules.checkpoints import (
 )
 from vcc_lightning.modules.optimizers import RecipeScheduler, rebind_optimizer, scheduler_config
 from vcc_lightning.objective import Objective
-from vcc_lightning.recipes import RECIPES
+from vcc_lightning.recipes import RecipeName
 from vcc_lightning.recipes.base import PeakRates
 
 _BASES = {"teacher": Teacher, "learner": Learner, "optimizer": Optimizer, "lr_scheduler": LRScheduler}
@@ -78,7 +78,7 @@ class AgentsModule(LightningModule, ABC):
                 require_positive(f"model.{role}_learning_rate", rate)
                 if optimizer is not None:
                     raise InputError(f"model.{role}_learning_rate is for the recipe: give model.optimizer its own lr")
-        require_one_of("model.recipe", recipe, list(RECIPES))
+        require_one_of("model.recipe", recipe, get_args(RecipeName))
         if frozen is not None:
             require_one_of("model.frozen", frozen, ROLES)
             if init_from is None:

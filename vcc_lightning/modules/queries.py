@@ -15,20 +15,29 @@ from vcc_lightning.exact.conversion import require_unmasked
 _APART = 0.1  # in total variation
 
 
-def as_points(hypotheses: Any, dimension: int, coordinates: list[str] | None) -> Tensor:
-    """`hypotheses` as finite points [N, D]. A DataFrame's columns are matched to any named `coordinates`."""
+def as_points(hypotheses: Any, shape: tuple[int, ...], coordinates: list[str] | None) -> Tensor:
+    """`hypotheses` of that `shape` as finite rows [N, D]. A DataFrame's columns are matched to `coordinates`."""
     if isinstance(hypotheses, pd.DataFrame) and coordinates:
         hypotheses = hypotheses.rename(columns=str)
         if missing := [name for name in coordinates if name not in hypotheses]:
             raise InputError(f"hypotheses has no column {missing[0]!r}")
         hypotheses = hypotheses[coordinates].to_numpy(na_value=np.nan)
     points = _tensor(hypotheses, "hypotheses", np.float64)
-    if points.ndim == 1:
-        points = points.reshape(-1, 1) if dimension == 1 else points.unsqueeze(0)
-    if points.ndim != 2 or points.shape[1] != dimension:
-        raise InputError(f"hypotheses must have shape [N, {dimension}]; got {list(points.shape)}")
-    require_finite(points, "hypotheses")
-    return points
+    return _batch_of(points, "hypotheses", shape).flatten(1)
+
+
+def as_vectors(data: Any, dimension: int) -> Tensor:
+    """`data` as finite vectors [B, J]."""
+    return _batch_of(_tensor(data, "data", np.float64), "data", (dimension,))
+
+
+def _batch_of(values: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
+    if values.ndim == len(shape):
+        values = values.reshape(-1, 1) if shape == (1,) else values.unsqueeze(0)
+    if values.shape[1:] != shape:
+        raise InputError(f"{name} must have shape [N, {', '.join(map(str, shape))}]; got {list(values.shape)}")
+    require_finite(values, name)
+    return values
 
 
 def as_indices(values: Any, name: str, size: int) -> Tensor:

@@ -3,19 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning.agents.base import Role
-from vcc_lightning.agents.channel import LogProbs, SymbolChannel
-from vcc_lightning.exact.em import GaussianProblem
+from vcc_lightning.objective import Objective
 
 # Up to that many hypotheses from ν, in random order.
 Sampler = Callable[[int], Tensor]
 _RISE = 0.1
+_DATA_PRIOR_RATE = 1e-2
 _FIRST_RATE, _LAST_RATE = 5e-4, 1e-5
 
 
@@ -42,13 +42,13 @@ class Recipe(nn.Module, ABC):
 
     adam_betas: tuple[float, float]
 
-    def __init__(self, problem: GaussianProblem, dimension: int, peaks: PeakRates) -> None:
+    def __init__(self, objective: Objective, peaks: PeakRates) -> None:
         super().__init__()
-        self.problem, self.peaks = problem, peaks
+        self.objective, self.peaks = objective, peaks
 
     def start(
         self,
-        channel: SymbolChannel,
+        channel: Any,
         sample: Sampler,
         generator: torch.Generator,
         *,
@@ -61,16 +61,14 @@ class Recipe(nn.Module, ABC):
         """Whether the step minimises `imitation_loss`, and not the objective."""
         return False
 
-    def imitation_loss(self, channel: SymbolChannel, hypotheses: Tensor, ranks: Ranks) -> Tensor:
+    def imitation_loss(self, channel: Any, hypotheses: Tensor, ranks: Ranks) -> Tensor:
         raise NotImplementedError
 
-    def control_variate(
-        self, data_marginal: Tensor, channel: SymbolChannel, hypotheses: Tensor, ranks: Ranks
-    ) -> Tensor:
+    def control_variate(self, data_marginal: Tensor, channel: Any, hypotheses: Tensor, ranks: Ranks) -> Tensor:
         """A batch's f_T [K], with less of its sampling error if the recipe can take some away."""
         return data_marginal
 
-    def outlier_penalty(self, log_probs: LogProbs, ranks: Ranks) -> Tensor | float:
+    def outlier_penalty(self, estimates: Any, ranks: Ranks) -> Tensor | float:
         """What is added to the objective where that has no gradient left."""
         return 0.0
 
@@ -98,6 +96,33 @@ def one_cycle(progress: float) -> float:
 def paper_rate(progress: float, peak: float | None = None) -> float:
     """The paper's rate at `progress` from 0 to 1, or the same curve from another `peak`."""
     return (peak or _FIRST_RATE) * cosine(progress, end=_LAST_RATE / _FIRST_RATE)
+
+
+def network_rate(network: nn.Module) -> float:
+    """A peak rate for Adam, which is lower for wide or deep networks. The constants are empirical."""
+    fan_ins = [weight[0].numel() for weight in network.parameters() if weight.ndim > 1] or [1]
+    return min(1e-2, 0.08 / math.sqrt(max(fan_ins))) * min(1.0, 4 / len(fan_ins))
+
+
+class OneCycleRecipe(Recipe):
+    """One cycle of Adam, up to peak rates that `start` sets."""
+
+    adam_betas = (0.9, 0.99)
+
+    @property
+    def peak_rates(self) -> LearningRates:
+        teacher, learner = self.peaks
+        assert teacher and learner, "start() sets the rates"
+        return LearningRates(teacher, learner, _DATA_PRIOR_RATE)
+
+    def rates(self, step: int, steps: int) -> LearningRates:
+        return LearningRates(*(one_cycle(step / steps) * peak for peak in self.peak_rates))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"peaks": self.peaks._asdict()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.peaks = PeakRates(**state["peaks"])
 
 
 class PaperRecipe(Recipe):

@@ -1,4 +1,4 @@
-"""The default recipe.
+"""The default recipe for symbols and a Gaussian likelihood.
 
 1. Exact alternation finds Gaussians for the learner, and the learner is fitted to them.
 2. For a quarter of the steps the learner rests, and the teacher imitates the best response to it.
@@ -22,7 +22,7 @@ from vcc_lightning.exact.best_response import log_teacher_from_potentials, sampl
 from vcc_lightning.exact.em import SEARCH_POINTS, GaussianProblem, best_learner, search_gaussians
 from vcc_lightning.exact.gaussians import Gaussians, Mixtures, has_correlations
 from vcc_lightning.objective import Objective
-from vcc_lightning.recipes.base import LearningRates, PeakRates, Recipe, Sampler, one_cycle
+from vcc_lightning.recipes.base import LearningRates, OneCycleRecipe, PeakRates, Sampler, one_cycle
 from vcc_lightning.recipes.warm_start import (
     SMALLEST_EPSILON,
     fit_learner,
@@ -34,22 +34,47 @@ from vcc_lightning.recipes.warm_start import (
     teacher_rate,
 )
 
-_IMITATION_SHARE = 0.25
+IMITATION_SHARE = 0.25
 _RELEASE_SHARE = 0.05
-_DATA_PRIOR_RATE = 1e-2
 _MARGINAL_ENTRIES = 2_000_000
 _DISASTROUS_NATS = 1_000.0
 _RESPONSE_ENTRIES = 1_000_000
 _CHUNK = 10_000
 
 
-class FastRecipe(Recipe):
-    adam_betas = (0.9, 0.99)
+class ImitatingRecipe(OneCycleRecipe):
+    """At first the learner rests, and the teacher imitates the best response to it."""
 
+    def __init__(self, objective: Objective, peaks: PeakRates) -> None:
+        super().__init__(objective, peaks)
+        self.imitation_steps, self.solved_for = 0, replace(objective)
+
+    def is_imitating(self, step: int) -> bool:
+        # The exact teacher is no best response under another ε or δ.
+        return step < self.imitation_steps and self.solved_for == self.objective
+
+    def rates(self, step: int, steps: int) -> LearningRates:
+        share = one_cycle(step / steps)
+        if step < self.imitation_steps:
+            return LearningRates(share * self.peak_rates.teacher, 0.0, 0.0)
+        # Adam's moments do not fit the new loss at first, so the rates rise again from 0.
+        share *= min(1.0, (step + 1 - self.imitation_steps) / (_RELEASE_SHARE * steps))
+        return LearningRates(*(share * peak for peak in self.peak_rates))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        own = {"imitation_steps": self.imitation_steps, "exact_teacher": self.solved_for.as_dict()}
+        return super().get_extra_state() | own
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.imitation_steps = state["imitation_steps"]
+        vars(self.solved_for).update(state["exact_teacher"])
+
+
+class FastRecipe(ImitatingRecipe):
     def __init__(self, problem: GaussianProblem, dimension: int, peaks: PeakRates) -> None:
-        super().__init__(problem, dimension, peaks)
-        self.exact_teacher = ExactTeacher(problem, dimension)
-        self.imitation_steps = 0
+        super().__init__(problem.objective, peaks)
+        self.problem, self.exact_teacher = problem, ExactTeacher(problem, dimension, self.solved_for)
 
     def start(
         self,
@@ -66,9 +91,9 @@ class FastRecipe(Recipe):
         )
         if "teacher" not in trained and (trained or not is_small(channel.teacher)):
             init_teacher_(channel.teacher, points)
-            self.imitation_steps = int(_IMITATION_SHARE * steps)
+            self.imitation_steps = int(IMITATION_SHARE * steps)
         if "learner" not in trained:
-            fit_learner(channel.learner, channel.data, mixtures, generator)
+            fit_learner(channel.flat_learner, channel.data, mixtures, generator)
         if self.problem.objective.delta:
             points = channel.standardizer(sample(max(SEARCH_POINTS, _MARGINAL_ENTRIES // points.shape[1])))
         # A narrow learner misses the Gaussians that it was given, so the exact teacher takes the learner as it is.
@@ -76,12 +101,8 @@ class FastRecipe(Recipe):
         self.peaks = PeakRates(
             self.peaks.teacher
             or teacher_rate(channel.teacher) / (input_scale(points) if is_small(channel.teacher) else 1),
-            self.peaks.learner or learner_rate(channel.learner, channel.data, mixtures, generator),
+            self.peaks.learner or learner_rate(channel.flat_learner, channel.data, mixtures, generator),
         )
-
-    def is_imitating(self, step: int) -> bool:
-        # The exact teacher is no best response under another ε or δ.
-        return step < self.imitation_steps and self.exact_teacher.solved_for == self.problem.objective
 
     def imitation_loss(self, channel: SymbolChannel, hypotheses: Tensor, ranks: Ranks) -> Tensor:
         """The cross-entropy from the exact teacher to the network, on `hypotheses` [N, D]."""
@@ -111,28 +132,6 @@ class FastRecipe(Recipe):
             0
         ]
 
-    @property
-    def peak_rates(self) -> LearningRates:
-        teacher, learner = self.peaks
-        assert teacher and learner, "start() sets the rates"
-        return LearningRates(teacher, learner, _DATA_PRIOR_RATE)
-
-    def rates(self, step: int, steps: int) -> LearningRates:
-        share = one_cycle(step / steps)
-        if step < self.imitation_steps:
-            return LearningRates(share * self.peak_rates.teacher, 0.0, 0.0)
-        # Adam's moments do not fit the new loss at first, so the rates rise again from 0.
-        share *= min(1.0, (step + 1 - self.imitation_steps) / (_RELEASE_SHARE * steps))
-        return LearningRates(*(share * peak for peak in self.peak_rates))
-
-    def get_extra_state(self) -> dict[str, Any]:
-        solved_for = self.exact_teacher.solved_for.as_dict()
-        return {"imitation_steps": self.imitation_steps, "peaks": self.peaks._asdict(), "exact_teacher": solved_for}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.imitation_steps, self.peaks = state["imitation_steps"], PeakRates(**state["peaks"])
-        self.exact_teacher.solved_for = Objective(**state["exact_teacher"])
-
     def _search(self, channel: SymbolChannel, points: Tensor, generator: torch.Generator) -> tuple[Mixtures, Tensor]:
         """The best Gaussians and log μ that EM finds. A small teacher and a learned μ get their weights here."""
         fit = search_gaussians(points, self.problem, generator)
@@ -149,7 +148,7 @@ class FastRecipe(Recipe):
         """The trained learner's Gaussians, or else the best ones for the trained teacher, and log μ."""
         if "learner" in trained:
             return channel.mixtures(), channel.log_data_prior.double()
-        teacher = channel.teacher(points.to(channel.data_logits)).probs.T.double()
+        teacher = channel.teacher(channel.shaped(points.to(channel.weight))).probs.T.double()
         return best_learner(teacher, points, self.problem), channel.log_data_prior.double()
 
 
@@ -163,9 +162,9 @@ class ExactTeacher(nn.Module):
     potentials: Tensor
     data_marginal: Tensor
 
-    def __init__(self, problem: GaussianProblem, dimension: int) -> None:
+    def __init__(self, problem: GaussianProblem, dimension: int, solved_for: Objective) -> None:
         super().__init__()
-        self.solved_for = replace(problem.objective)
+        self.solved_for = solved_for
         size, count = len(problem.log_data_prior), problem.gaussian_count
         spread = (count, dimension, dimension) if has_correlations(problem.covariance) else (count, dimension)
         vectors = dict.fromkeys(("log_data_prior", "potentials", "data_marginal"), (size,))
@@ -181,7 +180,7 @@ class ExactTeacher(nn.Module):
 
     def fit(self, learner: Mixtures, log_data_prior: Tensor, points: Tensor, objective: Objective) -> None:
         """Solve for the best response to `learner`, and measure its f_T on `points` [N, D], a large sample of ν."""
-        self.solved_for = replace(objective)
+        vars(self.solved_for).update(objective.as_dict())
         matrices = learner.components.covariance_matrix
         self.mean.copy_(learner.components.mean)
         self.spread.copy_(matrices if self.spread.ndim == 3 else matrices.diagonal(dim1=1, dim2=2))

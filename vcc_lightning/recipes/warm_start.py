@@ -9,7 +9,7 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
-from vcc_lightning.agents.base import Learner, Teacher, data_dependent_init_
+from vcc_lightning.agents.base import Teacher, data_dependent_init_
 from vcc_lightning.agents.channel import Standardizer
 from vcc_lightning.agents.learner import GaussianLearner
 from vcc_lightning.agents.teacher import MLPTeacher
@@ -41,7 +41,7 @@ _FINALISTS = 3
 SMALLEST_EPSILON = 0.05
 
 
-def fit_learner(learner: Learner, data: Tensor, mixtures: Mixtures, generator: torch.Generator) -> None:
+def fit_learner(learner: nn.Module, data: Tensor, mixtures: Mixtures, generator: torch.Generator) -> None:
     """Fit `learner` to `mixtures`: by least squares on its last layer, or else by likelihood steps on their samples."""
     if isinstance(learner, GaussianLearner) and learner.assign(mixtures):
         return
@@ -70,7 +70,7 @@ def teacher_rate(teacher: Teacher) -> float:
     return 0.7 / max(fan_ins) ** 0.75 * min(1.0, 3 / len(fan_ins)) ** 2
 
 
-def learner_rate(learner: Learner, data: Tensor, mixtures: Mixtures, generator: torch.Generator) -> float:
+def learner_rate(learner: nn.Module, data: Tensor, mixtures: Mixtures, generator: torch.Generator) -> float:
     """The rate at which one step of Adam changes log p(h|d) by a set number of nats.
 
     That change depends on depth, width and how tight the Gaussians are, over orders of magnitude, so it is

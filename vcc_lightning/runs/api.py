@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 from lightning.pytorch import Callback
-from torch.distributions import Categorical, Distribution
+from torch.distributions import Distribution
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.modules.checkpoints import to_plain, to_plain_prior
@@ -42,8 +42,8 @@ class Run:
             raise InputError("this run has no folder: give the path of its checkpoint")
         return str(self.folder)
 
-    def teach(self, hypotheses: Any, *, exact: bool = False) -> Categorical:
-        """q(d|h), so `.probs` is [N, K]. It takes points [N, D], or on a lexicon indices or labels [N].
+    def teach(self, hypotheses: Any, *, exact: bool = False) -> Distribution:
+        """q(d|h): `.probs` [N, K], or for vectors `.mean` [N, J]. It takes hypotheses [N, ...], or a lexicon's labels.
 
         `exact` gives the best response to the trained learner, in place of the teacher's network.
         """
@@ -52,7 +52,7 @@ class Run:
         return self._module.teach(hypotheses, exact=exact)
 
     def infer(self, data: Any) -> Distribution:
-        """p(h|d) for indices of data [B], with batch shape [B]. On a lexicon it takes labels too."""
+        """p(h|d) for indices of data [B] or vectors [B, J], with batch shape [B]. On a lexicon it takes labels too."""
         return self._module.infer(data)
 
 
@@ -73,8 +73,8 @@ def fit(
     Args:
         config: A preset's name or a YAML file, or several to stack. By default `gaussian5`, or `points`
             if there is a `table`.
-        table: A DataFrame or an array in place of `data.path`: points [N, D], or a wide lexicon [K, N]. It is saved
-            in the run's folder.
+        table: A DataFrame or an array in place of `data.path`: hypotheses [N, ...], or a wide lexicon [K, N].
+            It is saved in the run's folder.
         model: The `--model.*` settings, as in `{"vocabulary_size": 3, "teacher": {"depth": 1}}`.
         data: The `--data.*` settings.
         trainer: The `--trainer.*` settings. Its `callbacks` may be objects, which config.yaml leaves out.

@@ -30,8 +30,8 @@ from vcc_lightning.callbacks.summary import Summary
 from vcc_lightning.errors import InputError, RunError, Stopped, require_positive
 from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT
 from vcc_lightning.modules.queries import disagreement
+from vcc_lightning.modules.representation import USUAL_VOCABULARY
 from vcc_lightning.runs.configs import (
-    TABLE_FILE,
     flatten_settings,
     new_folder,
     run_settings,
@@ -112,6 +112,9 @@ class RunCommand(LightningCLI):
     def before_instantiate_classes(self) -> None:
         dump = self._command_parser.dump(self.config[self.invocation.command], skip_unset=False)
         self.settings = run_settings(get_loader("yaml")(dump))
+        model = self.settings["model"]
+        if "data_dimension" in model and model["data_dimension"] is None and model["vocabulary_size"] is None:
+            model["vocabulary_size"] = USUAL_VOCABULARY
         if self.invocation.stored:
             self.invocation.stored.require_same(self.settings, ("model", "trainer.precision"))
 
@@ -199,7 +202,7 @@ class FitCommand(RunCommand):
             if self._job and not stored and (begun := requeued_run(self.settings, self._job)):
                 stored = StoredRun.open(begun)
                 self.invocation = replace(self.invocation, stored=stored)
-            if trainer.max_epochs and self.datamodule.batches_per_pass is None:
+            if trainer.max_epochs and not trainer.fast_dev_run and self.datamodule.batches_per_pass is None:
                 raise InputError("trainer.max_epochs does not apply to data without an end: set trainer.max_steps")
             if stored:
                 self._require_resumable(stored)
@@ -276,13 +279,13 @@ class FitCommand(RunCommand):
         if self._job and not delegated:
             mark_job(folder, self._job)
         if self._options.table is not None:
-            self.datamodule.save_table(folder / TABLE_FILE)
+            self.datamodule.save_table(folder / self.datamodule.table_file)
         write_config(self._kept_settings(folder), folder)
         return folder
 
     def _kept_settings(self, folder: Path) -> dict[str, Any]:
         if self._options.table is not None:
-            self.settings["data"]["path"] = str(folder / TABLE_FILE)
+            self.settings["data"]["path"] = str(folder / self.datamodule.table_file)
         return with_relative_table(self.settings, folder)
 
     def _how_to_resume(self) -> str:
@@ -373,6 +376,8 @@ class EvaluateCommand(RunCommand):
     def _best_response(self, *, is_needed: bool) -> Any:
         """q(d|h) [N, K] on the predicted hypotheses. None if that needs a table which is gone, unless `is_needed`."""
         module = self.model.cpu()
+        if not (module.is_on_lexicon or module.has_symbols or is_needed):
+            return None
         try:
             self.stored.prepare_best_response(module)
         except InputError as error:

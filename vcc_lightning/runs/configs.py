@@ -19,13 +19,18 @@ from vcc_lightning.modules.checkpoints import read_prior
 DEFAULT_PRESET = "gaussian5"
 PRIORS = ("data_prior", "hypothesis_prior")
 CONFIG_FILE = "config.yaml"
-TABLE_FILE = "table.csv"
+# What a run had for settings that did not exist when it was stored. Any other was unset.
+_EARLIER_VALUES = {"model.likelihood": "gaussian"}
+
+
+class Preset(dict[str, Any]):
+    """The settings of a config that ships with the package."""
 
 
 def read_config(name: str, folder: Path = Path()) -> dict[str, Any]:
     """The settings of the config called `name`. A file of that name in `folder` comes before a preset."""
     path = folder / Path(name).expanduser()
-    if not path.is_file():
+    if is_preset := not path.is_file():
         known = preset_files()
         if name in sweep_files():
             raise InputError(f"{name!r} is a sweep: run vcc sweep --config {name}")
@@ -33,7 +38,8 @@ def read_config(name: str, folder: Path = Path()) -> dict[str, Any]:
             raise InputError(f"{name!r} is neither a file nor a preset. The presets are {', '.join(known)}")
         path = known[name]
     with reading_yaml(path):
-        return parse_settings(path.read_text(encoding="utf-8-sig"), path)
+        settings = parse_settings(path.read_text(encoding="utf-8-sig"), path)
+    return Preset(settings) if is_preset else settings
 
 
 def parse_settings(text: str, path: Path) -> dict[str, Any]:
@@ -90,6 +96,7 @@ def flatten_settings(settings: dict[str, Any], prefix: str = "") -> dict[str, An
 
 def differing_flags(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     """The flags on which two sets of settings disagree. One that is absent counts as unset."""
+    one, other = _EARLIER_VALUES | one, _EARLIER_VALUES | other
     return [flag for flag in {**one, **other} if one.get(flag) != other.get(flag)]
 
 
@@ -195,4 +202,5 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_sequence(tag, sequence, not any(isinstance(item, list | dict) for item in sequence))
 
 
+_Dumper.add_representer(Preset, yaml.SafeDumper.represent_dict)
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+.0123456789"))

@@ -17,7 +17,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from vcc_lightning._utils.files import preset_files
 from vcc_lightning.errors import InputError
-from vcc_lightning.runs.configs import DEFAULT_PRESET, PRIORS, as_yaml, column_names, read_config, resolve_paths
+from vcc_lightning.runs.configs import DEFAULT_PRESET, PRIORS, Preset, as_yaml, column_names, read_config, resolve_paths
 from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.runs.tasks import TASKS
 
@@ -27,6 +27,7 @@ _OPENED_HERE = (
     "--trainer.max_epochs",
 )
 _PRIOR_FLAGS = tuple(f"--model.{name}" for name in PRIORS)
+_RIVALS = {"vocabulary_size": "data_dimension", "data_dimension": "vocabulary_size"}
 # Either a word of the command line, or the settings of a config.
 Argument = str | dict[str, Any]
 _TYPE_WORDS = {
@@ -50,8 +51,8 @@ _WORDING = {
     "print_config": "Print every setting, with the rest of the Trainer's, and exit.",
     "seed_everything": "Fixes the weights and the data. true draws a seed.",
     "ckpt_path": "A checkpoint or a run's folder. Its settings come with it.",
-    "model.teacher.help": "List the settings of the class that you name, such as MLPTeacher.",
-    "model.learner.help": "The same for GaussianLearner, MixtureLearner, CategoricalLearner or your own.",
+    "model.teacher.help": "List the settings of the class that you name, such as MLPTeacher or ConvTeacher.",
+    "model.learner.help": "The same for GaussianLearner, MixtureLearner, ConvLearner, CategoricalLearner or your own.",
     "model.optimizer.help": "The same for an optimiser, such as AdamW.",
     "model.lr_scheduler.help": "The same for a scheduler, such as CosineAnnealingLR.",
     "data.marginal.help": "List the settings of the class that you name, such as GaussianMixture.",
@@ -107,6 +108,7 @@ def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
         opened = list(_opened(opened, _PRIOR_FLAGS))
     if tasks == ["mixture"]:
         opened.insert(0, {"data": {"marginal": {"class_path": "vcc_lightning.GaussianMixture"}}})
+    opened = _without_overruled_data(opened)
     if _counts_epochs(opened):
         # The task's usual number of steps would cut the epochs short.
         opened.insert(0, {"trainer": {"max_steps": -1}})
@@ -149,6 +151,24 @@ def _opened(arguments: Sequence[Argument], flags: Sequence[str]) -> Iterator[Arg
                 yield {"model": {"delta": value}}
             case _:
                 yield {flag.removeprefix("--"): value}
+
+
+def _without_overruled_data(arguments: list[Argument]) -> list[Argument]:
+    """`arguments`, where a preset's kind of data gives way to the other kind, if a later argument asks for that."""
+    kept: list[Argument] = []
+    later: set[str] = set()
+    for argument in reversed(arguments):
+        model = argument.get("model") if isinstance(argument, dict) else None
+        if isinstance(argument, Preset) and model:
+            overruled = {name for name, rival in _RIVALS.items() if f"--model.{rival}" in later}
+            model = {name: value for name, value in model.items() if name not in overruled}
+            argument = argument | {"model": model}
+        if isinstance(model, dict):
+            later |= {f"--model.{name}" for name, value in model.items() if value is not None}
+        elif isinstance(argument, str):
+            later.add(argument.partition("=")[0])
+        kept.insert(0, argument)
+    return kept
 
 
 def _for_scoring(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,8 @@
 """The tasks that a config can name. Each is one entry of TASKS."""
 
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import torch
 from lightning.pytorch import Callback
@@ -20,13 +18,24 @@ from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
 
 
-def _mixture_predictions(teacher: Tensor, module: CommunicationModule, data: MixtureDataModule) -> pd.DataFrame:
-    return _prediction_table(teacher, data.test_points().numpy(), data.coordinates)
-
-
-def _points_predictions(teacher: Tensor, module: CommunicationModule, data: PointsDataModule) -> pd.DataFrame:
-    rows = pd.Series(data.points.rows, name="row")
-    return pd.concat([rows, _prediction_table(teacher, data.points.values, data.coordinates)], axis=1)
+def _points_predictions(teacher: Tensor, module: CommunicationModule, data: Any) -> pd.DataFrame:
+    """A row for each hypothesis: what identifies it, any named coordinates, and the teacher's choice."""
+    hypotheses = data.predicted_hypotheses()
+    # Of fewer rows than ranks each has taken all.
+    teacher = teacher[: len(hypotheses)]
+    if not torch.isfinite(teacher).all():
+        raise RunError("the teacher gives no finite answer for some hypotheses: they are far outside its range")
+    parts = [data.identifiers] if isinstance(data, PointsDataModule) else []
+    if module.has_symbols:
+        parts += [pd.DataFrame({"datum": teacher.argmax(1).numpy()}), pd.DataFrame(teacher.numpy()).add_prefix("q_")]
+    else:
+        parts += [pd.DataFrame(teacher[:, at].numpy()).add_prefix(name) for at, name in enumerate(("mean_", "scale_"))]
+    if data.coordinates:
+        # A coordinate gives way to the columns that this table always has.
+        taken = {name for part in parts for name in part}
+        names = [f"{name}_input" if name in taken else name for name in data.coordinates]
+        parts.insert(-2, pd.DataFrame(hypotheses.numpy(), columns=names))
+    return pd.concat(parts, axis=1)
 
 
 def _lexicon_predictions(teacher: Tensor, module: LexiconModule, data: LexiconDataModule) -> pd.DataFrame:
@@ -38,26 +47,10 @@ def _lexicon_predictions(teacher: Tensor, module: LexiconModule, data: LexiconDa
     return pd.concat([likeliest, choices.add_prefix("q_")], axis=1).rename_axis("hypothesis").reset_index()
 
 
-def _prediction_table(teacher: Tensor, hypotheses: np.ndarray, coordinates: list[str]) -> pd.DataFrame:
-    """A row for each of `hypotheses` [N, D]: its coordinates, its likeliest datum, and `teacher` [N, K]."""
-    # Of fewer rows than ranks each has taken all.
-    teacher = teacher[: len(hypotheses)]
-    if not torch.isfinite(teacher).all():
-        raise RunError("the teacher gives no finite answer for some hypotheses: they are far outside its range")
-    # A coordinate gives way to the columns that this table always has.
-    names = [name + "_input" if re.fullmatch(r"row|datum|q_\d+", name) else name for name in coordinates]
-    parts = [
-        pd.DataFrame(hypotheses, columns=names),
-        pd.Series(teacher.argmax(1).numpy(), name="datum"),
-        pd.DataFrame(teacher.numpy()).add_prefix("q_"),
-    ]
-    return pd.concat(parts, axis=1)
-
-
 class Task(NamedTuple):
     """What `vcc fit` assembles for one kind of hypotheses.
 
-    `predictions` makes the table of `vcc predict` from q(d|h) [N, K], the module and the DataModule.
+    `predictions` makes the table of `vcc predict` from those of `predict_step`, the module and the DataModule.
     """
 
     module: type[AgentsModule]
@@ -70,7 +63,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "mixture": Task(
-        CommunicationModule, MixtureDataModule, "a marginal's points", {"max_steps": 2_000}, _mixture_predictions
+        CommunicationModule, MixtureDataModule, "a marginal's points", {"max_steps": 2_000}, _points_predictions
     ),
     "points": Task(CommunicationModule, PointsDataModule, "a table's rows", {"max_steps": 2_000}, _points_predictions),
     "lexicon": Task(

@@ -1,7 +1,7 @@
 """`vcc crossplay`: open stored runs, put them on the same hypotheses, and report every pairing's loss."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -15,7 +15,6 @@ from torch import Tensor
 from vcc_lightning._utils.files import display_path, require_replaceable, require_writable, save_png
 from vcc_lightning._utils.terminal import wrap_text
 from vcc_lightning.agents.channel import LogProbs, SymbolChannel
-from vcc_lightning.datamodules.hypotheses import SCORING_BATCH
 from vcc_lightning.errors import InputError, RunError, format_labels
 from vcc_lightning.evaluation.crossplay import (
     CrossplayAgents,
@@ -23,11 +22,13 @@ from vcc_lightning.evaluation.crossplay import (
     crossplay_figure,
     crossplay_losses,
     crossplay_text,
+    rotated_losses,
 )
 from vcc_lightning.runs.configs import differing_flags, flatten_settings, new_folder
 from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.runs.tasks import TASKS
 from vcc_lightning.runs.trainer import quiet_lightning
+from vcc_lightning.tables.images import row_batches
 from vcc_lightning.tables.writing import write_csv
 
 _FIGURE_FILE, _PAIRS_FILE = "crossplay.png", "crossplay.csv"
@@ -47,7 +48,7 @@ def crossplay(paths: Sequence[Path], out: Path | None) -> None:
         require_replaceable([out / _PAIRS_FILE, out / _FIGURE_FILE], tables)
     with quiet_lightning():
         inputs = _crossplay_input(runs)
-    names, losses_by_pair = list(runs), crossplay_losses(inputs.agents, inputs.batches)
+    names, losses_by_pair = list(runs), inputs.losses()
     if broken := np.argwhere(np.isnan(losses_by_pair.as_they_are) | np.isnan(losses_by_pair.relabelled)).tolist():
         teacher, learner = (names[index] for index in broken[0])
         raise RunError(f"the teacher of {teacher} and the learner of {learner} give a loss of NaN")
@@ -56,7 +57,7 @@ def crossplay(paths: Sequence[Path], out: Path | None) -> None:
         *inputs.notes,
         *(f"{name} has not finished: it is at step {runs[name].step:,}." for name in _unfinished(runs)),
     ]
-    if len({(agent.epsilon, agent.delta) for agent in inputs.agents}) > 1:
+    if len({tuple(run.checkpoint["hyper_parameters"][n] for n in ("epsilon", "delta")) for run in runs.values()}) > 1:
         notes.append("Each row is scored with its teacher's own ε and δ, which differ: compare only along a row.")
     out = out or new_folder({"name": "crossplay", "trainer": {}})
     write_csv(_pairs(losses_by_pair, names, inputs.data_labels), out / _PAIRS_FILE)
@@ -72,7 +73,11 @@ def _unfinished(runs: dict[str, StoredRun]) -> list[str]:
 def _pairs(losses_by_pair: CrossplayLosses, names: list[str], data_labels: list[list[str]]) -> pd.DataFrame:
     rows = []
     for teacher, learner in product(range(len(names)), repeat=2):
-        heard = [data_labels[learner][datum] for datum in losses_by_pair.relabellings[teacher, learner]]
+        relabelling = losses_by_pair.relabellings[teacher, learner].tolist()
+        if not losses_by_pair.are_rotations:
+            relabelling = {
+                own: data_labels[learner][at] for own, at in zip(data_labels[teacher], relabelling, strict=True)
+            }
         rows.append(
             {
                 "teacher": names[teacher],
@@ -80,7 +85,7 @@ def _pairs(losses_by_pair: CrossplayLosses, names: list[str], data_labels: list[
                 "loss": losses_by_pair.as_they_are[teacher, learner],
                 "relabelled_loss": losses_by_pair.relabelled[teacher, learner],
                 "self_play_loss": losses_by_pair.as_they_are[teacher, teacher],
-                "relabelling": json.dumps(dict(zip(data_labels[teacher], heard, strict=True)), ensure_ascii=False),
+                "relabelling": json.dumps(relabelling, ensure_ascii=False),
             }
         )
     return pd.DataFrame(rows)
@@ -89,8 +94,7 @@ def _pairs(losses_by_pair: CrossplayLosses, names: list[str], data_labels: list[
 class _CrossplayInput(NamedTuple):
     """The runs' agents, and the hypotheses that they are all scored on."""
 
-    agents: list[CrossplayAgents]
-    batches: list[tuple[Tensor, Tensor]]  # hypotheses, and their weights under ν
+    losses: Callable[[], CrossplayLosses]
     scored_on: str
     data_labels: list[list[str]]  # each run's, in the order in which it plays them
     notes: list[str]
@@ -105,8 +109,13 @@ def _crossplay_input(runs: Mapping[str, StoredRun]) -> _CrossplayInput:
 
 
 def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _CrossplayInput:
-    _require_same("K", {name: f"vocabulary_size {module.vocabulary_size}" for name, module in modules.items()})
-    spaces = {name: f"the coordinates {', '.join(module.coordinates)}" for name, module in modules.items()}
+    kinds = {name: ("vocabulary_size" if m.has_symbols else "data_dimension", m) for name, m in modules.items()}
+    _require_same("K", {name: f"{kind} {int(m.representation.data)}" for name, (kind, m) in kinds.items()})
+    _require_same("likelihoods", {name: module.representation.likelihood for name, module in modules.items()})
+    spaces = {
+        name: f"the coordinates {', '.join(m.coordinates)}" if m.coordinates else f"the shape {list(m.channel.shape)}"
+        for name, m in modules.items()
+    }
     _require_same("hypothesis spaces", spaces)
     (first_name, first), *others = runs.items()
     for name, run in others:
@@ -122,15 +131,15 @@ def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _Cr
     if len(splits) > 1 and any(holdout for _, holdout in splits):
         data.hold_out(0)
         notes.append("The runs hold out different rows, so all rows are scored, those that they trained on too.")
-    points = data.scoring_points
-    weights = points.new_full((len(points),), 1 / len(points))
-    return _CrossplayInput(
-        [CrossplayAgents(partial(_on_batch, m.channel.eval()), m.epsilon, m.delta) for m in modules.values()],
-        list(zip(points.split(SCORING_BATCH), weights.split(SCORING_BATCH), strict=True)),
-        f"{len(points):,} {data.scored_on}",
-        [[str(datum) for datum in range(module.vocabulary_size)] for module in modules.values()],
-        notes,
-    )
+    points, played = data.scoring_points, [module.eval() for module in modules.values()]
+    scored_on = f"{len(points):,} {data.scored_on}"
+    if not played[0].has_symbols:
+        channels, objectives = [module.channel for module in played], [module.objective for module in played]
+        return _CrossplayInput(partial(rotated_losses, channels, objectives, points), scored_on, [], notes)
+    agents = [CrossplayAgents(partial(_on_batch, m.channel), m.epsilon, m.delta) for m in played]
+    batches = ((batch, batch.new_full((len(batch),), 1 / len(points))) for batch in row_batches(points))
+    labels = [[str(datum) for datum in range(module.representation.data)] for module in played]
+    return _CrossplayInput(partial(crossplay_losses, agents, batches), scored_on, labels, notes)
 
 
 def _on_batch(channel: SymbolChannel, hypotheses: Tensor) -> LogProbs:
@@ -162,7 +171,9 @@ def _on_a_lexicon(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> 
         if len(ensemble) > 1:
             notes.append(f"{name} is an ensemble, and its first member plays.")
     batch = torch.arange(len(priors[0])), priors[0]
-    return _CrossplayInput(agents, [batch], f"all {len(priors[0]):,} hypotheses", data_labels, notes)
+    return _CrossplayInput(
+        partial(crossplay_losses, agents, [batch]), f"all {len(priors[0]):,} hypotheses", data_labels, notes
+    )
 
 
 def _columns_of(log_probs: LogProbs, hypotheses: Tensor) -> LogProbs:

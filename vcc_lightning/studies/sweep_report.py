@@ -217,7 +217,9 @@ def _references_hold(rows: list[Row]) -> Claim:
 
 def _delta_holds_the_marginal(rows: list[Row]) -> Claim:
     # A learned μ follows the teacher, whatever δ is.
-    rows = [row for row in rows if row.get("scored_points") and not row["model.learn_data_prior"]]
+    rows = [
+        row for row in rows if row.get("data_use") and row.get("scored_points") and not row["model.learn_data_prior"]
+    ]
     steps = [
         step
         for group in _groups_differing_in(rows, ["model.delta"])
