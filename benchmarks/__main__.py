@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks [solver] [training] [commands] [growth] [vae]. Above 1, ours is quicker."""
+"""Usage: python -m benchmarks [solver] [training] [commands] [growth] [vae] [messages]."""
 
 import os
 import platform
@@ -8,7 +8,7 @@ from importlib import import_module
 import ot
 import torch
 
-PARTS = ("solver", "training", "commands", "growth", "vae")
+PARTS = ("solver", "training", "commands", "growth", "vae", "messages")
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import lightning
+import pandas as pd
 import pytest
 import torch
 from helpers import paper_mixture
@@ -77,3 +78,10 @@ def test_five_gaussians_under_a_stock_trainer_reach_the_demos_cc():
     trainer.fit(vcc.CommunicationModule(vocabulary_size=10), vcc.MixtureDataModule(paper_mixture(5)))
     print(trainer.callback_metrics["val/cc"])
     assert 0.07 < trainer.callback_metrics["val/cc"] <= 0.085
+
+
+def test_a_language_is_passed_down(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["generations.py", "1", "30"])
+    assert len(run("generations.py")["structure"]) == 2 and Path("logs/generations/structure.png").is_file()
+    old, new = (pd.read_csv(f"logs/generations/{name}/language.csv") for name in ("founders", "learner_1"))
+    pd.testing.assert_frame_equal(old, new)

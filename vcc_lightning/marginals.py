@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Distribution, Independent, MultivariateNormal, Normal
-from torch.nn.functional import softplus
+from torch.distributions import Bernoulli, Categorical, Distribution, Independent, MultivariateNormal, Normal
+from torch.nn.functional import one_hot, softplus
 
 from vcc_lightning.errors import InputError, normalised_weights
 
@@ -124,8 +124,14 @@ def _cholesky(name: str, values: list[list[float]], dimension: int) -> Tensor:
 def log_densities(distributions: Distribution, points: Tensor) -> Tensor:
     """The log-density [K, N] of each of `points` [N, D] under each of a batch [K] of `distributions`.
 
-    For Gaussians and Bernoullis this is several times quicker than torch's `log_prob`.
+    For the built-in families this is several times quicker than torch's `log_prob`.
     """
+    if type(distributions) is Independent and type(distributions.base_dist) is Categorical:
+        logits = distributions.base_dist.logits
+        # 0 · -∞ would be NaN.
+        return logits.flatten(1).clamp_min(-1e30) @ one_hot(points.long(), logits.shape[-1]).flatten(1).T.to(
+            logits.dtype
+        )
     if type(distributions) is Independent and type(distributions.base_dist) is Bernoulli:
         logits = distributions.base_dist.logits
         return torch.addmm(-softplus(logits).sum(1, keepdim=True), logits, points.T)

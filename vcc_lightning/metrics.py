@@ -41,7 +41,7 @@ def _references(name: str) -> dict[str, str]:
 
 METRICS = {
     "cc": MetricInfo("cc (nats)", _references("cc")),
-    "loss": MetricInfo("loss (nats)", _references("loss")),
+    "loss": MetricInfo("loss (nats)", _references("loss") | {"loss_bound": "bound for any agents"}),
     "distortion": MetricInfo("distortion (nats)", is_printed=True),
     "rate": MetricInfo("rate (nats)", is_printed=True),
     "mutual_information": MetricInfo("mutual information (nats)", _references("mutual_information"), is_printed=True),
@@ -53,13 +53,15 @@ METRICS = {
     "l1_to_exact": MetricInfo("ℓ1 to the exact plan", form=".1e", is_logarithmic=True),
     "plan_gap": MetricInfo("ℓ1 between the two plans", form=".1e", is_logarithmic=True),
     "success": MetricInfo("chance of success", is_printed=True),
+    "topographic_similarity": MetricInfo("topographic similarity"),
+    "positional_disentanglement": MetricInfo("positional disentanglement"),
     "seconds": MetricInfo("seconds", form=".1f"),
 }
 
 
 def format_metrics(summary: Mapping[str, Any]) -> str:
     """The printed metrics of a run's `summary` on one line, as in `distortion 2.4671, rate 1.7428`."""
-    names = (name for name, info in METRICS.items() if info.is_printed and name in summary)
+    names = (name for name, info in METRICS.items() if info.is_printed and summary.get(name) is not None)
     return ", ".join(f"{name} {summary[name]:z.4f}" for name in names)
 
 
@@ -78,6 +80,8 @@ def lexicon_metrics(ensemble: Ensemble, log_teacher: Tensor, log_learner: Tensor
 
 def scoring_noise(channel: Channel, count: int, draws: int, batch: int, rank: int = 0) -> Tensor | None:
     """The noise for a batch that is scored. It is the same at every validation, so that they can be compared."""
+    if channel.scores_exactly:
+        return None
     return channel.noise(count, draws, seeded_generator(0, "scoring", batch, rank))
 
 
@@ -94,11 +98,12 @@ class ObjectiveMetric(Metric):
     data_mass: Tensor
     density_count: Tensor
     log_density: Tensor
+    success: Tensor
 
-    def __init__(self, objective: Objective, *, over_ranks: bool = False) -> None:
+    def __init__(self, objective: Objective, *, over_ranks: bool = False, with_success: bool = False) -> None:
         super().__init__(sync_on_compute=over_ranks)
-        self.objective = objective
-        for name in ("count", "distortion", "rate", "density_count", "log_density"):
+        self.objective, self.with_success = objective, with_success
+        for name in ("count", "distortion", "rate", "density_count", "log_density", "success"):
             self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
         self.add_state("data_mass", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
 
@@ -110,6 +115,8 @@ class ObjectiveMetric(Metric):
         self.distortion += count * parts.distortion
         self.rate += count * parts.rate
         self.data_mass = self.data_mass + count * parts.data_marginal
+        if self.with_success:
+            self.success += count * self.latest.success()
         if log_density is not None:
             self.density_count += count
             self.log_density += log_density.sum().to(self.count)
@@ -119,10 +126,11 @@ class ObjectiveMetric(Metric):
         # An estimate from draws may fall below 0.
         marginal_kl = self.latest.marginal_kl(self.data_marginal).clamp_min(0)
         terms = self.objective.terms(self.distortion / self.count, self.rate / self.count, marginal_kl)
+        values = terms._asdict() | ({"success": self.success / self.count} if self.with_success else {})
         if self.density_count < self.count:
-            return terms._asdict()
+            return values
         # H(ν) is estimated on the same points, so most of the sampling error cancels.
-        return {"loss": terms.loss, "cc": terms.cc(-self.log_density / self.count), **terms._asdict()}
+        return {"loss": terms.loss, "cc": terms.cc(-self.log_density / self.count), **values}
 
     @property
     def data_marginal(self) -> Tensor:

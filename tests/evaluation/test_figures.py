@@ -11,6 +11,7 @@ import vcc_lightning as vcc
 from vcc_lightning.evaluation.code_figure import code_figure
 from vcc_lightning.evaluation.crossplay import CrossplayLosses, crossplay_figure
 from vcc_lightning.evaluation.heat_maps import heat_maps, plan_maps
+from vcc_lightning.evaluation.message_figure import message_figure
 from vcc_lightning.evaluation.perturbation import trend_figure
 from vcc_lightning.evaluation.vector_figure import vector_figure
 
@@ -94,3 +95,17 @@ def test_the_vector_figure_draws_the_teachers_data_and_each_dimensions_rate(clus
     assert noise.std() == pytest.approx(1, abs=0.1) and not recovered.xaxis.label.get_parse_math()
     wanted = torch.distributions.kl_divergence(choice.base_dist, torch.distributions.Normal(0, 1)).mean(0)
     np.testing.assert_allclose([bar.get_height() for bar in rates.patches], wanted, atol=0.1)
+
+
+def test_the_message_figure_shows_which_position_tells_about_which_attribute():
+    rows = torch.cartesian_prod(torch.arange(2), torch.arange(2)).double()
+    model = {"vocabulary_size": 2, "message_length": 2, "teacher": {"depth": 1}}
+    run = vcc.fit("attributes", table=rows.numpy(), model=model, trainer={"max_steps": 1})
+    module = vcc.CommunicationModule.load_from_checkpoint(run.folder)
+    # Position 0 names the second attribute, and position 1 is a coin.
+    module.teacher.network[0].weight.data = 30 * torch.eye(4)[[2, 3, 0, 0]]
+    module.teacher.network[0].bias.data.zero_()
+    positions, symbols, *_ = message_figure(module.channel, rows, ["$a", "b"], run.attribute_values, run.summary).axes
+    np.testing.assert_allclose(positions.images[0].get_array(), [[0, 0], [np.log(2), 0]], atol=1e-3)
+    np.testing.assert_allclose(symbols.images[0].get_array()[2:, :2], np.eye(2), atol=1e-3)
+    assert not positions.get_yticklabels()[0].get_parse_math()

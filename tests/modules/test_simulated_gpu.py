@@ -20,6 +20,8 @@ RUNS = {
     "fast": f"{POINTS} --model.covariance full --model.learn_data_prior true",
     "mixture": f"{POINTS} --model.vocabulary_size 2 --model.learner vcc_lightning.MixtureLearner",
     "vectors": f"fit --config points --data.path c.csv --model.data_dimension 1 --model.delta 2 {SHORT}",
+    "messages": f"fit --config attributes --model.delta 2 {SHORT}",
+    "drawn messages": f"fit --config attributes --model.estimator sample --model.teacher GRUTeacher --model.delta 2 {SHORT}",
     "joint": JOINT,
     "alternating": f"{LEXICON} --model.recipe paper --model.rounds 2",
     "least squares": f"{LEXICON} --model.delta 1",
@@ -38,7 +40,16 @@ def on_device(line, has_float64=True):
 
 
 @pytest.mark.parametrize(
-    "run", ["fast", pytest.param("mixture", marks=pytest.mark.slow), "vectors", "joint", "alternating"]
+    "run",
+    [
+        "fast",
+        pytest.param("mixture", marks=pytest.mark.slow),
+        "vectors",
+        "messages",
+        "drawn messages",
+        "joint",
+        "alternating",
+    ],
 )
 def test_gradient_steps_give_the_cpus_answer_and_wait_only_to_log(vcc_command, run):
     line = f"{RUNS[run]} --trainer.precision 64-true"

@@ -188,7 +188,8 @@ def test_the_commands_score_predict_and_cross_play(vcc_command, table):
 @pytest.mark.slow
 def test_a_sweep_draws_a_rate_distortion_curve(vcc_command):
     Path("s.yaml").write_text(
-        "base: digits\ntrainer: {max_steps: 200}\ngrid: {model.epsilon: [0.25, 1, 4]}\nfigures: [{y: distortion, x: rate}]"
+        "base: digits\ntrainer: {max_steps: 200}\ngrid: {model.epsilon: [0.25, 1, 4]}\n"
+        "figures: [{y: distortion, x: rate}]"
     )
     assert vcc_command("sweep --config s.yaml --out out").status == 0
     cells = pd.read_csv("out/cells.csv")

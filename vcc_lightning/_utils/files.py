@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # Of config.yaml and the JSON files. A new key may be added, and any other change needs a migration.
 FORMAT_VERSION = 1
 _STORED_FILES = re.compile(
-    r"config\.yaml|(summary|finished|study)\.json|(table|members|perturbation|runs|cells)\.csv"
+    r"config\.yaml|(summary|finished|study)\.json|(table|members|language|perturbation|runs|cells)\.csv"
     r"|table\.npy|(exact_)?(teacher|learner)_plan\.csv|(code|plans|perturbation)\.png|output\.txt|report\.html|events\.out\..*",
     re.IGNORECASE,
 )

@@ -4,12 +4,15 @@ from vcc_lightning.agents.base import Learner, Teacher
 from vcc_lightning.agents.convolutional import ConvLearner, ConvTeacher
 from vcc_lightning.agents.learner import CategoricalLearner, GaussianLearner, MLPLearner
 from vcc_lightning.agents.mixture import MixtureLearner
+from vcc_lightning.agents.recurrent import GRULearner, GRUTeacher
 from vcc_lightning.agents.teacher import MLPTeacher
 
 __all__ = [
     "CategoricalLearner",
     "ConvLearner",
     "ConvTeacher",
+    "GRULearner",
+    "GRUTeacher",
     "GaussianLearner",
     "Learner",
     "MLPLearner",

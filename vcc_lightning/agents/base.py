@@ -32,7 +32,8 @@ class Teacher(Agent):
     """The base class of networks for q(d|h). A run builds one as `cls(dimension, vocabulary_size, **init_args)`.
 
     It sees hypotheses in standardised units. On a lexicon they are one-hot, so `dimension` is their number. If they
-    are not rows, it is their shape. If the data are vectors, `vocabulary_size` is their dimension.
+    are not rows, it is their shape. If the data are vectors, `vocabulary_size` is their dimension. If they
+    are messages, it has their `length`.
 
     Examples:
         >>> class LinearTeacher(vcc.Teacher):
@@ -49,7 +50,7 @@ class Teacher(Agent):
 
     @abstractmethod
     def forward(self, context: Tensor) -> Distribution:
-        """Map hypotheses [N, ...] to a Categorical with logits [N, K], or for vectors a Normal with means [N, J]."""
+        """Map hypotheses [N, ...] to a Categorical [N, K], a Normal [N, J], or a distribution with event shape [L]."""
 
 
 class Learner(Agent):
@@ -77,7 +78,7 @@ class Learner(Agent):
 
     @abstractmethod
     def forward(self, context: Tensor) -> Distribution:
-        """Map data, which are indices [B] or vectors [B, J], to B distributions over hypotheses."""
+        """Map data, which are indices [B], vectors [B, J] or messages [B, L], to B distributions over hypotheses."""
 
 
 def partner_of(role: Role) -> Role:

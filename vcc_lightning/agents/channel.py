@@ -1,6 +1,7 @@
 """A channel joins a teacher and a learner, and converts between the data's own units and theirs."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Protocol, Self, cast
 
@@ -16,6 +17,7 @@ from torch.distributions import (
     Normal,
     TransformedDistribution,
 )
+from torch.nn.functional import one_hot
 
 from vcc_lightning._utils.devices import to_float64
 from vcc_lightning._utils.distributed import Ranks
@@ -105,6 +107,9 @@ class Estimates(Protocol):
     def marginal_kl(self, data_marginal: Tensor) -> Tensor:
         """KL(f_T | μ), from the last of those parts once it has been averaged."""
 
+    def success(self) -> Tensor:
+        """E[p(h|d)], the chance that the learner recovers a hypothesis that is discrete."""
+
     def in_float64(self) -> Self: ...
 
 
@@ -121,6 +126,9 @@ class LogProbs(NamedTuple):
     def marginal_kl(self, data_marginal: Tensor) -> Tensor:
         return kl_of_marginal(data_marginal, self.log_data_prior)
 
+    def success(self) -> Tensor:
+        return (self.log_teacher + self.log_learner).exp().sum(0).mean()
+
     def in_float64(self) -> "LogProbs":
         """A copy in float64, normalised again: in float32 the sums miss 1 by enough to show in a KL near 0."""
         log_teacher, log_learner, log_prior = map(to_float64, self)
@@ -135,6 +143,8 @@ class Channel(nn.Module, ABC):
     """
 
     training_draws = 0  # of a datum for each hypothesis in a step. Exact sums need none
+    scores_exactly = True  # whether metrics are exact sums
+    value_counts: list[int] | None = None  # of each attribute, if a hypothesis is a row of their positions
 
     def __init__(self, teacher: Teacher, learner: Learner, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -148,6 +158,11 @@ class Channel(nn.Module, ABC):
     def weight(self) -> Tensor:
         """Some weight of the agents', for its precision and its device."""
         return next(self.teacher.parameters())
+
+    @property
+    def rows_at_once(self) -> int:
+        """The most hypotheses to score exactly in one call."""
+        return sys.maxsize
 
     @abstractmethod
     def forward(self, hypotheses: Tensor, noise: Tensor | None = None) -> Estimates:
@@ -199,13 +214,33 @@ class Channel(nn.Module, ABC):
 
     def belief(self, data: Tensor) -> Distribution:
         """p(h|d) over rows [D], in standardised units."""
-        return reshaped(self.learner(data), tuple(self.standardizer.centre.shape))
+        belief: Any = self.learner(data)
+        if not self.value_counts:
+            return reshaped(belief, tuple(self.standardizer.centre.shape))
+        if min(self.value_counts) == max(self.value_counts) and not belief._validate_args:
+            return belief
+        logits = belief.base_dist.logits
+        is_padding = torch.arange(logits.shape[-1]) >= torch.tensor(self.value_counts).unsqueeze(1)
+        logits = logits.masked_fill(is_padding.to(logits.device, non_blocking=True), -torch.inf)
+        return Independent(Categorical(logits=logits, validate_args=False), 1, validate_args=False)
 
     @property
     def flat_learner(self) -> nn.Module:
         """The learner, as a module that gives `belief`."""
         is_flat = len(self.shape) == 1 or isinstance(self.learner, MLPLearner)
         return self.learner if is_flat else Flattened(self.learner, math.prod(self.shape))
+
+    def log_learner_of(self, hypotheses: Tensor, data: Tensor) -> Tensor:
+        """log p(h|d) [S, N] for `hypotheses` [N, D] and the `data` [S, N, ...] that were drawn for them."""
+        return self._log_learner_of(
+            self.standardized(hypotheses), data.to(self.weight) if data.is_floating_point() else data
+        )
+
+    def _log_learner_of(self, standardized: Tensor, data: Tensor) -> Tensor:
+        belief = self.belief(data.flatten(0, 1))
+        with torch.autocast(standardized.device.type, enabled=False):
+            log_probs = belief.log_prob(standardized.expand(len(data), -1, -1).flatten(0, 1)).view(data.shape[:2])
+        return log_probs - self.standardizer.log_volume.to(log_probs)
 
     @abstractmethod
     def predictions(self, hypotheses: Tensor) -> Tensor:
@@ -216,6 +251,9 @@ class Channel(nn.Module, ABC):
         return self.standardizer(hypotheses).to(self.weight)
 
     def shaped(self, rows: Tensor) -> Tensor:
+        """`rows` as the teacher takes them: in their shape, or if they are attributes one-hot, [N, A, V]."""
+        if self.value_counts:
+            return one_hot(rows.long(), max(self.value_counts)).to(rows.dtype)
         return rows.unflatten(1, self.shape) if len(self.shape) > 1 else rows
 
     @abstractmethod
@@ -237,6 +275,9 @@ class Channel(nn.Module, ABC):
                 f"{name} must return a distribution with batch shape [B] and event shape {list(self.shape)}; "
                 f"got {belief!r:.80}"
             )
+        values = getattr(getattr(belief, "base_dist", None), "_num_events", None)
+        if self.value_counts and values != max(self.value_counts):
+            raise InputError(f"{name} must return Independent(Categorical(logits=[B, A, V]), 1); got {belief!r:.80}")
 
 
 class SymbolChannel(Channel):
@@ -288,6 +329,10 @@ class SymbolChannel(Channel):
         """log p(h|d) for every datum, [K, N]."""
         return self._log_learner(self.standardized(hypotheses))
 
+    def features(self, hypotheses: Tensor) -> Tensor:
+        """Those [N, F] in which log p(h|d) is linear, under a Bernoulli or a categorical likelihood."""
+        return self.shaped(hypotheses).flatten(1) if self.value_counts else torch.cat([hypotheses, 1 - hypotheses], 1)
+
     @property
     def components(self) -> int:
         """C, the number of Gaussians that the learner has for each datum."""
@@ -306,7 +351,12 @@ class SymbolChannel(Channel):
     def _log_teacher(self, standardized: Tensor) -> Tensor:
         # A subclass may do more than its network does.
         if type(self.teacher) is MLPTeacher:
-            return self.teacher.network(standardized).to(standardized.dtype).T.contiguous().log_softmax(0)
+            return (
+                self.teacher.network(self.shaped(standardized).flatten(1))
+                .to(standardized.dtype)
+                .T.contiguous()
+                .log_softmax(0)
+            )
         return self.teacher(self.shaped(standardized)).logits.T
 
     def _log_learner(self, standardized: Tensor) -> Tensor:

@@ -74,8 +74,8 @@ class ConvLearner(NetworkLearner):
         width: int = 256,
         variance_floor: float = DEFAULT_VARIANCE_FLOOR,
     ) -> None:
-        if covariance in ("full", "tied"):
-            raise InputError(f"ConvLearner has no {covariance} covariance: use diagonal or spherical")
+        if covariance in ("full", "tied", "categorical"):
+            raise InputError(f"ConvLearner's belief cannot be {covariance}: use bernoulli, diagonal or spherical")
         super().__init__(vocabulary_size, dimension, covariance, variance_floor, is_tied=covariance == "spherical")
         image, *shapes = _feature_maps(dimension, channels, width, "learner")
         shapes = [*reversed(shapes), (image[0] * self.output_count // self.dimension, *image[1:])]

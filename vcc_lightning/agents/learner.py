@@ -1,4 +1,4 @@
-"""The built-in learners: a softmax over finitely many hypotheses, and a network's Gaussian or Bernoulli belief."""
+"""The built-in learners: a softmax over finitely many hypotheses, and a network's belief under a likelihood."""
 
 import torch
 from torch import Tensor, nn
@@ -6,7 +6,7 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Independen
 
 from vcc_lightning._utils.resources import require_memory
 from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Learner, data_dependent_init_, mlp
-from vcc_lightning.agents.spaces import Dimension, Family, Vectors, size_of
+from vcc_lightning.agents.spaces import Dimension, Family, Messages, Vectors, shape_of, size_of
 from vcc_lightning.errors import require_positive
 from vcc_lightning.exact.gaussians import Gaussians, Mixtures, has_correlations
 
@@ -52,23 +52,27 @@ class NetworkLearner(Learner):
         super().__init__()
         require_positive("the learner's variance_floor", variance_floor)
         self.dimension, self.covariance, self.variance_floor = size_of(dimension), family, variance_floor
-        self.reads_vectors, self.input_count = isinstance(data, Vectors), int(data)
+        self.reads_vectors, self.input_count = isinstance(data, Vectors), data * getattr(data, "length", 1)
+        self._attributes = shape_of(dimension)[0]
         self.register_buffer("identity", torch.eye(0 if self.reads_vectors else data), persistent=False)
         # A covariance matrix is U diag(variances) Uᵀ, where U has ones on its diagonal and these below.
-        rows = self.dimension if family != "bernoulli" and has_correlations(family) else 0
+        rows = self.dimension if family in ("full", "tied") else 0
         require_memory(16 * rows**2, f"a {family} covariance", "set model.covariance to diagonal or spherical")
         self.register_buffer("below_diagonal", torch.tril_indices(rows, rows, -1), persistent=False)
-        self.variance_count = {"spherical": 1, "bernoulli": 0}.get(family, self.dimension)
+        self.variance_count = {"spherical": 1, "bernoulli": 0, "categorical": 0}.get(family, self.dimension)
         spread_size = self.variance_count + self.below_diagonal.shape[1]
         self.tied_spread = nn.Parameter(torch.zeros(spread_size)) if is_tied and spread_size else None
         self.output_count = self.dimension + (0 if is_tied else spread_size)
 
     def _outputs(self, context: Tensor) -> Tensor:
-        inputs = context if self.reads_vectors else self.identity[context]
+        inputs = context if self.reads_vectors else self.identity[context].flatten(1)
         # The cast takes the belief out of mixed precision.
         return self.network(inputs).to(inputs.dtype)
 
     def _belief(self, outputs: Tensor) -> Distribution:
+        if self.covariance == "categorical":
+            values = Categorical(logits=outputs.unflatten(-1, (self._attributes, -1)), validate_args=False)
+            return Independent(values, 1, validate_args=False)
         if self.covariance == "bernoulli":
             return Independent(Bernoulli(logits=outputs, validate_args=False), 1, validate_args=False)
         mean, spread = outputs.tensor_split([self.dimension], -1)
@@ -84,13 +88,13 @@ class NetworkLearner(Learner):
 
 
 class MLPLearner(NetworkLearner):
-    """p(h|d) from a multilayer perceptron that reads a one-hot symbol or a vector, under any likelihood.
+    """p(h|d) from a multilayer perceptron that reads one-hot symbols or a vector, under any likelihood.
 
     Args:
         vocabulary_size: K, the number of data. A run whose data are vectors passes their dimension.
         dimension: D, the number of coordinates of a hypothesis, or its shape.
-        covariance: "bernoulli", or for a Gaussian "diagonal", "full", "tied" (one full matrix for all data) or
-            "spherical".
+        covariance: "bernoulli", "categorical", or for a Gaussian "diagonal", "full", "tied" (one full matrix for all
+            data) or "spherical".
         depth: The number of linear layers. On vectors, 1 is a linear learner, whose variances do not depend on them.
         width: The number of units in each hidden layer.
         variance_floor: Added to every variance, as a share of the hypotheses' own variance. It keeps a
@@ -113,10 +117,8 @@ class MLPLearner(NetworkLearner):
     ) -> None:
         is_tied = covariance == "tied" or (depth == 1 and isinstance(vocabulary_size, Vectors))
         super().__init__(vocabulary_size, dimension, covariance, variance_floor, is_tied=is_tied)
-        outputs = self._head_size(self.output_count)
-        self.network = mlp(
-            self.input_count, outputs, depth=depth, width=width, owner="learner", smooth=self.reads_vectors
-        )
+        outputs, smooth = self._head_size(self.output_count), isinstance(vocabulary_size, Vectors | Messages)
+        self.network = mlp(self.input_count, outputs, depth=depth, width=width, owner="learner", smooth=smooth)
 
     def forward(self, context: Tensor) -> Distribution:
         return self._belief(self._outputs(context))

@@ -2,22 +2,38 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Self
 
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Distribution, Independent, Normal, ReshapeTransform, TransformedDistribution
 
 from vcc_lightning.exact.gaussians import Covariance
 
-Likelihood = Literal["gaussian", "bernoulli"]
+Likelihood = Literal["gaussian", "bernoulli", "categorical"]
 # A learner's family: the form of a Gaussian's covariance, or the name of another likelihood.
-Family = Literal[Covariance, "bernoulli"]
-# D if a hypothesis is a row of D numbers, and otherwise its shape.
+Family = Literal[Covariance, "bernoulli", "categorical"]
+# D if a hypothesis is a row of D numbers, and otherwise its shape. That of A attributes of up to V values is [A, V].
 Dimension = int | Sequence[int]
 
 
 class Vectors(int):
     """J, where an agent would get K: a datum is a vector of J numbers, and not one of K symbols."""
+
+
+class Messages(int):
+    """K, where a datum is a message of `length` symbols."""
+
+    length: int
+
+    def __new__(cls, vocabulary_size: int, length: int = 1) -> Self:
+        messages = super().__new__(cls, vocabulary_size)
+        messages.length = length
+        return messages
+
+
+def draw_symbols(log_probs: Tensor, uniform: Tensor) -> Tensor:
+    """The symbols [...] that `uniform` numbers [...] pick under `log_probs` [..., K]."""
+    return (log_probs.detach().exp().cumsum(-1)[..., :-1] <= uniform.unsqueeze(-1)).sum(-1)
 
 
 def shape_of(dimension: Dimension) -> tuple[int, ...]:

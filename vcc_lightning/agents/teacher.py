@@ -5,23 +5,26 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from vcc_lightning.agents.base import Teacher, mlp
-from vcc_lightning.agents.spaces import Dimension, Vectors, size_of
+from vcc_lightning.agents.spaces import Dimension, Messages, Vectors, size_of
 
 
 class NetworkTeacher(Teacher):
-    """A teacher whose `network` gives the logits of K symbols, or the mean and the log-scale of a vector."""
+    """A teacher whose `network` gives the logits of each symbol, or the mean and the log-scale of a vector."""
 
     network: nn.Sequential
 
     def __init__(self, data: int, *, is_linear: bool) -> None:
         super().__init__()
-        self.gives_vectors = isinstance(data, Vectors)
+        self.gives_vectors, self.length = isinstance(data, Vectors), data.length if isinstance(data, Messages) else None
         self.log_scale = nn.Parameter(torch.zeros(data)) if self.gives_vectors and is_linear else None
-        self.output_count = 2 * data if self.gives_vectors and not is_linear else int(data)
+        self.output_count = 2 * data if self.gives_vectors and not is_linear else data * (self.length or 1)
 
     def _choice(self, inputs: Tensor) -> Distribution:
         # The cast takes the distribution out of mixed precision.
         outputs = self.network(inputs).to(inputs.dtype)
+        if self.length:
+            symbols = Categorical(logits=outputs.unflatten(-1, (self.length, -1)), validate_args=False)
+            return Independent(symbols, 1, validate_args=False)
         if not self.gives_vectors:
             return Categorical(logits=outputs, validate_args=False)
         mean, log_scale = outputs.chunk(2, -1) if self.log_scale is None else (outputs, self.log_scale)
@@ -30,6 +33,8 @@ class NetworkTeacher(Teacher):
 
 class MLPTeacher(NetworkTeacher):
     """q(d|h) from a multilayer perceptron: a softmax over symbols, or a diagonal Gaussian over vectors.
+
+    It chooses the symbols of a message independently, given the hypothesis.
 
     Args:
         dimension: D, the number of coordinates of a hypothesis, or its shape.
@@ -45,8 +50,9 @@ class MLPTeacher(NetworkTeacher):
 
     def __init__(self, dimension: Dimension, vocabulary_size: int, depth: int = 3, width: int = 256) -> None:
         super().__init__(vocabulary_size, is_linear=depth == 1)
+        smooth = isinstance(vocabulary_size, Vectors | Messages)
         self.network = mlp(
-            size_of(dimension), self.output_count, depth=depth, width=width, owner="teacher", smooth=self.gives_vectors
+            size_of(dimension), self.output_count, depth=depth, width=width, owner="teacher", smooth=smooth
         )
 
     def forward(self, context: Tensor) -> Distribution:

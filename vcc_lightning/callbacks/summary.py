@@ -8,6 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -16,10 +18,21 @@ from vcc_lightning._utils.files import FORMAT_VERSION, require_known_format, wri
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning._utils.terminal import echo, wrap_text
 from vcc_lightning.agents.base import ROLES, eval_mode
+from vcc_lightning.agents.messages import MessageChannel
 from vcc_lightning.callbacks.base import FolderCallback, cached_reference, exact_reference
+from vcc_lightning.datamodules.hypotheses import numbered_coordinates
 from vcc_lightning.errors import InputError, RunError
+from vcc_lightning.evaluation.message_scores import (
+    attribute_bound,
+    attribute_notes,
+    message_notes,
+    message_scores,
+    message_table,
+    spoken_hypotheses,
+)
 from vcc_lightning.evaluation.perturbation import perturbation_trends
 from vcc_lightning.evaluation.plans import ensemble_notes, ensemble_table, member_means
+from vcc_lightning.evaluation.predictions import prediction_table
 from vcc_lightning.evaluation.scores import Scorer, score_notes, score_table
 from vcc_lightning.evaluation.vector_scores import vector_notes, vector_scores, vector_table
 from vcc_lightning.exact.em import SEARCH_POINTS
@@ -28,13 +41,14 @@ from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
 from vcc_lightning.tables.writing import write_csv, write_labelled
 
-SUMMARY_FILE, MEMBERS_FILE = "summary.json", "members.csv"
+SUMMARY_FILE, MEMBERS_FILE, LANGUAGE_FILE = "summary.json", "members.csv", "language.csv"
 
 
 class Summary(FolderCallback):
     """Scores the agents beside the exact references when the fit ends, prints the result and writes summary.json.
 
-    `values` then holds the same, on every rank. On a lexicon it also writes the plans and members.csv.
+    `values` then holds the same, on every rank. On a lexicon it also writes the plans and members.csv, and for
+    messages language.csv.
 
     Args:
         dirpath: Where to write. By default, the Trainer's `log_dir`.
@@ -59,9 +73,23 @@ class Summary(FolderCallback):
 
     def _of_channel(self, module: CommunicationModule) -> dict[str, Any]:
         values = _checked(module, module.source.seed, channel_scores(module))
-        if not module.has_symbols:
-            return self._write(values, vector_table(values), list(vector_notes(values, module)))
-        return self._write(values, score_table(values), score_notes(values, delta=module.delta))
+        if isinstance(module.channel, MessageChannel):
+            table, notes = message_table(values), list(message_notes(values))
+            self._write_language(module)
+        elif module.has_symbols:
+            table, notes = score_table(values), score_notes(values, delta=module.delta)
+        else:
+            table, notes = vector_table(values), list(vector_notes(values, module))
+        return self._write(values, table, [*notes, *(attribute_notes(values) if module.attribute_values else ())])
+
+    def _write_language(self, module: CommunicationModule) -> None:
+        hypotheses, source = spoken_hypotheses(module), module.source
+        with torch.no_grad(), eval_mode(module.channel):
+            choices = module.channel.predictions(hypotheses)
+        is_row = len(source.shape) == 1
+        names = source.coordinates or numbered_coordinates(source.dimension) if is_row else None
+        identifiers = pd.DataFrame() if is_row else pd.DataFrame({"image": range(len(hypotheses))})
+        write_csv(prediction_table(module, choices, hypotheses, names, identifiers), self.folder / LANGUAGE_FILE)
 
     def _of_ensemble(self, module: LexiconModule, log_probs: list[Tensor], stopped_at: Tensor) -> dict[str, Any]:
         reference, schedule, steps = exact_reference(module), module.schedule, module.global_step
@@ -115,7 +143,9 @@ def channel_scores(module: CommunicationModule) -> dict[str, Any]:
     def scored() -> dict[str, Any]:
         echo("Scoring, and searching for the reference…")
         source = module.source
-        values = _symbol_scores(module) if module.has_symbols else vector_scores(module)
+        drawn = message_scores if isinstance(module.channel, MessageChannel) else vector_scores
+        values = _symbol_scores(module) if module.has_symbols else drawn(module)
+        values |= attribute_bound(module) if module.attribute_values else {}
         values |= {"scored_on": source.scored_on, "scored_points": len(source.scoring_points)}
         return values | ({"dropped_rows": source.dropped_rows} if isinstance(source.marginal, PointCloud) else {})
 

@@ -71,7 +71,12 @@ class SeededDataModule(LightningDataModule, ABC):
         """Whether an epoch is a pass over the data. It is not in a run that only counts steps."""
         return self.trainer is None or self.trainer.max_epochs not in (None, -1)
 
+    def serve(self, module: Any) -> None:
+        """Take what the reading of the input depends on from `module`."""
+
     def setup(self, stage: str | None = None) -> None:
+        if self.trainer and self.trainer.lightning_module:
+            self.serve(self.trainer.lightning_module)
         self._is_fitting = stage == "fit"
         self.require_loaded()
 

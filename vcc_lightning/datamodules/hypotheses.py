@@ -44,6 +44,7 @@ class HypothesisSource:
     scored_on: str  # what they are, in words
     batches_per_pass: int | None
     dropped_rows = 0
+    attribute_values: list[list[str]] | None = None  # the labels that its numbers stand for, if any
 
     @property
     def dimension(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -16,12 +16,14 @@ from vcc_lightning.datamodules.base import PathOrTable, checksum, path_or_table
 from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, extremes_of, numbered_coordinates, require_spread
 from vcc_lightning.errors import InputError, require_one_of
 from vcc_lightning.marginals import Marginal, PointCloud
+from vcc_lightning.tables.attributes import bundled_attributes, select_attributes
 from vcc_lightning.tables.images import Hypotheses, Images, array_images, bundled_digits, open_images
 from vcc_lightning.tables.points import select_points
 from vcc_lightning.tables.reading import as_table, read_table
 from vcc_lightning.tables.writing import write_csv
 
 _SCORING_POINTS = 100_000
+Bundled = Literal["digits", "attributes"]
 
 
 class MixtureDataModule(HypothesisDataModule):
@@ -74,10 +76,13 @@ class PointsDataModule(HypothesisDataModule):
     Args:
         path: A text table, an .xlsx workbook, an .npy array [N, ...] or a folder of images. In Python, also a
             DataFrame or an array.
-        columns: The columns to use, as in '[length,mass]'. By default, every numeric one but row numbers.
-        holdout: The share of the rows that is kept from training and scored. With 0, all rows do both.
+        columns: The columns to use, as in '[length,mass]'. By default, every numeric one but row numbers, and
+            for a module with a categorical likelihood those of text too.
+        holdout: The share of the rows that is kept from training and scored. With 0, all rows do both. For
+            messages about attributes, it is a share of the distinct combinations.
         batch_size: The number of rows in each batch. They are drawn with replacement, unless the run counts epochs.
-        bundled: The data to use if there is no path. "digits" are scikit-learn's.
+        bundled: The data to use if there is no path. "digits" are scikit-learn's, and "attributes" are all
+            combinations of 3 attributes of 4 values.
 
     Examples:
         >>> data = vcc.PointsDataModule(torch.randn(200, 3).numpy(), holdout=0.25)
@@ -88,6 +93,8 @@ class PointsDataModule(HypothesisDataModule):
     """
 
     marginal: PointCloud
+    _is_categorical = _splits_combinations = False
+    _known_values: list[list[str]] | None = None  # those of a trained module
     identifiers: pd.DataFrame  # of each hypothesis: its position in the input, and any file's name
 
     def __init__(
@@ -96,14 +103,14 @@ class PointsDataModule(HypothesisDataModule):
         columns: list[str] | None = None,
         holdout: float = 0.1,
         batch_size: int = 600,
-        bundled: Literal["digits"] | None = None,
+        bundled: Bundled | None = None,
     ) -> None:
         super().__init__(batch_size)
         if not 0 <= holdout < 1:
             raise InputError(f"data.holdout is a share, at least 0 and below 1; got {holdout}")
         self.path, table = path_or_table(path)
         if bundled is not None:
-            require_one_of("data.bundled", bundled, ["digits"])
+            require_one_of("data.bundled", bundled, get_args(Bundled))
         self.bundled, self.table = (
             bundled,
             None if table is None else array_images(table, "the array") or as_table(table),
@@ -111,6 +118,16 @@ class PointsDataModule(HypothesisDataModule):
         if isinstance(self.table, Images):
             self.table_file = "table.npy"
         self.columns, self.holdout = None if columns is None else [str(column) for column in columns], holdout
+
+    def serve(self, module: Any) -> None:
+        settings = getattr(module, "hparams", {})
+        is_categorical = settings.get("likelihood") == "categorical"
+        reading = is_categorical, is_categorical and (settings.get("message_length") or 1) > 1
+        self._known_values = getattr(module, "attribute_values", None)
+        has_changed = reading != (self._is_categorical, self._splits_combinations)
+        self._is_categorical, self._splits_combinations = reading
+        if hasattr(self, "seed") and (has_changed or self._known_values not in (None, self.attribute_values)):
+            self.load(self.seed)
 
     def load(self, seed: int) -> None:
         images = self._images()
@@ -124,8 +141,12 @@ class PointsDataModule(HypothesisDataModule):
         rows = self._rows
         self.marginal, self.scoring_points, self.scored_on = PointCloud(rows), rows, "rows"
         if share:
-            order = torch.randperm(len(rows), generator=seeded_generator(self.seed, "holdout"))
-            held, kept = order.tensor_split([max(1, round(share * len(rows)))])
+            is_by_combination = self._splits_combinations and isinstance(rows, Tensor)
+            groups = torch.unique(rows, dim=0, return_inverse=True)[1] if is_by_combination else torch.arange(len(rows))
+            order = torch.randperm(int(groups.max()) + 1, generator=seeded_generator(self.seed, "holdout"))
+            held, kept = order.tensor_split([max(1, round(share * len(order)))])
+            if is_by_combination:
+                held, kept = torch.isin(groups, held), torch.isin(groups, kept)
             self.marginal, self.scoring_points, self.scored_on = PointCloud(rows[kept]), rows[held], "held-out rows"
         self.batches_per_pass = math.ceil(len(self.marginal.rows) / self.batch_size)
         self._pass: tuple[int, Tensor] | None = None  # the latest epoch, and the order of its rows
@@ -175,7 +196,9 @@ class PointsDataModule(HypothesisDataModule):
             return self.table if isinstance(self.table, Images) else None
         if self.path is None and self.bundled is None:
             raise InputError("the points task needs a table: add --data.path FILE")
-        return bundled_digits() if self.path is None else open_images(Path(self.path))
+        if self.path is None:
+            return bundled_digits() if self.bundled == "digits" else None
+        return open_images(Path(self.path))
 
     def _take_images(self, images: Images) -> str:
         if self.columns is not None:
@@ -187,7 +210,15 @@ class PointsDataModule(HypothesisDataModule):
         return images.description
 
     def _take_table(self) -> str:
-        points = select_points(self.table or read_table(Path(str(self.path))), self.columns)
+        table = self.table
+        if table is None and self.path is None:
+            table = as_table(bundled_attributes(), "the built-in table")
+        elif table is None:
+            table = read_table(Path(str(self.path)), lambda header: list(range(len(header) * self._is_categorical)))
+        if self._is_categorical:
+            points, self.attribute_values = select_attributes(table, self.columns, self._known_values)
+        else:
+            points, self.attribute_values = select_points(table, self.columns), None
         self.fingerprint, self.dropped_rows = checksum(points.values), points.dropped
         self.refuse(points.doubts)
         self._rows, self._source = torch.from_numpy(points.values), points.source

@@ -6,7 +6,7 @@ the distortion, which is a sum over pairs of data, and the best relabelling is a
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,12 +19,9 @@ from torch import Tensor
 
 from vcc_lightning._utils.terminal import wrap_text
 from vcc_lightning.agents.channel import LogProbs
-from vcc_lightning.agents.vectors import VectorChannel
 from vcc_lightning.errors import format_range
 from vcc_lightning.evaluation.scores import NOTABLE_NATS
-from vcc_lightning.metrics import ObjectiveMetric, scoring_noise
-from vcc_lightning.objective import Expectations, Objective, expectations, terms_from_expectations
-from vcc_lightning.tables.images import Hypotheses, row_batches
+from vcc_lightning.objective import Expectations, expectations, terms_from_expectations
 
 _MOST_NUMBERED = 12
 _LONGEST_LABEL = 48
@@ -43,17 +40,8 @@ class CrossplayLosses(NamedTuple):
 
     as_they_are: np.ndarray  # [R, R]
     relabelled: np.ndarray  # [R, R]
-    relabellings: (
-        np.ndarray
-    )  # the learner's datum that stands for each of the teacher's [R, R, K], or matrices [R, R, J, J]
-
-    @property
-    def are_rotations(self) -> bool:
-        return self.relabellings.ndim == 4
-
-    @property
-    def titles(self) -> tuple[str, str]:
-        return "As they are", f"After {'a rotation' if self.are_rotations else 'the best relabelling'} of the data"
+    relabellings: Any  # for each pair: the learner's symbol for each of the teacher's [K], or another kind's own form
+    titles: tuple[str, str] = "As they are", "After the best relabelling of the data"
 
 
 @torch.no_grad()
@@ -81,36 +69,6 @@ def crossplay_losses(agents: Sequence[CrossplayAgents], batches: Iterable[tuple[
 
     matched = distortions.take_along_dim(torch.from_numpy(chosen).unsqueeze(-1), -1).squeeze(-1)
     return CrossplayLosses(losses(distortions.diagonal(dim1=-2, dim2=-1)), losses(matched), chosen)
-
-
-@torch.no_grad()
-def rotated_losses(
-    channels: Sequence[VectorChannel], objectives: Sequence[Objective], points: Hypotheses
-) -> CrossplayLosses:
-    """The loss of each teacher with each learner, where the data are vectors.
-
-    Rotations and reflections keep μ, so they are the relabellings here. The one taken brings the teacher's means
-    closest to those of the learner's own teacher (orthogonal Procrustes), unless it does worse than none.
-    """
-    means = torch.stack(
-        [torch.cat([own.predictions(batch)[:, 0] for batch in row_batches(points)]) for own in channels]
-    )
-    left, _, right = torch.linalg.svd(torch.einsum("tni,lnj->tlij", *[means.double()] * 2))
-    rotations, count = left @ right, len(channels)
-    losses = np.zeros((2, count, count))
-    for teacher, (channel, objective) in enumerate(zip(channels, objectives, strict=True)):
-        metric, distortions = ObjectiveMetric(objective), torch.zeros(2, count, dtype=torch.float64)
-        for number, batch in enumerate(row_batches(points)):
-            draws = channel(batch, scoring_noise(channel, len(batch), 1, number))
-            metric.update(draws, len(batch))
-            for learner, other in enumerate(channels):
-                for turned, data in enumerate((draws.data, draws.data.double() @ rotations[teacher, learner])):
-                    distortions[turned, learner] -= other.log_learner(batch, data).double().sum() / len(points)
-        own = metric.compute()
-        losses[:, teacher] = objective.loss(distortions, own["rate"], own["marginal_kl"]).numpy()
-    helps = (losses[1] < losses[0]) & ~np.eye(count, dtype=bool)
-    matrices = np.where(helps[..., None, None], rotations.numpy(), np.eye(means.shape[-1]))
-    return CrossplayLosses(losses[0], np.where(helps, losses[1], losses[0]), matrices)
 
 
 def _distortions(log_teacher: Tensor, log_learner: Tensor, weights: Tensor) -> Tensor:

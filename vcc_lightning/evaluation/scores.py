@@ -1,8 +1,9 @@
 """Scoring agents on points beside their exact references, and putting that result in words."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from scipy.sparse.csgraph import connected_components
@@ -12,7 +13,7 @@ from torch.nn.functional import normalize
 from vcc_lightning._utils.terminal import format_table
 from vcc_lightning.agents.channel import Channel, LogProbs, SymbolChannel
 from vcc_lightning.exact.best_response import sampled_best_teacher
-from vcc_lightning.exact.classes import SEARCH_ROWS, bernoulli_features, search_classes
+from vcc_lightning.exact.classes import SEARCH_ROWS, search_classes
 from vcc_lightning.exact.em import GaussianProblem, search_gaussians
 from vcc_lightning.marginals import Marginal
 from vcc_lightning.metrics import SCORING_DRAWS, ObjectiveMetric, format_metrics, scoring_noise
@@ -29,10 +30,13 @@ SILENT_NATS = 0.01
 _OTHER_ROWS = ("held-out rows", "validation rows")
 
 
+Rows = TypeVar("Rows", bound=Hypotheses)
+
+
 @torch.no_grad()
 def scored_metric(channel: Channel, objective: Objective, points: Hypotheses, marginal: Marginal) -> ObjectiveMetric:
     """The metrics of `channel` on `points` from `marginal`, as `validate` would give them."""
-    metric = ObjectiveMetric(objective)
+    metric = ObjectiveMetric(objective, with_success=bool(channel.value_counts))
     for number, batch in enumerate(row_batches(points)):
         estimates = channel(batch, scoring_noise(channel, len(batch), SCORING_DRAWS, number))
         metric.update(estimates, len(batch), marginal.log_density(batch))
@@ -75,9 +79,9 @@ class Scorer:
             fit = search_gaussians(standardizer(hypotheses), problem, generator)
             family, cost = "gaussian", lambda points: fit.learner.cost(standardizer(points)) + standardizer.log_volume
         else:
-            features, learns = bernoulli_features(hypotheses[:SEARCH_ROWS]), problem.learn_data_prior
+            features, learns = channel.features(hypotheses[:SEARCH_ROWS]), problem.learn_data_prior
             fit = search_classes(features, problem.objective, problem.log_data_prior, generator, learn_prior=learns)
-            family, cost = "classes", lambda points: fit.cost(bernoulli_features(points))
+            family, cost = "classes", lambda points: fit.cost(channel.features(points))
         taught, taught_converged = self._with_best_teacher(channel.log_learner, channel.log_data_prior)
         searched, searched_converged = self._with_best_teacher(lambda points: -cost(points), fit.log_data_prior)
         return {
@@ -102,6 +106,11 @@ class Scorer:
             log_probs = LogProbs(response.log_teacher(-log_beliefs), log_beliefs, log_prior)
             metric.update(log_probs, len(batch), self.marginal.log_density(batch))
         return {name: float(value) for name, value in metric.compute().items()}, response.converged
+
+
+def some_of(points: Rows, most: int) -> Rows:
+    """At most `most` of `points`, from all over, since a table may be sorted."""
+    return cast(Rows, points[:: math.ceil(len(points) / most)])
 
 
 def unused_data(data_use: Sequence[float]) -> list[int]:

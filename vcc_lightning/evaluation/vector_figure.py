@@ -40,7 +40,8 @@ def vector_figure(
     else:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            clouds = channel.infer(data).mean, channel.infer(from_prior).sample()
+            belief = channel.infer(data)
+            clouds = belief.mode if channel.value_counts else belief.mean, channel.infer(from_prior).sample()
         for axes, cloud, label in zip((recovered_axes, sample_axes), clouds, ("recovered", "samples"), strict=True):
             _draw_clouds(axes, channel, hypotheses, cloud.flatten(1).double(), label, coordinates)
         titles = "Hypotheses, and what the learner recovers", "The learner's samples for data from μ"

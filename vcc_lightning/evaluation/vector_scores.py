@@ -12,7 +12,7 @@ from vcc_lightning._utils.terminal import format_table
 from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR
 from vcc_lightning.agents.vectors import VectorChannel, log_normal
 from vcc_lightning.datamodules.hypotheses import HypothesisSource
-from vcc_lightning.evaluation.scores import NOTABLE_NATS, SILENT_NATS, scored_metric
+from vcc_lightning.evaluation.scores import NOTABLE_NATS, SILENT_NATS, scored_metric, some_of
 from vcc_lightning.exact.linear import LINEAR_POINTS, best_linear_pair
 from vcc_lightning.marginals import PointCloud
 from vcc_lightning.metrics import format_metrics
@@ -35,7 +35,7 @@ def vector_scores(module: CommunicationModule) -> dict[str, Any]:
     values: dict[str, Any] = {"cc": None, **{name: float(value) for name, value in metrics.items()}}
     rates: Any = sum(channel(batch).rates.double().sum(0) for batch in row_batches(points)) / len(points)
     generator = seeded_generator(source.seed, "importance sampling")
-    high = _batch_marginal_kl(channel, _spread(points, _BOUND_POINTS), generator)
+    high = _batch_marginal_kl(channel, some_of(points, _BOUND_POINTS), generator)
     values |= {
         "log_likelihood": _importance_gap(channel, points, generator) - values["distortion"] - values["rate"],
         "marginal_kl_bounds": [values["marginal_kl"], max(min(high, values["rate"]), values["marginal_kl"])],
@@ -44,15 +44,10 @@ def vector_scores(module: CommunicationModule) -> dict[str, Any]:
         **_simple_pairs(module, source, values),
     }
     if isinstance(source.marginal, PointCloud):
-        rows = _spread(source.marginal.rows, _TRAINING_ROWS)
+        rows = some_of(source.marginal.rows, _TRAINING_ROWS)
         fitted = scored_metric(channel, module.objective, rows, source.marginal).compute()
         values |= {f"training_{name}": float(fitted[name]) for name in ("loss", "mutual_information")}
     return values
-
-
-def _spread(points: Hypotheses, most: int) -> Hypotheses:
-    """At most `most` of `points`, from all over, since a table may be sorted."""
-    return points[:: math.ceil(len(points) / most)]
 
 
 def _importance_gap(channel: VectorChannel, points: Hypotheses, generator: torch.Generator) -> float:
@@ -61,7 +56,7 @@ def _importance_gap(channel: VectorChannel, points: Hypotheses, generator: torch
     The gap varies far less between hypotheses than either side does, so a few of them give it for all.
     """
     entries = _IMPORTANCE_DRAWS * math.prod(channel.shape)
-    chosen = _spread(points, min(max(_IMPORTANCE_ENTRIES // entries, _FEWEST_POINTS), _MOST_POINTS))
+    chosen = some_of(points, min(max(_IMPORTANCE_ENTRIES // entries, _FEWEST_POINTS), _MOST_POINTS))
     gaps, size, half = [], min(max(_STEP_ENTRIES // entries, 1), 32), _IMPORTANCE_DRAWS // 2
     for first in range(0, len(chosen), size):
         hypotheses = as_rows(chosen[first : first + size])
@@ -70,7 +65,7 @@ def _importance_gap(channel: VectorChannel, points: Hypotheses, generator: torch
         # Half of the draws are twice as wide, since a teacher is usually narrower than the learner's posterior.
         noise[half:] *= 2
         data = mean + scale * noise
-        log_joint = channel.log_learner(hypotheses, data).double() + log_normal(data)
+        log_joint = channel.log_learner_of(hypotheses, data).double() + log_normal(data)
         log_teacher = log_normal(data, mean, scale)
         log_proposal = torch.logaddexp(log_teacher, log_normal(data, mean, 2 * scale)) - math.log(2)
         log_evidence = (log_joint - log_proposal).logsumexp(0) - math.log(_IMPORTANCE_DRAWS)
@@ -91,13 +86,18 @@ def _batch_marginal_kl(channel: VectorChannel, points: Hypotheses, generator: to
 
 
 def _simple_pairs(module: CommunicationModule, source: HypothesisSource, trained: Mapping[str, Any]) -> dict[str, Any]:
-    """The losses of the best linear pair, or under a Bernoulli likelihood of the best silent one."""
+    """The losses of the best linear pair, or under another likelihood than the Gaussian of the best silent one."""
     sample, points = source.sample(LINEAR_POINTS, "reference"), source.scoring_points
     values: dict[str, Any] = dict.fromkeys(("best_linear_loss", "best_linear_cc", "best_silent_loss"))
     if module.representation.likelihood == "bernoulli":
         share = (sample.sum(0) + 0.5) / (len(sample) + 1)
         mean: Tensor = sum(batch.sum(0) for batch in row_batches(points)) / len(points)  # type: ignore[assignment]
         values["best_silent_loss"] = -float((mean * share.log() + (1 - mean) * (-share).log1p()).sum())
+    elif sizes := module.channel.value_counts:
+        log_shares = (
+            (module.channel.shaped(sample).sum(0) + 0.5) / (len(sample) + torch.tensor(sizes)[:, None] / 2)
+        ).log()
+        values["best_silent_loss"] = -float(log_shares.gather(1, as_rows(points).long().T).mean(1).sum())
     elif pair := best_linear_pair(sample, module.representation.data, module.epsilon):
         values["best_linear_loss"] = loss = float(pair.terms(row_batches(points)).loss)
         values["best_linear_cc"] = None if trained["cc"] is None else loss + trained["cc"] - trained["loss"]
@@ -150,11 +150,7 @@ def vector_notes(summary: Mapping[str, Any], module: CommunicationModule) -> Ite
             "nats higher, but that bound is loose where the mutual information nears the log of the number of points."
         )
     floor = getattr(module.learner, "variance_floor", None)
-    if (
-        epsilon < 1
-        and module.representation.family not in ("spherical", "bernoulli")
-        and floor == DEFAULT_VARIANCE_FLOOR
-    ):
+    if epsilon < 1 and module.representation.family in ("diagonal", "full", "tied") and floor == DEFAULT_VARIANCE_FLOOR:
         yield (
             "Below ε = 1 this learner can lower the loss without end, by hearing one coordinate ever more exactly. "
             "For a loss with a minimum, set model.covariance to spherical, or set model.learner.variance_floor."

@@ -34,11 +34,6 @@ class LatentClasses:
         return -self.log_table @ features.T
 
 
-def bernoulli_features(hypotheses: Tensor) -> Tensor:
-    """[h, 1 - h], [N, 2D]."""
-    return torch.cat([hypotheses, 1 - hypotheses], -1)
-
-
 def search_classes(
     features: Tensor, objective: Objective, log_data_prior: Tensor, generator: torch.Generator, *, learn_prior: bool
 ) -> LatentClasses:
@@ -57,7 +52,7 @@ def _run_em(
     # A learned μ equals f_T, so δ has no effect.
     objective = Objective(objective.epsilon, 0 if learn_prior else objective.delta)
     loss, potentials = torch.tensor(torch.inf), None
-    typical = (features.mean(0) + 1e-9) * _PSEUDO_COUNT
+    typical = (features.mean(0) + 1e-12) * _PSEUDO_COUNT
     for _ in range(rounds):
         mass = teacher.sum(-1, keepdim=True) + _PSEUDO_COUNT
         log_table = ((teacher @ features + typical) / mass).log()

@@ -1,4 +1,4 @@
-"""The LightningModule for hypotheses that are points or images, and data that are symbols or vectors."""
+"""The LightningModule for points, images or attributes, and data that are symbols, messages or vectors."""
 
 import math
 import warnings
@@ -22,15 +22,14 @@ from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.agents.base import Learner, Role, Teacher, eval_mode
 from vcc_lightning.agents.channel import Channel, Estimates, SymbolChannel
 from vcc_lightning.agents.learner import GaussianLearner
+from vcc_lightning.agents.messages import Estimator
 from vcc_lightning.agents.spaces import Likelihood
 from vcc_lightning.agents.teacher import MLPTeacher
 from vcc_lightning.datamodules.hypotheses import (
     HypothesisSource,
     LoaderSource,
     builtin_datamodule,
-    extremes_of,
     hypotheses_in,
-    require_finite,
 )
 from vcc_lightning.errors import (
     InputError,
@@ -43,7 +42,7 @@ from vcc_lightning.metrics import SCORING_DRAWS, ObjectiveMetric, scoring_noise
 from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.best_response import BestResponse
 from vcc_lightning.modules.checkpoints import require_same_shapes, to_plain
-from vcc_lightning.modules.queries import as_indices, as_points, as_vectors, disagreement
+from vcc_lightning.modules.queries import as_attributes, as_data, as_points, disagreement
 from vcc_lightning.modules.representation import UNBOUNDED_ADVICE, Representation
 from vcc_lightning.recipes import RecipeName
 from vcc_lightning.recipes.base import LearningRates
@@ -81,6 +80,9 @@ class CommunicationModule(AgentsModule):
         hypothesis_shape: The shape of one hypothesis, as in [D] or [C, H, W]. By default it comes from the data.
         data_dimension: J. It makes a datum a vector of J numbers, with μ = N(0, I), as in a VAE.
         likelihood: The learner's family. "bernoulli" takes values in [0, 1], and does not standardise them.
+            Under "categorical" each column is an attribute, and a loader gives its values as whole numbers from 0.
+        message_length: L. It makes a datum a message of L symbols, with μ uniform.
+        estimator: For messages: "enumerate" sums over all, "sample" draws some, and "auto" sums up to 4,096.
 
     Examples:
         >>> data = vcc.MixtureDataModule(vcc.GaussianMixture([[-3.0], [3.0]], [[[1.0]], [[1.0]]]))
@@ -116,6 +118,8 @@ class CommunicationModule(AgentsModule):
         hypothesis_shape: list[int] | None = None,
         data_dimension: int | None = None,
         likelihood: Likelihood = "gaussian",
+        message_length: int | None = None,
+        estimator: Estimator = "auto",
     ) -> None:
         super().__init__(
             epsilon=epsilon,
@@ -133,18 +137,21 @@ class CommunicationModule(AgentsModule):
         self.representation = Representation(
             vocabulary_size,
             data_dimension,
+            message_length,
+            estimator,
             likelihood,
             covariance,
             to_plain(data_prior, "data_prior"),
             learn_data_prior,
         )
-        self.hparams["vocabulary_size"] = None if data_dimension else self.representation.data
+        self.hparams["vocabulary_size"] = None if data_dimension else int(self.representation.data)
         self.standardise, self._recipe_name = standardise and likelihood == "gaussian", recipe
         self.coordinates: list[str] | None = None  # their names, if the data had any
+        self.attribute_values: list[list[str]] | None = None  # under a categorical likelihood, in `infer`'s order
         self._best_response = BestResponse(self.objective)
         self._largest_batch = 0  # of those that are known to fit in memory
         self._metrics: dict[int, ObjectiveMetric] = {}  # one for each loader that is being scored
-        if hypothesis_shape is not None:
+        if hypothesis_shape is not None and likelihood != "categorical":
             if min(hypothesis_shape, default=0) < 1:
                 raise InputError(f"model.hypothesis_shape must be like [D] or [C, H, W]; got {hypothesis_shape}")
             self._build(tuple(map(int, hypothesis_shape)), self.dtype)
@@ -159,15 +166,19 @@ class CommunicationModule(AgentsModule):
 
         Args:
             hypotheses: [N, ...], in the data's own units. A DataFrame's columns are matched by name, if those of the
-                training data had names.
+                training data had names. Attributes are given by their labels.
             exact: For symbols: whether to give the best response to the trained learner, in place of the teacher's
                 network. Far from the training data the two can differ, and without `exact` a warning says where.
 
         Returns:
-            A Categorical whose `probs` are [N, K], or for vectors a Gaussian whose `mean` and `stddev` are [N, J].
+            A Categorical whose `probs` are [N, K], a Gaussian whose `mean` and `stddev` are [N, J], or for messages a
+            distribution whose `mode` and samples are [N, L].
         """
         self.require_built()
-        points = self._checked(as_points(hypotheses, self.channel.shape, self.coordinates)).to(self.device)
+        if self.attribute_values:
+            points = as_attributes(hypotheses, self.attribute_values, self.coordinates).to(self.device)
+        else:
+            points = self._checked(as_points(hypotheses, self.channel.shape, self.coordinates)).to(self.device)
         self._require_batch_fits(len(points), "the number of hypotheses in one call")
         if exact:
             return Categorical(probs=self.best_response(points))
@@ -183,16 +194,16 @@ class CommunicationModule(AgentsModule):
         """The learner's belief, p(h|d).
 
         Args:
-            data: Indices of symbols [B], or vectors [B, J].
+            data: Indices of symbols [B], vectors [B, J], or messages [B, L].
 
         Returns:
-            A distribution over hypotheses in the data's own units and shape, with batch shape [B].
+            A distribution over hypotheses in the data's own units and shape, with batch shape [B]. Over attributes,
+            it gives positions in `attribute_values`.
         """
         self.require_built()
-        size, weight = self.representation.data, self.channel.weight
-        data = as_indices(data, "data", size) if self.has_symbols else as_vectors(data, size).to(weight.dtype)
+        data, weight = as_data(data, self.representation.data), self.channel.weight
         with eval_mode(self.channel):
-            return self.channel.infer(data.to(weight.device))
+            return self.channel.infer(data.to(weight if data.is_floating_point() else weight.device))
 
     @property
     def has_symbols(self) -> bool:
@@ -224,7 +235,8 @@ class CommunicationModule(AgentsModule):
         data_marginal = recipe.control_variate(data_marginal, channel, hypotheses, ranks)
         loss = self.objective.loss(distortion, rate, estimates.marginal_kl(data_marginal) if self.delta else 0.0)
         channel.track_marginal(estimates, ranks, batch=self.global_step, is_needed=bool(self.delta))
-        return self._reaching_every_weight(loss + recipe.outlier_penalty(estimates, ranks))
+        penalties = recipe.outlier_penalty(estimates, ranks) + recipe.rate_penalty(rate, self.global_step)
+        return self._reaching_every_weight(loss + penalties)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         draws = 1 if self.trainer.state.fn == "fit" else SCORING_DRAWS
@@ -233,7 +245,7 @@ class CommunicationModule(AgentsModule):
     test_step = validation_step
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        """q(d|h) [N, K], or for vectors the teacher's means and scales [N, 2, J]."""
+        """q(d|h) [N, K], a vector's means and scales [N, 2, J], or the likeliest message and its log q [N, L + 1]."""
         return self.channel.predictions(self._checked(self._hypotheses(batch)))
 
     def setup(self, stage: str) -> None:
@@ -244,6 +256,7 @@ class CommunicationModule(AgentsModule):
             source = data or LoaderSource(self.trainer, stage)
             dtype = torch.float64 if self.trainer.precision == "64-true" else self.dtype
             if not self.is_built:
+                self.attribute_values = self.representation.attribute_values(source)
                 self._build(source.shape, dtype)
             elif not self._trained:
                 self._cast(dtype)
@@ -328,6 +341,7 @@ class CommunicationModule(AgentsModule):
         super().on_save_checkpoint(checkpoint)
         self._update_potentials()
         checkpoint |= {"coordinates": self.coordinates, "potentials": self._best_response.potentials}
+        checkpoint["attribute_values"] = self.attribute_values
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
@@ -359,7 +373,9 @@ class CommunicationModule(AgentsModule):
 
     def trial_loss(self) -> Tensor:
         with eval_mode(self.channel):
-            distortion, rate, data_marginal = (estimates := self.channel(self._latest.to(self.device))).expectations()
+            latest = self._latest.to(self.device)
+            estimates = self.channel(latest, scoring_noise(self.channel, len(latest), 1, 0))
+            distortion, rate, data_marginal = estimates.expectations()
             return self.objective.loss(distortion, rate, estimates.marginal_kl(data_marginal))
 
     def copy_agents(self, checkpoint: dict[str, Any], roles: tuple[Role, ...], source: Path) -> None:
@@ -381,7 +397,7 @@ class CommunicationModule(AgentsModule):
         )
 
     def fit_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        if (weight := state.get("channel.data_logits", state.get("channel.density.mean"))) is not None:
+        if (weight := state.get("channel.data_logits", state.get("channel.density.weights"))) is not None:
             shape = tuple(state["channel.standardizer.centre"].shape)
             self._cast(weight.dtype) if self.is_built else self._build(shape, weight.dtype)
         return state
@@ -391,9 +407,14 @@ class CommunicationModule(AgentsModule):
 
     def _build(self, shape: tuple[int, ...], dtype: Any) -> None:
         data, dimension = self.representation.data, shape[0] if len(shape) == 1 else shape
+        counts = [len(values) for values in self.attribute_values] if self.attribute_values else None
+        if self.representation.likelihood == "categorical":
+            if counts is None:
+                raise InputError("a categorical model takes its attributes' values from the data or a checkpoint")
+            dimension = len(counts), max(counts)
         teacher = self.agent("teacher", TeacherCallable, dimension, data).to(dtype)
         learner = self.agent("learner", LearnerCallable, data, dimension, self.representation.family).to(dtype)
-        self.channel = self.representation.channel(teacher, learner, shape)
+        self.channel = self.representation.channel(teacher, learner, shape, counts)
         if self.frozen:
             getattr(self.channel, self.frozen).requires_grad_(False)
         self.recipe = self.representation.recipe(self._recipe_name, self.objective, self.channel, self._peaks)
@@ -421,6 +442,10 @@ class CommunicationModule(AgentsModule):
         if self.is_built:
             _require_same_coordinates((self.channel.shape, self.coordinates), (shape, names), source)
         self.coordinates = self.coordinates or names
+        values = checkpoint.get("attribute_values")
+        if self.is_built and values != self.attribute_values:
+            raise InputError(f"the attributes' values are not those that {source} was trained on")
+        self.attribute_values = values
 
     def _hypotheses(self, batch: Any) -> Tensor:
         """The batch's hypotheses, as rows [N, D]."""
@@ -429,10 +454,7 @@ class CommunicationModule(AgentsModule):
         return hypotheses.flatten(1).to(self.device)
 
     def _checked(self, hypotheses: Tensor) -> Tensor:
-        require_finite(hypotheses, "batch")
-        if self.representation.likelihood != "gaussian":
-            self.representation.require_values(*extremes_of(hypotheses.detach()))
-        return hypotheses
+        return self.representation.checked(hypotheses, self.channel.value_counts)
 
     def _training_noise(self, count: int) -> Tensor | None:
         """This rank's share of the batch's noise. Neither a resume nor the number of devices changes it."""
@@ -449,13 +471,16 @@ class CommunicationModule(AgentsModule):
 
     def _update_metric(self, hypotheses: Tensor, loader: int, batch: int, draws: int) -> Estimates:
         if loader not in self._metrics:
-            metric = ObjectiveMetric(self.objective, over_ranks=self.ranks.world_size > 1)
+            metric = ObjectiveMetric(
+                self.objective, over_ranks=self.ranks.world_size > 1, with_success=bool(self.attribute_values)
+            )
             self._metrics[loader] = metric.to(self.device)
-        log_density = self._marginal.log_density(hypotheses.cpu()) if self._marginal else None
-        estimates = self.channel(
-            hypotheses, scoring_noise(self.channel, len(hypotheses), draws, batch, self.ranks.rank)
-        )
-        self._metrics[loader].update(estimates, len(hypotheses), log_density)
+        channel = self.channel
+        for part in hypotheses.split(channel.rows_at_once) if channel.scores_exactly else [hypotheses]:
+            estimates = channel(part, scoring_noise(channel, len(part), draws, batch, self.ranks.rank))
+            self._metrics[loader].update(
+                estimates, len(part), self._marginal.log_density(part.cpu()) if self._marginal else None
+            )
         return estimates
 
     def _log_metrics(self, stage: str) -> None:
@@ -464,7 +489,7 @@ class CommunicationModule(AgentsModule):
             suffix = f"/dataloader_idx_{loader}" if len(metrics) > 1 else ""
             # Lightning reads the progress bar's values again at every step, so they must not stay on a GPU.
             for name, value in metric.compute().items():
-                is_shown = stage == "train" and name in ("loss", "cc")
+                is_shown = stage == "train" and name in ("loss", "cc", "success")
                 self.log(
                     f"{stage}/{name}{suffix}", value.cpu(), prog_bar=is_shown, batch_size=1, add_dataloader_idx=False
                 )

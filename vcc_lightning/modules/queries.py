@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
+from vcc_lightning.agents.spaces import Messages, Vectors
 from vcc_lightning.datamodules.hypotheses import require_finite
 from vcc_lightning.errors import InputError, format_labels
 from vcc_lightning.exact.conversion import require_unmasked
+from vcc_lightning.tables.attributes import as_label, encode
 
 _APART = 0.1  # in total variation
 
@@ -18,17 +20,40 @@ _APART = 0.1  # in total variation
 def as_points(hypotheses: Any, shape: tuple[int, ...], coordinates: list[str] | None) -> Tensor:
     """`hypotheses` of that `shape` as finite rows [N, D]. A DataFrame's columns are matched to `coordinates`."""
     if isinstance(hypotheses, pd.DataFrame) and coordinates:
-        hypotheses = hypotheses.rename(columns=str)
-        if missing := [name for name in coordinates if name not in hypotheses]:
-            raise InputError(f"hypotheses has no column {missing[0]!r}")
-        hypotheses = hypotheses[coordinates].to_numpy(na_value=np.nan)
+        hypotheses = _columns_of(hypotheses, coordinates).to_numpy(na_value=np.nan)
     points = _tensor(hypotheses, "hypotheses", np.float64)
     return _batch_of(points, "hypotheses", shape).flatten(1)
 
 
-def as_vectors(data: Any, dimension: int) -> Tensor:
-    """`data` as finite vectors [B, J]."""
-    return _batch_of(_tensor(data, "data", np.float64), "data", (dimension,))
+def as_attributes(hypotheses: Any, values: list[list[str]], coordinates: list[str] | None) -> Tensor:
+    """The positions [N, A] among their attributes' `values` of `hypotheses`, which are labels."""
+    if isinstance(hypotheses, pd.DataFrame):
+        labels = _columns_of(hypotheses, coordinates) if coordinates else hypotheses
+    else:
+        cells = np.array(hypotheses.tolist() if isinstance(hypotheses, Tensor) else hypotheses, dtype=object)
+        labels = pd.DataFrame(cells.reshape(-1, 1) if len(values) == 1 else np.atleast_2d(cells))
+    return torch.from_numpy(encode(labels.map(as_label), values, lambda row, name: f"hypotheses[{row}, {name!r}]"))
+
+
+def _columns_of(hypotheses: pd.DataFrame, coordinates: list[str]) -> pd.DataFrame:
+    hypotheses = hypotheses.rename(columns=str)
+    if missing := [name for name in coordinates if name not in hypotheses]:
+        raise InputError(f"hypotheses has no column {missing[0]!r}")
+    return hypotheses[coordinates]
+
+
+def as_data(data: Any, kind: int) -> Tensor:
+    """`data` as indices [B], vectors [B, J] or messages [B, L], where `kind` is what an agent is told of them."""
+    if isinstance(kind, Vectors):
+        return _batch_of(_tensor(data, "data", np.float64), "data", (int(kind),))
+    if not isinstance(kind, Messages):
+        return as_indices(data, "data", kind)
+    messages = torch.atleast_2d(_tensor(data, "data", None))
+    if messages.shape[1:] != (kind.length,):
+        raise InputError(
+            f"a message has {kind.length} symbols, so data must be [B, {kind.length}]; got {list(messages.shape)}"
+        )
+    return as_indices(messages.flatten(), "symbols", kind).view_as(messages)
 
 
 def _batch_of(values: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -72,6 +72,10 @@ class Recipe(nn.Module, ABC):
         """What is added to the objective where that has no gradient left."""
         return 0.0
 
+    def rate_penalty(self, rate: Tensor, step: int) -> Tensor | float:
+        """What is added to the objective while the recipe anneals the rate's weight."""
+        return 0.0
+
     @property
     @abstractmethod
     def peak_rates(self) -> LearningRates: ...

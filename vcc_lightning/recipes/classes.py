@@ -5,6 +5,7 @@ that learner, before both minimise the objective.
 """
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning.agents.base import Role
 from vcc_lightning.agents.channel import SymbolChannel
 from vcc_lightning.exact.best_response import log_teacher_from_potentials, sampled_best_teacher
-from vcc_lightning.exact.classes import SEARCH_ROWS, bernoulli_features, search_classes
+from vcc_lightning.exact.classes import SEARCH_ROWS, search_classes
 from vcc_lightning.objective import Objective
 from vcc_lightning.recipes.base import PeakRates, Sampler, network_rate, one_cycle
 from vcc_lightning.recipes.fast import IMITATION_SHARE, ImitatingRecipe
@@ -49,12 +50,12 @@ class ClassRecipe(ImitatingRecipe):
         if not trained:
             learn_prior = channel.data_logits.requires_grad
             fit = search_classes(
-                bernoulli_features(points), self.objective, log_prior, generator, learn_prior=learn_prior
+                channel.features(points), self.objective, log_prior, generator, learn_prior=learn_prior
             )
             log_prior = fit.log_data_prior
             if learn_prior:
                 channel.data_logits.detach().copy_(log_prior)
-            _fit_learner(channel, fit.log_table.exp()[:, : points.shape[1]].to(channel.weight))
+            _fit_learner(channel, fit.log_table.exp().to(channel.weight))
         if "teacher" not in trained:
             cost, self.imitation_steps = -channel.log_learner(points).detach().double(), int(IMITATION_SHARE * steps)
             found = sampled_best_teacher(cost, log_prior, epsilon=self._epsilon, delta=self.objective.delta)
@@ -73,10 +74,15 @@ class ClassRecipe(ImitatingRecipe):
 
 
 def _fit_learner(channel: SymbolChannel, means: Tensor) -> None:
-    """Fit the learner to `means` [K, D]. Its log-probability is linear in a hypothesis, so a mean stands for all."""
+    """Fit the learner to the `means` [K, F] of the features, in which its log-probability is linear."""
     optimizer, peak = torch.optim.Adam(channel.learner.parameters(), betas=(0.9, 0.99)), network_rate(channel.learner)
     for step in range(_FITTING_STEPS):
         optimizer.param_groups[0]["lr"] = peak * one_cycle(step / _FITTING_STEPS)
-        (-channel.belief(channel.data).log_prob(means).mean()).backward()
+        belief: Any = channel.belief(channel.data)
+        if channel.value_counts:
+            log_probs = (means * belief.base_dist.logits.flatten(1).clamp_min(-1e9)).sum(1)
+        else:
+            log_probs = belief.log_prob(means.chunk(2, 1)[0])
+        (-log_probs.mean()).backward()
         optimizer.step()
         optimizer.zero_grad()

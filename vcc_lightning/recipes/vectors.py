@@ -52,7 +52,7 @@ def _is_plain(learner: Any) -> bool:
 
 
 def _is_linear_gaussian(learner: Any) -> bool:
-    return _is_plain(learner) and len(learner.network) == 1 and learner.covariance != "bernoulli"
+    return _is_plain(learner) and len(learner.network) == 1 and learner.variance_count > 0
 
 
 def _init_teacher_(teacher: Any) -> None:
@@ -66,7 +66,7 @@ def _init_learner_(learner: Any, points: Tensor) -> None:
     bias = learner.network[-1].bias
     if learner.covariance == "bernoulli":
         bias.copy_(points.mean(0).logit(eps=1e-3))
-    elif len(learner.network) > 1:
+    elif len(learner.network) > 1 and learner.variance_count:
         _steepen_(learner.network[0])
         spread = bias[learner.dimension :] if learner.tied_spread is None else learner.tied_spread
         spread[: learner.variance_count] = _LOG_VARIANCE

@@ -52,8 +52,13 @@ class Run:
         return self._module.teach(hypotheses, exact=exact)
 
     def infer(self, data: Any) -> Distribution:
-        """p(h|d) for indices of data [B] or vectors [B, J], with batch shape [B]. On a lexicon it takes labels too."""
+        """p(h|d) for indices [B], vectors [B, J] or messages [B, L]. On a lexicon it takes labels too."""
         return self._module.infer(data)
+
+    @property
+    def attribute_values(self) -> list[list[str]] | None:
+        """Under a categorical likelihood, each attribute's values, in the order in which `infer` numbers them."""
+        return getattr(self._module, "attribute_values", None)
 
 
 def fit(

@@ -125,6 +125,7 @@ class RunCommand(LightningCLI):
     def set_up_data(self, stage: str) -> None:
         attach(self.trainer, self.model, self.datamodule)
         self.datamodule.trained_on = self.invocation.stored and self.invocation.stored.fingerprint
+        self.datamodule.serve(self.model)
         self.datamodule.setup(stage)
         self.settings["data"] |= self.datamodule.settings_taken()
 
@@ -202,7 +203,11 @@ class FitCommand(RunCommand):
             if self._job and not stored and (begun := requeued_run(self.settings, self._job)):
                 stored = StoredRun.open(begun)
                 self.invocation = replace(self.invocation, stored=stored)
-            if trainer.max_epochs and not trainer.fast_dev_run and self.datamodule.batches_per_pass is None:
+            if (
+                trainer.max_epochs
+                and not self.trainer_settings["fast_dev_run"]
+                and self.datamodule.batches_per_pass is None
+            ):
                 raise InputError("trainer.max_epochs does not apply to data without an end: set trainer.max_steps")
             if stored:
                 self._require_resumable(stored)

@@ -20,7 +20,7 @@ DEFAULT_PRESET = "gaussian5"
 PRIORS = ("data_prior", "hypothesis_prior")
 CONFIG_FILE = "config.yaml"
 # What a run had for settings that did not exist when it was stored. Any other was unset.
-_EARLIER_VALUES = {"model.likelihood": "gaussian"}
+_EARLIER_VALUES = {"model.likelihood": "gaussian", "model.estimator": "auto"}
 
 
 class Preset(dict[str, Any]):

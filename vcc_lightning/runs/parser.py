@@ -27,7 +27,7 @@ _OPENED_HERE = (
     "--trainer.max_epochs",
 )
 _PRIOR_FLAGS = tuple(f"--model.{name}" for name in PRIORS)
-_RIVALS = {"vocabulary_size": "data_dimension", "data_dimension": "vocabulary_size"}
+_RIVALS = [("vocabulary_size", "data_dimension"), ("message_length", "data_dimension")]
 # Either a word of the command line, or the settings of a config.
 Argument = str | dict[str, Any]
 _TYPE_WORDS = {
@@ -51,7 +51,7 @@ _WORDING = {
     "print_config": "Print every setting, with the rest of the Trainer's, and exit.",
     "seed_everything": "Fixes the weights and the data. true draws a seed.",
     "ckpt_path": "A checkpoint or a run's folder. Its settings come with it.",
-    "model.teacher.help": "List the settings of the class that you name, such as MLPTeacher or ConvTeacher.",
+    "model.teacher.help": "List the settings of the class that you name: MLPTeacher, ConvTeacher or GRUTeacher.",
     "model.learner.help": "The same for GaussianLearner, MixtureLearner, ConvLearner, CategoricalLearner or your own.",
     "model.optimizer.help": "The same for an optimiser, such as AdamW.",
     "model.lr_scheduler.help": "The same for a scheduler, such as CosineAnnealingLR.",
@@ -160,7 +160,7 @@ def _without_overruled_data(arguments: list[Argument]) -> list[Argument]:
     for argument in reversed(arguments):
         model = argument.get("model") if isinstance(argument, dict) else None
         if isinstance(argument, Preset) and model:
-            overruled = {name for name, rival in _RIVALS.items() if f"--model.{rival}" in later}
+            overruled = {name for pair in _RIVALS for name, rival in (pair, pair[::-1]) if f"--model.{rival}" in later}
             model = {name: value for name, value in model.items() if name not in overruled}
             argument = argument | {"model": model}
         if isinstance(model, dict):

@@ -47,6 +47,7 @@ class StoredRun:
         parser.add_lightning_class_args(TASKS[self.settings["task"]].datamodule, "data")
         data = parser.instantiate(parser.parse_object({"data": self.settings["data"]})).data
         data.trained_on = self.fingerprint
+        data.serve(self.load_module())
         data.load(self.settings["seed_everything"])
         return data
 

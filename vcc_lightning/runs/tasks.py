@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pandas as pd
-import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
@@ -12,30 +11,17 @@ from vcc_lightning.callbacks.plans import PerturbationMetrics, PlanDistance
 from vcc_lightning.datamodules.base import SeededDataModule
 from vcc_lightning.datamodules.lexicon import LexiconDataModule
 from vcc_lightning.datamodules.points import MixtureDataModule, PointsDataModule
-from vcc_lightning.errors import RunError
+from vcc_lightning.evaluation.predictions import prediction_table
 from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
 
 
 def _points_predictions(teacher: Tensor, module: CommunicationModule, data: Any) -> pd.DataFrame:
-    """A row for each hypothesis: what identifies it, any named coordinates, and the teacher's choice."""
     hypotheses = data.predicted_hypotheses()
+    identifiers = data.identifiers if isinstance(data, PointsDataModule) else pd.DataFrame()
     # Of fewer rows than ranks each has taken all.
-    teacher = teacher[: len(hypotheses)]
-    if not torch.isfinite(teacher).all():
-        raise RunError("the teacher gives no finite answer for some hypotheses: they are far outside its range")
-    parts = [data.identifiers] if isinstance(data, PointsDataModule) else []
-    if module.has_symbols:
-        parts += [pd.DataFrame({"datum": teacher.argmax(1).numpy()}), pd.DataFrame(teacher.numpy()).add_prefix("q_")]
-    else:
-        parts += [pd.DataFrame(teacher[:, at].numpy()).add_prefix(name) for at, name in enumerate(("mean_", "scale_"))]
-    if data.coordinates:
-        # A coordinate gives way to the columns that this table always has.
-        taken = {name for part in parts for name in part}
-        names = [f"{name}_input" if name in taken else name for name in data.coordinates]
-        parts.insert(-2, pd.DataFrame(hypotheses.numpy(), columns=names))
-    return pd.concat(parts, axis=1)
+    return prediction_table(module, teacher[: len(hypotheses)], hypotheses, data.coordinates, identifiers)
 
 
 def _lexicon_predictions(teacher: Tensor, module: LexiconModule, data: LexiconDataModule) -> pd.DataFrame:

@@ -16,13 +16,13 @@ from vcc_lightning._utils.files import display_path, require_replaceable, requir
 from vcc_lightning._utils.terminal import wrap_text
 from vcc_lightning.agents.channel import LogProbs, SymbolChannel
 from vcc_lightning.errors import InputError, RunError, format_labels
+from vcc_lightning.evaluation.alignment import aligned_losses
 from vcc_lightning.evaluation.crossplay import (
     CrossplayAgents,
     CrossplayLosses,
     crossplay_figure,
     crossplay_losses,
     crossplay_text,
-    rotated_losses,
 )
 from vcc_lightning.runs.configs import differing_flags, flatten_settings, new_folder
 from vcc_lightning.runs.stored import StoredRun
@@ -73,8 +73,8 @@ def _unfinished(runs: dict[str, StoredRun]) -> list[str]:
 def _pairs(losses_by_pair: CrossplayLosses, names: list[str], data_labels: list[list[str]]) -> pd.DataFrame:
     rows = []
     for teacher, learner in product(range(len(names)), repeat=2):
-        relabelling = losses_by_pair.relabellings[teacher, learner].tolist()
-        if not losses_by_pair.are_rotations:
+        relabelling = losses_by_pair.relabellings[teacher, learner]
+        if data_labels:
             relabelling = {
                 own: data_labels[learner][at] for own, at in zip(data_labels[teacher], relabelling, strict=True)
             }
@@ -109,8 +109,8 @@ def _crossplay_input(runs: Mapping[str, StoredRun]) -> _CrossplayInput:
 
 
 def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _CrossplayInput:
-    kinds = {name: ("vocabulary_size" if m.has_symbols else "data_dimension", m) for name, m in modules.items()}
-    _require_same("K", {name: f"{kind} {int(m.representation.data)}" for name, (kind, m) in kinds.items()})
+    _require_same("K", {name: _data_in_words(module.representation) for name, module in modules.items()})
+    _require_same("values", {name: f"the values {module.attribute_values}" for name, module in modules.items()})
     _require_same("likelihoods", {name: module.representation.likelihood for name, module in modules.items()})
     spaces = {
         name: f"the coordinates {', '.join(m.coordinates)}" if m.coordinates else f"the shape {list(m.channel.shape)}"
@@ -135,11 +135,18 @@ def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _Cr
     scored_on = f"{len(points):,} {data.scored_on}"
     if not played[0].has_symbols:
         channels, objectives = [module.channel for module in played], [module.objective for module in played]
-        return _CrossplayInput(partial(rotated_losses, channels, objectives, points), scored_on, [], notes)
+        return _CrossplayInput(partial(aligned_losses, channels, objectives, points), scored_on, [], notes)
     agents = [CrossplayAgents(partial(_on_batch, m.channel), m.epsilon, m.delta) for m in played]
     batches = ((batch, batch.new_full((len(batch),), 1 / len(points))) for batch in row_batches(points))
     labels = [[str(datum) for datum in range(module.representation.data)] for module in played]
     return _CrossplayInput(partial(crossplay_losses, agents, batches), scored_on, labels, notes)
+
+
+def _data_in_words(representation: Any) -> str:
+    if representation.data_dimension:
+        return f"data_dimension {representation.data_dimension}"
+    length = getattr(representation.data, "length", None)
+    return f"vocabulary_size {int(representation.data)}" + (f" and message_length {length}" if length else "")
 
 
 def _on_batch(channel: SymbolChannel, hypotheses: Tensor) -> LogProbs:

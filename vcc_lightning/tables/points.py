@@ -13,7 +13,7 @@ from vcc_lightning.tables.reading import Table
 # Wider than what is read as a number, so that 1,234 or 5% is reported and not passed over as text.
 _LOOKS_NUMERIC = r"[-+−]?[$€£]?[\d.,'’ \u00a0\u202f]*\d[.]?([eE][-+]?\d+)? ?[%€]?"
 # What R and pandas call a column of row names.
-_ROW_NAMES = re.compile(r"|Unnamed: 0")
+ROW_NAMES = re.compile(r"|Unnamed: 0")
 
 
 @dataclass(frozen=True)
@@ -54,18 +54,26 @@ def select_points(table: Table, columns: list[str] | None) -> Points:
             f"{table.source}, {table.row_word} {frame.index[total]} holds the totals of the others: remove it"
         )
 
-    dropped, others = int((~complete).sum()), [label for label in frame if label not in (*columns, *row_numbers, "")]
+    description, dropped = describe_rows(table, columns, complete, row_numbers, is_named=is_named), (~complete).sum()
+    return Points(values[complete], columns, np.flatnonzero(complete), int(dropped), table.source, description, doubts)
+
+
+def describe_rows(
+    table: Table, columns: list[str], complete: np.ndarray, row_numbers: list[str], *, is_named: bool
+) -> str:
+    """One line on the `columns` and the `complete` rows [N] that were taken, and on what was left out."""
+    dropped = int((~complete).sum())
+    others = [label for label in table.frame if label not in (*columns, *row_numbers, "")]
     left_out = [
         *([f"{pluralize(dropped, 'row')} with missing values"] if dropped else []),
         *([f"the row numbers in {format_labels(row_numbers)}"] if row_numbers else []),
         *([f"the {'columns' if others[1:] else 'column'} {format_labels(others)}"] if others and not is_named else []),
     ]
-    description = table.describe(f"{pluralize(int(complete.sum()), 'row')} of {format_labels(columns, 12)}", *left_out)
-    return Points(values[complete], columns, np.flatnonzero(complete), dropped, table.source, description, doubts)
+    return table.describe(f"{pluralize(int(complete.sum()), 'row')} of {format_labels(columns, 12)}", *left_out)
 
 
 def _numeric_columns(table: Table) -> list[str]:
-    columns = [label for label, cells in table.frame.items() if not _ROW_NAMES.fullmatch(label) and _is_numeric(cells)]
+    columns = [label for label, cells in table.frame.items() if not ROW_NAMES.fullmatch(label) and _is_numeric(cells)]
     if not columns:
         raise InputError(
             f"{table.source} has no numeric column; cells must be parted by commas, semicolons, tabs or spaces"
