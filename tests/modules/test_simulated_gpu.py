@@ -21,7 +21,8 @@ RUNS = {
     "mixture": f"{POINTS} --model.vocabulary_size 2 --model.learner vcc_lightning.MixtureLearner",
     "vectors": f"fit --config points --data.path c.csv --model.data_dimension 1 --model.delta 2 {SHORT}",
     "messages": f"fit --config attributes --model.delta 2 {SHORT}",
-    "drawn messages": f"fit --config attributes --model.estimator sample --model.teacher GRUTeacher --model.delta 2 {SHORT}",
+    "drawn messages": f"fit --config attributes --model.estimator sample --model.teacher GRUTeacher "
+    f"--model.delta 2 {SHORT}",
     "joint": JOINT,
     "alternating": f"{LEXICON} --model.recipe paper --model.rounds 2",
     "least squares": f"{LEXICON} --model.delta 1",
