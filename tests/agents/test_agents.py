@@ -15,7 +15,7 @@ from vcc_lightning.recipes.warm_start import fit_learner
 
 def pair_of(teacher, learner, size, dimension):
     uniform = torch.zeros(size, dtype=torch.float64)
-    return SymbolChannel(teacher.double(), learner.double(), uniform, learn_data_prior=False, dimension=dimension)
+    return SymbolChannel(teacher.double(), learner.double(), (dimension,), uniform, learn_prior=False)
 
 
 def some_meanings(size, dimension, covariance, components=1):

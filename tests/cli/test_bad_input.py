@@ -30,7 +30,7 @@ def mixture(covariance="[[1, 0], [0, 1]]", means="[[0, 0]]", weights="null"):
     ("line", "cause"),
     [
         ("train", "unknown command 'train'"),
-        ("fit --config gaussian4", "The presets are discrete, gaussian1, gaussian3, gaussian5, perturbation, points"),
+        ("fit --config gaussian4", "The presets are attributes, digits, discrete, gaussian1, gaussian3, gaussian5"),
         ("fit --config broken.yaml", "broken.yaml, line 2 is not valid YAML"),
         ("fit --config typo.yaml", "error: model.epsilon: expected a number; got much"),
         ("fit --config future.yaml", "format_version 99"),

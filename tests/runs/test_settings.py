@@ -22,9 +22,13 @@ def said(run):
     return " ".join(run.summary["notes"])
 
 
-@pytest.mark.parametrize("preset", [name for name in preset_files() if read_config(name)["task"] != "lexicon"])
+def sends_one_symbol(config):
+    return config["task"] != "lexicon" and not {"data_dimension", "message_length"} & config.get("model", {}).keys()
+
+
+@pytest.mark.parametrize("preset", [name for name in preset_files() if sends_one_symbol(read_config(name))])
 @pytest.mark.usefixtures("no_figures")
-def test_every_continuous_preset_learns(vcc_command, clusters, preset):
+def test_every_preset_of_single_symbols_learns(vcc_command, clusters, preset):
     clusters.to_csv("c.csv", index=False)
     table = "--data.path c.csv" if preset == "points" else ""
     summary = vcc_command(f"fit --config {preset} {table} --trainer.max_steps 250").summary

@@ -151,7 +151,7 @@ class Representation:
             is_unknown = (
                 (hypotheses % 1 != 0) | (hypotheses < 0) | (hypotheses >= torch.tensor(value_counts).to(hypotheses))
             )
-            for row, at in is_unknown.nonzero()[:1].tolist():
+            for row, at in is_unknown.cpu().nonzero()[:1].tolist():
                 raise InputError(
                     f"batch[{row}, {at}] is {hypotheses[row, at]:g}, but that attribute runs from 0 to "
                     f"{value_counts[at] - 1}"

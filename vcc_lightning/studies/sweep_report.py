@@ -216,10 +216,9 @@ def _references_hold(rows: list[Row]) -> Claim:
 
 
 def _delta_holds_the_marginal(rows: list[Row]) -> Claim:
-    # A learned μ follows the teacher, whatever δ is.
-    rows = [
-        row for row in rows if row.get("data_use") and row.get("scored_points") and not row["model.learn_data_prior"]
-    ]
+    # A learned μ follows the teacher, whatever δ is. The sampling error is known for single symbols only.
+    rows = [row for row in rows if row.get("scored_points") and not row["model.learn_data_prior"]]
+    rows = [row for row in rows if pd.isna(row.get("model.data_dimension")) and row.get("model.message_length", 1) == 1]
     steps = [
         step
         for group in _groups_differing_in(rows, ["model.delta"])
