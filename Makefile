@@ -22,7 +22,7 @@ test-slow: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build --strict
 
-# PARTS may name some of: solver training commands growth vae messages
+# PARTS may name some of: solver pragmatics training commands growth vae messages
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks $(PARTS)

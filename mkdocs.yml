@@ -8,8 +8,10 @@ nav:
   - Tutorials:
       - tutorials/training.md
       - tutorials/vectors.md
+      - tutorials/messages.md
       - tutorials/lexicons.md
       - tutorials/experiments.md
+      - tutorials/contexts.md
   - How to:
       - how-to/lightning.md
       - how-to/own-classes.md

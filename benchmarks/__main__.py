@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks [solver] [training] [commands] [growth] [vae] [messages]."""
+"""Usage: python -m benchmarks [PART...], with any of the parts below."""
 
 import os
 import platform
@@ -8,13 +8,13 @@ from importlib import import_module
 import ot
 import torch
 
-PARTS = ("solver", "training", "commands", "growth", "vae", "messages")
+PARTS = ("solver", "pragmatics", "training", "commands", "growth", "vae", "messages")
 
 
 def main() -> None:
     parts = sys.argv[1:] or PARTS
     if not set(parts) <= set(PARTS):
-        sys.exit(__doc__)
+        sys.exit(f"{__doc__}\n{' '.join(PARTS)}")
     print(
         f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {torch.get_num_threads()} threads; "
         f"Python {platform.python_version()}, torch {torch.__version__}, POT {ot.__version__}\n"

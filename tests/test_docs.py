@@ -18,6 +18,7 @@ from vcc_lightning.studies.sweep import check_cell
 from vcc_lightning.studies.sweep_file import read_sweep
 
 ROOT = Path(__file__).parents[1]
+STEP = r"^\$ (cat|vcc) (.*?)\n(.*?)(?=^\$ |^```)"
 
 
 def example(page, language, containing=""):
@@ -116,7 +117,7 @@ def test_the_networks_on_a_lexicon_reach_the_exact_plan(vcc_command):
 
 def test_the_tour_prints_what_it_shows(vcc_command):
     page = (ROOT / "docs/tutorials/lexicons.md").read_text(encoding="utf-8")
-    steps = re.findall(r"^\$ (cat|vcc) (.*?)\n(.*?)(?=^\$ |^```)", page, re.DOTALL | re.MULTILINE)
+    steps = re.findall(STEP, page, re.DOTALL | re.MULTILINE)
     assert len(steps) == 5
     for program, arguments, shown in steps:
         if program == "cat":
@@ -167,3 +168,20 @@ def test_the_script_on_images_recovers_digits():
     page = (ROOT / "docs/tutorials/vectors.md").read_text(encoding="utf-8")
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names := {})
     assert names["codes"].shape == (4, 8) and (names["recovered"] - names["images"][:4]).abs().mean() < 0.25
+
+
+def test_the_script_on_attributes_is_understood(no_figures):
+    page = (ROOT / "docs/tutorials/messages.md").read_text(encoding="utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names := {})
+    assert names["heard"] == ["dog", "calm"]
+
+
+def test_the_page_on_hyperbole_prints_what_it_shows(vcc_command, capsys):
+    page = (ROOT / "docs/tutorials/contexts.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
+    for program, arguments, shown in re.findall(STEP, page, re.DOTALL | re.MULTILINE):
+        if program == "cat":
+            Path(arguments).write_text(shown)
+        else:
+            assert set(shown.splitlines()) - {"..."} <= set(vcc_command(arguments).out.splitlines())

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from vcc_lightning.datamodules.lexicon import LexiconDataModule
     from vcc_lightning.datamodules.points import MixtureDataModule, PointsDataModule
     from vcc_lightning.exact.api import best_teacher, rsa, solve
+    from vcc_lightning.exact.teaching import teach
     from vcc_lightning.marginals import GaussianMixture, Marginal
     from vcc_lightning.modules.communication import CommunicationModule
     from vcc_lightning.modules.lexicon import LexiconModule
@@ -67,6 +68,7 @@ __all__ = [
     "load",
     "rsa",
     "solve",
+    "teach",
 ]
 
 _EXPORTS = {
@@ -90,6 +92,7 @@ _EXPORTS = {
     "datamodules.lexicon": ("LexiconDataModule",),
     "datamodules.points": ("MixtureDataModule", "PointsDataModule"),
     "exact.api": ("best_teacher", "rsa", "solve"),
+    "exact.teaching": ("teach",),
     "marginals": ("GaussianMixture", "Marginal"),
     "modules.communication": ("CommunicationModule",),
     "modules.lexicon": ("LexiconModule",),

@@ -24,9 +24,11 @@ from scipy.stats import binom, chi2
 
 import vcc_lightning as vcc
 from vcc_lightning.calibration.counts import ChoiceCounts
-from vcc_lightning.calibration.likelihood import ChoiceModel, Design, ParameterSpace
+from vcc_lightning.calibration.likelihood import ChoiceModel, Design
 from vcc_lightning.calibration.optimize import fit_model
-from vcc_lightning.tables.experiments import read_choices, read_games
+from vcc_lightning.calibration.parameters import PARAMETERS, ParameterSpace
+from vcc_lightning.tables.choices import read_choices
+from vcc_lightning.tables.games import read_games
 
 pytestmark = pytest.mark.filterwarnings("error")
 # "some" is true of both. With a flat prior, a listener at depth 1 hears it as "part" with odds 2^α + 1.
@@ -174,7 +176,9 @@ def test_the_higher_of_two_peaks_is_found_in_each_sample():
     table = pd.DataFrame(rows, columns=["game", "datum", "hypothesis", "weight", "cost"])
     games, _ = read_games(table)
     tally = ChoiceCounts.of(games, read_choices(pd.concat(chosen), games)[0], keep_ruled_out=True)
-    model = ChoiceModel(Design.of(games, tally.chosen), 1, "every", ParameterSpace.of({"alpha", "lapse"}, 1, 1))
+    model = ChoiceModel(
+        Design.of(games, tally.chosen), 1, "every", ParameterSpace.of(PARAMETERS, {"alpha", "lapse"}, 1, {})
+    )
     fit = fit_model(model, torch.tensor(tally.chosen["count"].to_numpy()), torch.tensor(tally.samples(200, 0)))
     alphas, lapses = (side.ravel() for side in np.meshgrid(np.geomspace(0.2, 100, 400), np.linspace(0.1, 0.4, 100)))
     cheap = (1 - lapses) * expit(np.outer([1, 0.03, np.inf], alphas)) + lapses / 2

@@ -14,7 +14,8 @@ from matplotlib.image import imread
 import vcc_lightning as vcc
 from vcc_lightning._utils.terminal import log_progress
 from vcc_lightning.calibration.figures import likelihood_figure, shares_figure
-from vcc_lightning.tables.experiments import read_choices, read_games
+from vcc_lightning.tables.choices import read_choices
+from vcc_lightning.tables.games import read_games
 
 GAMES = """game,datum,hypothesis,weight,hypothesis_prior,cost
 g,some,part,1,0.5,0
@@ -160,8 +161,9 @@ def test_every_form_of_table_reads_the_same(form):
         ["7", "teacher", "1", "1", "1"],
         ["007", "teacher", "two words", "café", "01"],
     ]
-    choices = {name: column.tolist() for name, column in vars(read(trials, read_choices, [first, second])).items()}
-    assert list(choices.values()) == [[0, 1, 0], [1, 0, 0], [0, 0, 1], [1, 0, 0], [1, 1, 1], [0, 1, 0]]
+    choices = vars(read(trials, read_choices, [first, second]))
+    columns = [np.asarray(column).tolist() for column in choices.values()]
+    assert columns[:6] == [[0, 1, 0], [1, 0, 0], [0, 0, 1], [1, 0, 0], [1, 1, 1], [0, 1, 0]]
 
 
 def test_labels_match_however_pandas_holds_them():
@@ -230,7 +232,7 @@ def test_a_mistake_in_a_table_is_named_with_its_line(vcc_command, name, old, new
     ("flags", "message"),
     [
         ("--depth -1", "depth must be a whole number, 0 or more; got -1"),
-        ("--depth 1.5", "--depth: invalid int value"),
+        ("--depth 1.5", "--depth: invalid depth value"),
         ("--prior_at first", "prior_at must be one of 'every', 'pragmatic', 'last'; got 'first'"),
         ("--free epsilon", "free must be one of 'alpha', 'delta', 'cost', 'lapse'; got 'epsilon'"),
         ("--bootstrap -1", "bootstrap must be a whole number"),

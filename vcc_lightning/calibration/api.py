@@ -1,11 +1,10 @@
 """`vcc.calibrate`: fit each model and each baseline to the same choices and the same bootstrap samples."""
 
 import logging
-import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -15,26 +14,24 @@ import torch
 
 from vcc_lightning.calibration.counts import ChoiceCounts
 from vcc_lightning.calibration.estimates import (
-    FIXED,
-    UNUSED,
     Estimate,
     choice_warnings,
-    estimate_parameters,
     estimate_warnings,
     model_name,
 )
-from vcc_lightning.calibration.likelihood import PARAMETERS, ChoiceModel, Design, ParameterSpace, cost_range
-from vcc_lightning.calibration.optimize import Fit, fit_model
-from vcc_lightning.errors import InputError, ResultWarning
-from vcc_lightning.exact.alternation import PRIOR_PLACES
+from vcc_lightning.calibration.fitting import FittedModel, ModelFitter
+from vcc_lightning.calibration.groups import compare_with_shared
+from vcc_lightning.calibration.parameters import LIMIT, Depth, parameters_of
+from vcc_lightning.errors import InputError, ResultWarning, format_labels, require_distinct
 from vcc_lightning.exact.conversion import as_choice, as_whole_number
-from vcc_lightning.tables.experiments import ReferenceGame, read_choices, read_games
+from vcc_lightning.exact.speech_acts import PRIOR_PLACES
+from vcc_lightning.tables.choices import read_choices
+from vcc_lightning.tables.games import ReferenceGame, read_games
+from vcc_lightning.tables.long_tables import column_name
 
 _log = logging.getLogger(__name__)
 # Each one is scored at every point of a grid, which can have 13,000.
 _MOST_SAMPLES = 20_000
-# Weights that are moved by a few roundings must move the log-likelihood by less than this, in nats.
-_ROUNDINGS, _STEADY = 2e-15, 0.01
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +41,7 @@ class Calibration:
     Attributes:
         models: A row for each model, with the lowest AIC first. It has `depth` and `prior_at`; four columns for each
             parameter, such as `alpha`, `alpha_low`, `alpha_high` and `alpha_status`; and `log_likelihood`,
-            `parameters`, `aic`, `bic` and `converged`.
+            `parameters`, `aic`, `bic` and `converged`. With `folds` it also has `held_out_log_likelihood`.
         baselines: The same for chance and the literal listener, with a `name` in place of `depth` and `prior_at`.
         predictions: A row for each model and each option of each question. It has `depth`, `prior_at`, `game`,
             `role`, `datum`, `hypothesis`, `count`, `left_out`, `observed` and `predicted`. `observed` is a share of
@@ -56,6 +53,10 @@ class Calibration:
         participants: Their number, or None if they are not named.
         resampled: What the bootstrap resampled, "participants" or "trials".
         inputs: One line for each of the two tables, on how it was read.
+        groups: With `by`, a row for each model and group. It has `depth`, `prior_at`, `group`, `choices`, the
+            parameters' columns, `log_likelihood`, `shared_log_likelihood` and `converged`.
+        comparison: With `by`, a row for each model. It has the `log_likelihood`, `parameters`, `aic` and `bic` of the
+            groups' fits together, the same with `shared_` before them, and the likelihood ratio test's `p_value`.
     """
 
     models: pd.DataFrame  # a row for each, the lowest AIC first
@@ -68,6 +69,8 @@ class Calibration:
     participants: int | None  # None if they are not named
     resampled: str  # "participants" or "trials"
     inputs: tuple[str, str]
+    groups: pd.DataFrame | None = None
+    comparison: pd.DataFrame | None = None
 
     def __repr__(self) -> str:
         shown = ["depth", "prior_at", "alpha", "alpha_status", "log_likelihood", "aic", "bic"]
@@ -78,22 +81,28 @@ def calibrate(
     games: Any,
     *,
     choices: Any,
-    depth: int | Iterable[int] = 1,
+    depth: int | str | Iterable[int | str] = 1,
     prior_at: str | Iterable[str] = "every",
     free: str | Iterable[str] = (),
     bootstrap: int = 200,
     seed: int = 0,
+    by: str | None = None,
+    folds: int | None = None,
 ) -> Calibration:
     """Maximise Σ count · log((1 - lapse) p + lapse / options), where p is the speaker or the listener of `rsa`.
 
     Args:
-        games: A DataFrame or a file, with game, datum, hypothesis, weight, and perhaps hypothesis_prior and cost.
+        games: A DataFrame or a file, with game, datum, hypothesis, weight, and perhaps hypothesis_prior, cost,
+            context, context_prior, question and any number of utility_NAME.
         choices: Likewise, with game, role (teacher or learner), datum, hypothesis, and perhaps count and participant.
-        depth: One depth or several.
+        depth: One depth or several. "limit" is cooperative inference, at α = 1.
         prior_at: One or several of "every", "pragmatic" and "last". Each pair with a depth is a model.
-        free: What to estimate besides α: any of "delta", "cost" (a weight on the costs) and "lapse".
+        free: What to estimate besides α: any of "delta", "cost" (a weight on the costs), "lapse", and
+            "utility_NAME" (a weight on that column).
         bootstrap: The number of samples for the 95% intervals, up to 20,000. 0 skips them.
-        seed: The samples depend on it and on the choices alone.
+        seed: The samples and the folds depend on it and on the choices alone.
+        by: A column of the choices, such as "participant". Each model is then also fitted to each of its groups.
+        folds: The number of folds for cross-validation, 2 or more. They split the participants, if those are named.
 
     Returns:
         The estimates, intervals and predictions of each model, beside the baselines.
@@ -108,19 +117,27 @@ def calibrate(
         >>> vcc.calibrate(games, choices=choices).models["alpha"].round(3).tolist()
         [1.0]
     """
-    settings = _Settings.of(depth, prior_at, free, bootstrap, seed)
+    settings = _Settings.of(depth, prior_at, bootstrap, seed, by, folds)
     game_list, games_reading = read_games(games)
-    choice_rows, choices_reading = read_choices(choices, game_list)
-    choice_counts = ChoiceCounts.of(game_list, choice_rows, keep_ruled_out="lapse" in settings.free)
+    free = _free_parameters(free, game_list)
+    if any(depth == LIMIT for depth, _ in settings.models):
+        _require_plain(game_list)
+    choice_rows, choices_reading = read_choices(choices, game_list, by)
+    choice_counts = ChoiceCounts.of(game_list, choice_rows, keep_ruled_out="lapse" in free)
     if choice_counts.chosen.empty:
         raise InputError(
             "a zero weight or prior rules out every choice: check that the games give true pairs a weight above 0"
         )
     cells = choice_counts.labelled(game_list)
+    samples = choice_counts.samples(settings.bootstrap, settings.seed)
+    fold_counts, group_counts = (
+        choice_counts.folds(folds, settings.seed) if folds else None,
+        choice_counts.group_counts(),
+    )
     # The caller's autograd mode and device must not reach the search. A device's context slows every operation.
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with torch.inference_mode(False), on_cpu:
-        fitter, fits = _ModelFitter(game_list, choice_counts, settings), []
+        fitter, fits = ModelFitter(game_list, choice_counts, free, samples, fold_counts), []
         for position, key in enumerate(settings.models, 1):
             _log.debug("model %d of %d (%s)", position, len(settings.models), model_name(*key))
             fits.append(fitter.fit(*key))
@@ -128,6 +145,7 @@ def calibrate(
         fits.sort(key=lambda fitted: round(fitted.row["aic"], 6))
         predictions = [fitted.named(cells.assign(predicted=fitter.predict(fitted))) for fitted in fits]
         baselines = fitter.baselines()
+        by_group = _by_group(fitter, fits, choice_counts.groups, group_counts) if by else {}
     models = pd.DataFrame([fitted.key | fitted.row for fitted in fits])
     notes = [
         *games_reading.warnings,
@@ -136,6 +154,8 @@ def calibrate(
         *fitter.notes,
         *estimate_warnings(models),
     ]
+    if emptied := [label for label in choice_rows.groups if label not in choice_counts.groups]:
+        notes.append(f"no choice is left to fit in the groups {format_labels(emptied)}")
     for note in notes:
         warnings.warn(note, ResultWarning, stacklevel=2)
     return Calibration(
@@ -149,141 +169,73 @@ def calibrate(
         participants=choice_counts.participants,
         resampled="participants" if choice_counts.resamples_participants else "trials",
         inputs=(games_reading.description, choices_reading.description),
+        **by_group,
     )
+
+
+def _by_group(
+    fitter: ModelFitter, fits: list[FittedModel], labels: list[str], counts: np.ndarray
+) -> dict[str, pd.DataFrame]:
+    """The fields `groups` and `comparison`."""
+    _log.debug("%d groups", len(labels))
+    tables = [(fitted, fitter.fit_each(fitted, labels, counts)) for fitted in fits]
+    return {
+        "groups": pd.concat([fitted.named(table) for fitted, table in tables], ignore_index=True),
+        "comparison": pd.DataFrame([fitted.key | compare_with_shared(fitted.row, table) for fitted, table in tables]),
+    }
+
+
+def _free_parameters(free: Any, games: Sequence[ReferenceGame]) -> frozenset[str]:
+    known = list(parameters_of(games))
+    require_distinct("the table of estimates", [column for name in known for column in Estimate().columns(name)])
+
+    def checked(name: Any) -> str:
+        # The table's header was matched in the same way.
+        is_utility = isinstance(name, str) and name.lower().startswith("utility")
+        return as_choice("free", column_name(name) if is_utility else name, known)
+
+    return frozenset(["alpha", *_several(() if free is None else free, checked)])
+
+
+def _require_plain(games: Sequence[ReferenceGame]) -> None:
+    if names := [game.name for game in games if not game.is_plain]:
+        raise InputError(
+            f"depth 'limit' takes no contexts, questions or utilities, but the game {names[0]!r} has some: "
+            "give a number of levels"
+        )
 
 
 @dataclass(frozen=True)
 class _Settings:
     """The checked settings of `calibrate`."""
 
-    models: list[tuple[int, str]]  # each one's depth and prior_at
-    free: frozenset[str]
+    models: list[tuple[Depth, str]]  # each one's depth and prior_at
     bootstrap: int
     seed: int
 
     @staticmethod
-    def of(depth: Any, prior_at: Any, free: Any, bootstrap: Any, seed: Any) -> "_Settings":
-        depths = _several(depth, lambda each: as_whole_number("depth", each))
+    def of(depth: Any, prior_at: Any, bootstrap: Any, seed: Any, by: Any, folds: Any) -> "_Settings":
+        depths = _several(depth, _as_depth)
         places = _several(prior_at, lambda each: as_choice("prior_at", each, PRIOR_PLACES))
         if not depths or not places:
             raise InputError(f"{'prior_at' if depths else 'depth'} is empty: give one value or several")
-        names = _several(() if free is None else free, lambda each: as_choice("free", each, list(PARAMETERS)))
+        if by is not None and not isinstance(by, str):
+            raise InputError(f"by must be the name of one column; got {by!r}")
+        if folds is not None and as_whole_number("folds", folds) < 2:
+            raise InputError(f"folds must be 2 or more; got {folds}")
         if as_whole_number("bootstrap", bootstrap) > _MOST_SAMPLES:
             raise InputError(f"bootstrap must be at most {_MOST_SAMPLES:,}; got {bootstrap:,}")
         numbers = int(bootstrap), as_whole_number("seed", seed)
-        return _Settings(list(product(depths, places)), frozenset(["alpha", *names]), *numbers)
+        return _Settings(list(product(depths, places)), *numbers)
+
+
+def _as_depth(given: Any) -> Depth:
+    if isinstance(given, str) and given != LIMIT:
+        raise InputError(f"depth must be a whole number, 0 or more, or 'limit'; got {given!r}")
+    return LIMIT if isinstance(given, str) else as_whole_number("depth", given)
 
 
 def _several(given: Any, checked: Callable[[Any], Any]) -> list[Any]:
     """`given`, which is one value or many, as a list of `checked` values without repeats."""
     is_many = isinstance(given, Iterable) and not isinstance(given, str)
     return list(dict.fromkeys(map(checked, given if is_many else [given])))
-
-
-@dataclass(frozen=True)
-class _FittedModel:
-    model: ChoiceModel
-    fit: Fit
-    row: dict[str, Any]  # its estimates and scores
-
-    @property
-    def key(self) -> dict[str, Any]:
-        return {"depth": self.model.depth, "prior_at": self.model.prior_at}
-
-    def named(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """`rows`, with this model's depth and prior_at as their first columns."""
-        return rows.assign(**self.key)[[*self.key, *rows.columns]]
-
-    def profiles(self) -> pd.DataFrame:
-        rows = [
-            (parameter.name, parameter.value(coordinate), self.fit.log_likelihood - drop)
-            for parameter, profile in zip(self.model.space.parameters, self.fit.profiles, strict=True)
-            for coordinate, drop in zip(profile.coordinates, profile.drops, strict=True)
-        ]
-        kinds = {"parameter": str, "value": float, "log_likelihood": float}
-        return pd.DataFrame(rows, columns=list(kinds)).astype(kinds)
-
-
-class _ModelFitter:
-    """Fits models to one experiment, and collects their warnings in `notes`."""
-
-    def __init__(self, games: Sequence[ReferenceGame], choice_counts: ChoiceCounts, settings: _Settings) -> None:
-        chosen = choice_counts.chosen
-        self._played = [games[position] for position in chosen["game"].unique()]
-        self._free, self._cost_range = settings.free, cost_range(self._played)
-        self._chosen_cells, self._all_cells = Design.of(games, chosen), Design.of(games, choice_counts.cells)
-        noise = np.random.default_rng(0).uniform
-        nudged = [
-            replace(game, lexicon=game.lexicon * (1 - noise(0, _ROUNDINGS, game.lexicon.shape))) for game in games
-        ]
-        self._nudged_cells = Design.of(nudged, chosen)
-        self._counts = torch.tensor(chosen["count"].to_numpy())
-        self._samples = torch.from_numpy(choice_counts.samples(settings.bootstrap, settings.seed))
-        self._fits: dict[tuple[int, str], Fit] = {}
-        self.notes: list[str] = []
-        if "cost" in self._free and not self._cost_range:
-            self.notes.append("no game that was played has unequal costs, so their weight makes no difference")
-
-    def fit(self, depth: int, prior_at: str) -> _FittedModel:
-        model = ChoiceModel(self._chosen_cells, depth, prior_at, ParameterSpace.of(self._free, depth, self._cost_range))
-        # With one pragmatic listener at most, it is also the last.
-        same = (depth, "last" if depth <= 1 and prior_at == "pragmatic" else prior_at)
-        if same not in self._fits:
-            self._fits[same] = fit_model(model, self._counts, self._samples)
-            self._note_doubts(model, self._fits[same])
-        fit = self._fits[same]
-        found = {
-            name: Estimate() if name in self._free else Estimate(parameter.fixed, status=FIXED)
-            for name, parameter in PARAMETERS.items()
-        }
-        if not depth:
-            found |= dict.fromkeys(("alpha", "delta", "cost"), Estimate(status=UNUSED))
-        found |= estimate_parameters(model.space.parameters, fit)
-        self.notes += [
-            f"the bootstrap samples vary too little to show how uncertain {name} is ({model_name(depth, prior_at)}), "
-            "so its interval also holds all that a likelihood ratio test allows"
-            for name, estimate in found.items()
-            if estimate.samples_too_alike
-        ]
-        return _FittedModel(model, fit, self._row(found, fit.log_likelihood, len(fit.point), fit.converged))
-
-    def predict(self, fitted: _FittedModel) -> np.ndarray:
-        """The probability of every cell, chosen or not."""
-        return replace(fitted.model, design=self._all_cells).log_probs(fitted.fit.point[None])[0][0].exp().numpy()
-
-    def baselines(self) -> pd.DataFrame:
-        """A row for each literal listener, and one for chance."""
-        rows = {"literal listener": self.fit(0, "last").row}
-        if any(np.ptp(game.hypothesis_prior) for game in self._played):
-            rows["literal, with prior"] = self.fit(0, "every").row
-        chance = float(self._chosen_cells.log_guess @ self._counts)
-        rows["chance"] = self._row(dict.fromkeys(PARAMETERS, Estimate(status=UNUSED)), chance, 0, True)
-        return pd.DataFrame([{"name": name} | row for name, row in rows.items()])
-
-    def _row(self, found: dict[str, Estimate], log_likelihood: float, parameters: int, converged: bool) -> dict:
-        columns = {
-            column: value for name, estimate in found.items() for column, value in estimate.columns(name).items()
-        }
-        return columns | {
-            "log_likelihood": log_likelihood,
-            "parameters": parameters,
-            "aic": 2 * parameters - 2 * log_likelihood,
-            "bic": math.log(self._counts.sum()) * parameters - 2 * log_likelihood,
-            "converged": converged,
-        }
-
-    def _note_doubts(self, model: ChoiceModel, fit: Fit) -> None:
-        name = model_name(model.depth, model.prior_at)
-        nudged = replace(model, design=self._nudged_cells).log_likelihood_grid(fit.point[None], self._counts[None])
-        if abs(float(nudged) - fit.log_likelihood) > _STEADY:
-            self.notes.append(
-                f"the fit rests on a tie in a lexicon, which rounding may have broken ({name}): each level magnifies "
-                "a difference by alpha, so try a smaller depth"
-            )
-        if not fit.converged:
-            self.notes.append(f"the fit did not converge ({name}): its likelihood may be higher than is shown")
-        if failures := int((~fit.refits.converged).sum()):
-            self.notes.append(
-                f"{failures:,} of {len(self._samples):,} bootstrap fits did not converge ({name}): "
-                "the intervals use the best points that they reached"
-            )

@@ -1,4 +1,4 @@
-"""An experiment's choices counted by cell, and bootstrap samples of those counts.
+"""An experiment's choices counted by cell, and those counts resampled, in groups and in folds.
 
 A question is what a participant was shown: a game, a role, and the datum or the hypothesis that was given. A cell is
 one possible answer to it.
@@ -13,9 +13,12 @@ from scipy import sparse
 
 from vcc_lightning._utils.seeding import derived_seed
 from vcc_lightning.errors import InputError
-from vcc_lightning.tables.experiments import ROLES, Choices, ReferenceGame
+from vcc_lightning.tables.choices import ROLES, Choices
+from vcc_lightning.tables.games import ReferenceGame
 
 _MOST_COUNTS = 2 * 10**8
+# NumPy's limit for drawing without replacement.
+_MOST_DEALT = 10**9
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class ChoiceCounts:
     # Positions (game, role, datum, hypothesis), then question, options, count and left_out.
     cells: pd.DataFrame
     by_participant: sparse.csr_array  # [participants, chosen cells], with no rows if they are not named
+    by_group: sparse.csr_array  # likewise
+    groups: list[str]  # their labels
 
     @staticmethod
     def of(games: Sequence[ReferenceGame], choices: Choices, *, keep_ruled_out: bool) -> "ChoiceCounts":
@@ -37,7 +42,7 @@ class ChoiceCounts:
         option = np.arange(len(question)) - starts[question]
         datum, hypothesis = np.where(role == ROLES.index("teacher"), [option, given], [given, option])
         cell = starts[asked.ravel()] + answer
-        possible = [(each.lexicon > 0) & (each.hypothesis_prior > 0) for each in games]
+        possible = [each.possible for each in games]
         ruled_out = np.array([not possible[g][d, h] for g, d, h in zip(game, datum, hypothesis, strict=True)])
         cells = pd.DataFrame({"game": game, "role": role, "datum": datum, "hypothesis": hypothesis}).assign(
             question=question,
@@ -45,11 +50,19 @@ class ChoiceCounts:
             count=np.bincount(cell, choices.count, len(question)),
             left_out=ruled_out & (not keep_ruled_out),
         )
-        if choices.participant is None:
-            return ChoiceCounts(cells, sparse.csr_array((0, len(_chosen(cells)))))
-        shape = (choices.participant.max() + 1, len(cells))
-        counts = sparse.csr_array((choices.count, (choices.participant, cell)), shape)[:, _chosen(cells).index]
-        return ChoiceCounts(cells, counts[counts.sum(1) > 0])
+
+        def split(part: np.ndarray | None) -> tuple[sparse.csr_array, np.ndarray]:
+            """The counts of each `part` that has choices in the likelihood, and the positions of those parts."""
+            if part is None:
+                return sparse.csr_array((0, len(_chosen(cells)))), np.arange(0)
+            counts = sparse.csr_array((choices.count, (part, cell)), (part.max() + 1, len(cells)))[
+                :, _chosen(cells).index
+            ]
+            kept = np.flatnonzero(counts.sum(1) > 0)
+            return counts[kept], kept
+
+        by_group, kept = split(choices.group)
+        return ChoiceCounts(cells, split(choices.participant)[0], by_group, [choices.groups[at] for at in kept])
 
     @property
     def chosen(self) -> pd.DataFrame:
@@ -66,11 +79,7 @@ class ChoiceCounts:
 
     def samples(self, how_many: int, seed: int) -> np.ndarray:
         """Bootstrap counts for the chosen cells, [how_many, cells]."""
-        cells = len(self.chosen)
-        if how_many * max(cells, self.participants or 0) > _MOST_COUNTS:
-            raise InputError(
-                f"{how_many:,} bootstrap samples of {cells:,} cells would not fit in memory: ask for fewer"
-            )
+        self._require_room(how_many, "bootstrap samples", self.participants or 0)
         generator = np.random.default_rng(derived_seed(seed, "bootstrap"))
         if self.resamples_participants:
             people = self.by_participant.shape[0]
@@ -79,6 +88,33 @@ class ChoiceCounts:
         counts = self.chosen["count"].to_numpy()
         trials = max(2, round(counts.sum()))
         return generator.multinomial(trials, counts / counts.sum(), how_many) * (counts.sum() / trials)
+
+    def group_counts(self) -> np.ndarray:
+        """Each group's counts for the chosen cells, [groups, cells]."""
+        self._require_room(len(self.groups), "groups")
+        return self.by_group.toarray()
+
+    def folds(self, how_many: int, seed: int) -> np.ndarray:
+        """The counts in folds of equal size, [how_many, cells]: by participant, or if none is named, by trial."""
+        counts, generator = self.chosen["count"].to_numpy(), np.random.default_rng(derived_seed(seed, "folds"))
+        units, kind = (self.participants, "participant") if self.participants else (round(counts.sum()), "trial")
+        if how_many > units:
+            raise InputError(f"there are more folds ({how_many:,}) than {kind}s ({units:,})")
+        self._require_room(how_many, "folds")
+        if self.participants:
+            fold = generator.permutation(units) % how_many
+            return (sparse.csr_array((np.ones(units), (fold, np.arange(units)))) @ self.by_participant).toarray()
+        if (counts % 1).any() or units >= _MOST_DEALT:
+            raise InputError(f"without a participant column, folds need whole counts that sum to under {_MOST_DEALT:,}")
+        left, folds = counts.astype(np.int64), []
+        for remaining in range(how_many, 0, -1):
+            folds.append(generator.multivariate_hypergeometric(left, left.sum() // remaining))
+            left = left - folds[-1]
+        return np.array(folds, dtype=np.float64)
+
+    def _require_room(self, how_many: int, what: str, people: int = 0) -> None:
+        if how_many * max(cells := len(self.chosen), people) > _MOST_COUNTS:
+            raise InputError(f"{how_many:,} {what} of {cells:,} cells would not fit in memory: ask for fewer")
 
     def labelled(self, games: Sequence[ReferenceGame]) -> pd.DataFrame:
         """The cells under the user's labels, each with its share of its question's choices that are not left out."""

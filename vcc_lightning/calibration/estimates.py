@@ -9,15 +9,13 @@ import numpy as np
 import pandas as pd
 
 from vcc_lightning.calibration.counts import ChoiceCounts
-from vcc_lightning.calibration.likelihood import PARAMETERS, Parameter
-from vcc_lightning.calibration.optimize import NEGLIGIBLE, Fit, Profile
+from vcc_lightning.calibration.optimize import NEGLIGIBLE, REJECTED_DROP, Fit, Profile
+from vcc_lightning.calibration.parameters import Depth, Parameter, parameter_names
 from vcc_lightning.errors import format_labels, pluralize
-from vcc_lightning.tables.experiments import ReferenceGame
+from vcc_lightning.tables.games import ReferenceGame
 
 FIXED, UNUSED, ESTIMATED, UNDETERMINED = "fixed", "unused", "estimated", "undetermined"
 LOWER_BOUND, UPPER_BOUND = "lower bound", "upper bound"
-# Half of the 95% point of χ² with one degree of freedom: a likelihood ratio test rejects a larger drop.
-REJECTED_DROP = 1.920729410347062
 _TAILS = (0.025, 0.975)
 # With fewer, even the most extreme samples make less than a 95% interval.
 LEAST_SAMPLES = 39
@@ -45,8 +43,8 @@ class Estimate:
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high, f"{name}_status": self.status}
 
 
-def estimate_parameters(parameters: tuple[Parameter, ...], fit: Fit) -> dict[str, Estimate]:
-    """The estimate of each of `parameters`, by name."""
+def estimate_parameters(parameters: tuple[Parameter, ...], fit: Fit, *, bootstrap: bool = True) -> dict[str, Estimate]:
+    """The estimate of each of `parameters`, by name. Without the `bootstrap`, intervals come from the profiles."""
     points, refits = fit.point.tolist(), fit.refits.points.numpy()
     level = [profile.drops < NEGLIGIBLE for profile in fit.profiles]
     is_tied = [
@@ -58,25 +56,29 @@ def estimate_parameters(parameters: tuple[Parameter, ...], fit: Fit) -> dict[str
     found = {}
     for axis, (parameter, point) in enumerate(zip(parameters, points, strict=True)):
         status = LOWER_BOUND if point <= 0 else UPPER_BOUND if point >= parameter.upper else ESTIMATED
-        if is_tied[axis] and (is_ridge or status != UPPER_BOUND):
+        levels_off = status == UPPER_BOUND or (status == LOWER_BOUND and parameter.signed)
+        if is_tied[axis] and (is_ridge or not levels_off):
             status = UNDETERMINED
-        found[parameter.name] = _estimate(parameter, point, status, fit.profiles[axis], refits[:, axis])
+        found[parameter.name] = _estimate(
+            parameter, point, status, fit.profiles[axis], refits[:, axis] if bootstrap else None
+        )
     return found
 
 
-def _estimate(parameter: Parameter, point: float, status: str, profile: Profile, refits: np.ndarray) -> Estimate:
+def _estimate(parameter: Parameter, point: float, status: str, profile: Profile, refits: np.ndarray | None) -> Estimate:
     low, high = _likelihood_ratio_interval(profile)
     # These are the (B + 1)p-th smallest of B, which unlike NumPy's default is not too narrow for a small B.
-    tails = np.quantile(refits, _TAILS, method="weibull") if len(refits) else (math.nan, math.nan)
-    is_regular = status == ESTIMATED and high < parameter.upper
+    tails = (math.nan, math.nan) if refits is None or not len(refits) else np.quantile(refits, _TAILS, method="weibull")
+    is_regular = (
+        refits is not None and status == ESTIMATED and high < parameter.upper and (low > 0 or not parameter.signed)
+    )
     too_alike = is_regular and tails[1] - tails[0] < (high - low) / 2
     # Otherwise the samples may all end on one value, and that is no certainty.
     low, high = tails if is_regular and not too_alike else (np.fmin(low, tails[0]), np.fmax(high, tails[1]))
     if low <= 0 and high >= parameter.upper:
         status = UNDETERMINED
     value = math.nan if status == UNDETERMINED else parameter.value(point)
-    high = parameter.limit if high >= parameter.upper else parameter.value(high)
-    return Estimate(value, parameter.value(low), high, status, too_alike)
+    return Estimate(value, *parameter.interval(low, high), status, too_alike)
 
 
 def _likelihood_ratio_interval(profile: Profile) -> tuple[float, float]:
@@ -88,7 +90,7 @@ def _likelihood_ratio_interval(profile: Profile) -> tuple[float, float]:
     return low, high
 
 
-def model_name(depth: int, prior_at: str) -> str:
+def model_name(depth: Depth, prior_at: str) -> str:
     return f"depth {depth}, {prior_at}"
 
 
@@ -129,7 +131,7 @@ def estimate_warnings(models: pd.DataFrame) -> Iterator[str]:
     """Warnings about parameters that are undetermined, or that end on a bound, in the table of `models`."""
     found = defaultdict(list)
     for model in models.to_dict("records"):
-        for name in PARAMETERS:
+        for name in parameter_names(model):
             status = model[f"{name}_status"]
             if status in _FINDINGS and (status != ESTIMATED or model[f"{name}_high"] == math.inf):
                 found[_FINDINGS[status].format(name)].append(model_name(model["depth"], model["prior_at"]))

@@ -1,4 +1,4 @@
-"""A calibration's predictions against what people did, and its likelihood over α."""
+"""A calibration's predictions against what people did, its likelihood over α, and its groups' estimates."""
 
 import math
 
@@ -10,11 +10,13 @@ from matplotlib.ticker import FormatStrFormatter
 from scipy.interpolate import PchipInterpolator
 
 from vcc_lightning.calibration.api import Calibration
-from vcc_lightning.calibration.estimates import REJECTED_DROP, model_name
-from vcc_lightning.calibration.report import estimate_text
+from vcc_lightning.calibration.estimates import model_name
+from vcc_lightning.calibration.optimize import REJECTED_DROP
+from vcc_lightning.calibration.report import estimate_text, estimated_parameters, groups_of_best
 
 _KEY = ["depth", "prior_at"]
 _MOST_PANELS = 6
+_MOST_LABELS = 40
 _ROLES = {"learner": ("C0", "o"), "teacher": ("C1", "s")}
 _DASHES = {"every": "-", "pragmatic": "--", "last": "-."}
 # In nats below a model's maximum: how much of its curve is in view.
@@ -27,7 +29,7 @@ def shares_figure(result: Calibration) -> Figure:
     rows = math.ceil(len(models) / 3)
     columns = math.ceil(len(models) / rows)
     figure = Figure(figsize=(max(5.5, 4 * columns), 4.3 * rows + 1), dpi=120, layout="constrained")
-    by_model = result.predictions.groupby(_KEY)
+    by_model = result.predictions.groupby(_KEY, sort=False)
     for position, model in enumerate(models, 1):
         axes, key = figure.add_subplot(rows, columns, position), (model["depth"], model["prior_at"])
         correlation = _draw_shares(axes, by_model.get_group(key))
@@ -70,7 +72,7 @@ def likelihood_figure(result: Calibration) -> Figure:
         axes.plot(alphas, log_likelihoods, _DASHES[key[1]], color=colour, linewidth=1.3, label=model_name(*key))
         in_view += list(alphas[log_likelihoods > log_likelihoods[peak] - _SHOWN_DROP][[0, -1]])
     if not in_view:
-        axes.text(0.5, 0.5, "α plays no part at depth 0", ha="center", transform=axes.transAxes)
+        axes.text(0.5, 0.5, "no model has an estimate of α", ha="center", transform=axes.transAxes)
         return figure
     tops = profiles.groupby(_KEY)["log_likelihood"].max()
     bottom, limit = tops.min() - _SHOWN_DROP, tops.max() - REJECTED_DROP
@@ -92,3 +94,41 @@ def _smoothed(alphas: np.ndarray, log_likelihoods: np.ndarray) -> tuple[np.ndarr
     roots = np.sqrt(log_likelihoods.max() - log_likelihoods) * np.sign(alphas - alphas[log_likelihoods.argmax()])
     dense = np.unique(np.linspace(alphas[:-1], alphas[1:], 9))
     return dense, log_likelihoods.max() - PchipInterpolator(alphas, roots)(dense) ** 2
+
+
+def groups_figure(result: Calibration, by: str) -> Figure:
+    """Each group's estimates and intervals under the best model, a panel for each parameter, beside the shared fit."""
+    shared, rows = result.models.iloc[0], groups_of_best(result.groups, result.comparison)
+    names = estimated_parameters(rows)
+    # Without a free parameter there is still the likelihood to compare.
+    panels, groups = names or ["log_likelihood"], pd.DataFrame(rows)
+    groups = groups.sort_values(panels[0], kind="stable")
+    height, places = 2 + 0.18 * min(len(groups), _MOST_LABELS), np.arange(len(groups))
+    figure = Figure(figsize=(2.5 + 3.5 * len(panels), height), dpi=120, layout="constrained")
+    for axes, name in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
+        axes.plot(groups[name], places, "o", markersize=4 if len(groups) <= _MOST_LABELS else 2, label="estimate")
+        axes.set_xlabel(name, parse_math=False)
+        if names:
+            _draw_intervals(axes, groups[[name, f"{name}_low", f"{name}_high"]].to_numpy(), shared[name])
+    first = figure.axes[0]
+    if len(groups) <= _MOST_LABELS:
+        first.set_yticks(places, [label[:28] for label in groups["group"]], parse_math=False, fontsize=9)
+    first.set_ylabel(by if len(groups) <= _MOST_LABELS else f"{by}, ranked", parse_math=False)
+    figure.suptitle(f"Each {by}: {model_name(shared['depth'], shared['prior_at'])}", parse_math=False)
+    figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def _draw_intervals(axes: Axes, rows: np.ndarray, shared: float) -> None:
+    """Draw the intervals of `rows` [groups, (estimate, low, high)]. One without an end runs off the panel."""
+    finite = np.append(rows[np.isfinite(rows)], 0)
+    typical = float(np.median(np.abs(finite))) or 1.0
+    if np.abs(finite).max() > 8 * typical:
+        axes.set_xscale("asinh", linear_width=typical)
+        axes.minorticks_off()
+        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+    margin = 0.1 * np.maximum(np.abs([finite.min(), finite.max()]), typical)
+    left, right = finite.min() - margin[0], finite.max() + margin[1]
+    axes.hlines(np.arange(len(rows)), *rows[:, 1:].clip(left, right).T, alpha=0.5, linewidth=1, label="95% interval")
+    axes.axvline(shared, color="C1", linewidth=1.3, label="shared fit")
+    axes.set_xlim(left, right)

@@ -1,25 +1,29 @@
-"""A model's parameters, and its log-likelihood Σ count · log p for many parameter values and samples at once.
+"""A model's log-likelihood Σ count · log p for many parameter values and samples at once.
 
 Shapes use M parameter points, P free parameters, C cells and S samples.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from vcc_lightning.exact.problem import SolverInput, speech_acts_of
+from vcc_lightning.calibration.parameters import LIMIT, Depth, ParameterSpace
+from vcc_lightning.exact.alternation import solve_limit
+from vcc_lightning.exact.problem import SolverInput, alternation_of
 from vcc_lightning.exact.scaling import TOLERANCE
-from vcc_lightning.tables.experiments import ReferenceGame
+from vcc_lightning.exact.speech_acts import Contexts, speech_acts
+from vcc_lightning.tables.games import ReferenceGame
 
 # It stands in for log 0, whose product with a count of 0 would be NaN.
 _LOG_ZERO = -1e100
+# A log-likelihood under this has such a term.
+IMPOSSIBLE = -1e80
 # The lapse rate stays this far inside 0 and 1, where its logs have no gradient.
 _MARGIN = 1e-15
 # Entries of all levels' tables that are in memory at once.
@@ -27,114 +31,51 @@ _CHUNK = 2_000_000
 
 
 @dataclass(frozen=True)
-class Parameter:
-    """One parameter and its range. The search coordinate is log(1 + value / unit): steps are ratios, yet reach 0."""
-
-    name: str
-    fixed: float  # its value unless it is free
-    unit: float
-    most: float
-    grid: int  # how many values are tried before Newton's method starts
-    limit: float = math.inf  # what `most` stands in for
-
-    @property
-    def upper(self) -> float:
-        return math.log1p(self.most / self.unit)
-
-    def value(self, coordinate: float) -> float:
-        return self.most if coordinate >= self.upper else self.unit * math.expm1(coordinate)
-
-
-PARAMETERS = {
-    parameter.name: parameter
-    for parameter in (
-        Parameter("alpha", fixed=1.0, unit=0.1, most=100.0, grid=29),
-        Parameter("delta", fixed=0.0, unit=0.1, most=100.0, grid=7),
-        Parameter("cost", fixed=1.0, unit=0.1, most=100.0, grid=7),
-        Parameter("lapse", fixed=0.0, unit=0.01, most=1.0, grid=9, limit=1.0),
-    )
-}
-
-
-@dataclass(frozen=True)
-class ParameterSpace:
-    """The free parameters of one model. A point has a coordinate for each, from 0 to its `upper`."""
-
-    parameters: tuple[Parameter, ...]
-
-    @staticmethod
-    def of(free: Collection[str], depth: int, cost_range: float) -> "ParameterSpace":
-        """The space of those `free` parameters that have an effect. The cost's weight is in units of `cost_range`."""
-        known = {"lapse": PARAMETERS["lapse"]} if depth == 0 else dict(PARAMETERS)
-        if (cost := known.get("cost")) and cost_range:
-            known["cost"] = replace(cost, unit=cost.unit / cost_range, most=cost.most / cost_range)
-        elif cost:
-            del known["cost"]
-        return ParameterSpace(tuple(parameter for name, parameter in known.items() if name in free))
-
-    @property
-    def upper(self) -> Tensor:
-        return torch.from_numpy(np.array([parameter.upper for parameter in self.parameters], dtype=np.float64))
-
-    def values(self, points: Tensor) -> dict[str, Tensor]:
-        """The values [M, 1] of every parameter, free or not, at `points` [M, P]."""
-        values = {name: points.new_full((len(points), 1), each.fixed) for name, each in PARAMETERS.items()}
-        return values | {each.name: each.unit * points[:, [at]].expm1() for at, each in enumerate(self.parameters)}
-
-    def grid(self) -> Tensor:
-        """A regular grid [M, P]. Without free parameters it is a single point."""
-        sides = (np.linspace(0, parameter.upper, parameter.grid) for parameter in self.parameters)
-        return torch.from_numpy(np.array(list(product(*sides)), dtype=np.float64))
-
-
-def cost_range(games: Sequence[ReferenceGame]) -> float:
-    """The largest difference between the costs of two data that a teacher could choose."""
-    return max(float(np.ptp(game.costs[game.lexicon.any(1)])) for game in games)
-
-
-@dataclass(frozen=True)
 class GameBatch:
-    """G distinct games, padded to one shape with data and hypotheses whose weights are all 0."""
+    """G distinct games, padded to one shape with data, hypotheses and contexts whose weights are all 0."""
 
-    lexicon: Tensor  # [G, K, N]
+    lexicons: Tensor  # [G, Z, K, N]
     hypothesis_prior: Tensor  # [G, N]
     costs: Tensor  # [G, K]
+    context_prior: Tensor  # [G, Z]
+    informativity: Tensor  # [G, Z]
+    questions: Tensor  # [G, Z, N]
+    utilities: Tensor  # [G, U, Z, K, N]
+    is_plain: bool  # whether none of the last four has a say
     cells: Tensor  # the positions of its cells among all cells, [C]
     entries: Tensor  # and in its flattened tables [G, role, K, N]
     log_guess: Tensor  # of a uniform choice in each cell, [C]
 
     @staticmethod
     def of(games: Mapping[int, ReferenceGame], cells: pd.DataFrame) -> "GameBatch":
-        data, hypotheses = np.max([game.lexicon.shape for game in games.values()], 0)
-        # The last row holds the prior and the last column the costs, so that copies of a game can be found.
-        bordered = np.zeros((len(games), data + 1, hypotheses + 1))
-        for whole, game in zip(bordered, games.values(), strict=True):
-            rows, columns = game.lexicon.shape
-            whole[:rows, :columns], whole[-1, :columns], whole[:rows, -1] = (
-                game.lexicon,
-                game.hypothesis_prior,
-                game.costs,
-            )
+        shape = np.max([game.lexicons.shape for game in games.values()], 0)
+        padded = [_padded(game, shape) for game in games.values()]
         seen: dict[bytes, int] = {}
-        firsts = [seen.setdefault(whole.tobytes(), at) for at, whole in enumerate(bordered)]
+        firsts = [seen.setdefault(b"".join(part.tobytes() for part in parts), at) for at, parts in enumerate(padded)]
         kept, places = np.unique(firsts, return_inverse=True)
         positions = np.flatnonzero(cells["game"].isin(games))
         own = cells.iloc[positions]
         index = (pd.Series(places, list(games))[own["game"]], own["role"], own["datum"], own["hypothesis"])
-        entries = np.ravel_multi_index(index, (len(kept), 2, data, hypotheses))
-        distinct = torch.from_numpy(bordered[kept])
-        parts = distinct[:, :-1, :-1], distinct[:, -1, :-1], distinct[:, :-1, -1]
+        entries = np.ravel_multi_index(index, (len(kept), 2, *shape[1:]))
+        arrays: list[Any] = [torch.from_numpy(np.stack(parts)[kept]) for parts in zip(*padded, strict=True)]
+        arrays.append(all(game.is_plain for game in games.values()))
         log_guess = -np.log(own["options"].to_numpy())
-        return GameBatch(*parts, *map(torch.from_numpy, (positions, entries, log_guess)))
+        return GameBatch(*arrays, *map(torch.from_numpy, (positions, entries, log_guess)))
 
-    def predict(self, alpha: Tensor, delta: Tensor, cost: Tensor, depth: int, prior_at: str) -> tuple[Tensor, Tensor]:
-        """For parameters [M, 1]: the cells' log-probabilities [M, C], and whether the speakers converged [M].
+    def predict(self, values: Tensor, depth: Depth, prior_at: str) -> tuple[Tensor, Tensor]:
+        """The cells' log-probabilities [M, C], and whether the speakers converged [M].
 
-        Where the model has no answer at all to a question, it guesses.
+        The columns of `values` [M, 3 + U] are α, δ, and the weights of the cost and of each utility. Where the model
+        has no answer at all to a question, it guesses.
         """
-        vectors = {"data_costs": cost.unsqueeze(-1) * self.costs, "hypothesis_prior": self.hypothesis_prior}
-        problem = SolverInput.of("lexicon", self.lexicon, vectors, {"alpha": alpha, "delta": delta})
-        _, agents = speech_acts_of(problem, depth, prior_at)
+        alpha, delta, costs = values[:, :1], values[:, 1:2], values[:, 2, None, None] * self.costs
+        if depth == LIMIT:
+            problem, agents = self._limit(costs, prior_at)
+        else:
+            vectors = {"data_costs": costs, "hypothesis_prior": self.hypothesis_prior}
+            problem = SolverInput.of("lexicon", self.lexicons.amax(1), vectors, {"alpha": alpha, "delta": delta})
+            problem = problem if self.is_plain else problem.over_contexts(range(self.lexicons.shape[1]))
+            agents = speech_acts(problem, depth, prior_at, self._contexts(problem, values[:, 3:]))
         teacher, learner = (
             problem.layout.unpack(logs, -torch.inf) for logs in (agents.log_teacher, agents.log_learner)
         )
@@ -145,13 +86,57 @@ class GameBatch:
         converged = (agents.residual.view(len(alpha), -1) <= TOLERANCE).all(1) & ~logs.isnan().any(1)
         return torch.where(guesses, self.log_guess, logs.clamp_min(_LOG_ZERO)), converged
 
+    def _contexts(self, problem: SolverInput, weights: Tensor) -> Contexts | None:
+        if self.is_plain:
+            return None
+        to_batch = problem.converter.to_batch
+        has_questions = bool((self.questions != torch.arange(self.questions.shape[-1])).any())
+        return Contexts(
+            to_batch(self.lexicons.log(), 3),
+            to_batch(self.context_prior.log().log_softmax(1), 1),
+            self.questions.repeat(len(weights), 1, 1) if has_questions else None,
+            to_batch(self.informativity, 1) if bool((self.informativity != 1).any()) else None,
+            torch.einsum("mu,guzkn->mgzkn", weights, self.utilities).flatten(0, 1) if weights.numel() else None,
+        )
+
+    def _limit(self, costs: Tensor, prior_at: str) -> tuple[SolverInput, Any]:
+        """Cooperative inference with μ ∝ exp(-`costs`), which is where the levels lead at α = 1."""
+        lexicon, is_last = self.lexicons[:, 0], prior_at == "last"
+        priors = {
+            "data_prior": (-costs).masked_fill(~lexicon.any(2), -torch.inf).softmax(2),
+            "hypothesis_prior": None if is_last else self.hypothesis_prior,
+        }
+        problem = SolverInput.of("lexicon", lexicon, priors, {"epsilon": 1.0, "delta": 0.0})
+        agents = solve_limit(alternation_of(problem)[0])
+        if is_last:
+            log_prior = problem.converter.to_batch(self.hypothesis_prior.log(), 1)
+            agents = replace(agents, log_learner=problem.layout.posterior(agents.log_teacher, log_prior)[0])
+        return problem, agents
+
+
+def _padded(game: ReferenceGame, shape: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The arrays of a GameBatch for one `game`. A context that is added repeats the last, so that it is not empty."""
+    contexts, data, hypotheses = ((0, more) for more in shape - game.lexicons.shape)
+    questions = np.tile(np.arange(shape[2]), (shape[0], 1))
+    questions[: len(game.contexts), : len(game.hypotheses)] = game.questions
+    utilities = np.reshape(list(game.utilities.values()), (-1, *game.lexicons.shape))
+    return (
+        np.pad(np.pad(game.lexicons, ((0, 0), data, hypotheses)), (contexts, (0, 0), (0, 0)), "edge"),
+        np.pad(game.hypothesis_prior, hypotheses),
+        np.pad(game.costs, data),
+        np.pad(game.context_prior, contexts),
+        np.pad(game.informativity, contexts, constant_values=1),
+        questions,
+        np.pad(utilities, ((0, 0), contexts, data, hypotheses)),
+    )
+
 
 def batch_games(games: Sequence[ReferenceGame], cells: pd.DataFrame) -> list[GameBatch]:
     """Batch the games that `cells` belong to by size, so that one large game pads no small one."""
     groups: dict[tuple[int, ...], dict[int, ReferenceGame]] = defaultdict(dict)
     for position in cells["game"].unique():
-        size = tuple(max(2, (side - 1).bit_length()) for side in games[position].lexicon.shape)
-        groups[size][position] = games[position]
+        contexts, *sides = ((side - 1).bit_length() for side in games[position].lexicons.shape)
+        groups[contexts, *(max(2, side) for side in sides)][position] = games[position]
     return [GameBatch.of(group, cells) for group in groups.values()]
 
 
@@ -175,20 +160,19 @@ class ChoiceModel:
     """Rational Speech Acts at one depth and one place of the prior, as a model of choices."""
 
     design: Design
-    depth: int
+    depth: Depth
     prior_at: str
     space: ParameterSpace
 
     def log_probs(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Each cell's log-probability [M, C] at `points` [M, P], and whether the speakers converged [M]."""
         values, log_guess = self.space.values(points), self.design.log_guess
-        agents = torch.cat([values[name] for name in ("alpha", "delta", "cost")], 1)
+        agents = torch.cat([values[name] for name in values if name != "lapse"], 1)
         copies = torch.arange(len(points))
-        if not points.requires_grad:
+        if not agents.requires_grad:
             # On a grid, many points differ only in the lapse rate.
             agents, copies = agents.unique(dim=0, return_inverse=True)
-        alpha, delta, cost = agents.split(1, 1)
-        parts = [batch.predict(alpha, delta, cost, self.depth, self.prior_at) for batch in self.design.batches]
+        parts = [batch.predict(agents, self.depth, self.prior_at) for batch in self.design.batches]
         logs = torch.cat([logs for logs, _ in parts], 1)[copies[:, None], self.design.order]
         if any(parameter.name == "lapse" for parameter in self.space.parameters):
             lapse = _MARGIN + (1 - 2 * _MARGIN) * values["lapse"]
@@ -225,5 +209,6 @@ class ChoiceModel:
 
     @property
     def _chunk(self) -> int:
-        entries = (self.depth + 1) * sum(batch.lexicon.numel() for batch in self.design.batches)
+        levels = 2 if self.depth == LIMIT else self.depth + 1
+        entries = levels * sum(batch.lexicons.numel() for batch in self.design.batches)
         return max(1, _CHUNK // (entries + len(self.design.order)))

@@ -23,6 +23,8 @@ _LEAST_RADIUS = 1e-9
 _LEAST_CURVATURE = 1e-9
 # In nats: a search that stalls with less than this to gain has arrived.
 NEGLIGIBLE = 1e-5
+# Half of the 95% point of χ² with one degree of freedom: a likelihood ratio test rejects a larger drop.
+REJECTED_DROP = 1.920729410347062
 # Points [M, P] and their members' positions [M], to values [M] and gradients [M, P].
 ValueAndGrad = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 # Values [M] and their members' positions [M], to the gains that are not worth another step [M].
@@ -32,14 +34,14 @@ _CLOSE = [sign * 0.003 * 2**power for sign in (-1, 1) for power in range(8)]
 _MOST_MAXIMA = 12
 _MOST_RIVALS = 3
 # In nats: the estimate's accuracy. The bootstrap's own noise is far above NEGLIGIBLE, so its fits stop there.
-_EXACTLY = 1e-9
+EXACTLY = 1e-9
 _ROUNDING = 1e-14
 # A point far below the best needs only this share of the distance as its accuracy.
 _ROUGHLY = 1e-3
 # In nats: maxima whose likelihoods agree this well for every sample are the same.
 _ALIKE = 0.1
 # In nats: a sample gains less than this by moving away from a maximum of the real data.
-_REACH = 4.0
+REACH = 4.0
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,11 @@ class Profile:
     coordinates: np.ndarray  # rising, with the estimate among them
     drops: np.ndarray  # in log-likelihood, from the estimate's
 
+    @staticmethod
+    def around(estimate: float, coordinates: np.ndarray, drops: np.ndarray) -> "Profile":
+        coordinates, order = np.unique(np.append(estimate, coordinates), return_index=True)
+        return Profile(coordinates, np.append(0, drops)[order])
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -124,7 +131,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class _Maximizer:
+class Maximizer:
     """Maximises the likelihood of many samples side by side."""
 
     model: ChoiceModel
@@ -144,8 +151,9 @@ class _Maximizer:
             None if pinned_axes is None else pinned_axes[:, None] == torch.arange(len(upper)),
         )
         # Where the likelihood levels off, Newton's method stops at a large value that means nothing, so try the bound.
-        for axis in range(len(upper) if pinned_axes is None else 0):
-            moved = maxima.points.index_fill(1, torch.tensor(axis), upper[axis])
+        for axis, parameter in enumerate(self.model.space.parameters if pinned_axes is None else ()):
+            moved = maxima.points.clone()
+            moved[:, axis] = upper[axis] * (moved[:, axis] > upper[axis] / 2 if parameter.signed else 1)
             log_likelihoods = self.model.log_likelihoods(moved, self.samples, own)
             level = log_likelihoods >= maxima.log_likelihoods - self._tolerance(log_likelihoods, log_likelihoods)
             maxima.points[level], maxima.log_likelihoods[level] = moved[level], log_likelihoods[level]
@@ -163,8 +171,8 @@ def fit_model(model: ChoiceModel, counts: Tensor, samples: Tensor) -> Fit:
     if not model.space.parameters:
         return Fit(grid[0], float(log_likelihoods[0]), True, [], no_refits)
 
-    def maximizer(known: Tensor) -> _Maximizer:
-        return _Maximizer(model, counts[None], known.amax(0, keepdim=True), _EXACTLY)
+    def maximizer(known: Tensor) -> Maximizer:
+        return Maximizer(model, counts[None], known.amax(0, keepdim=True), EXACTLY)
 
     wide_axes, starts = _best_of_each_slice(grid, log_likelihoods)
     wide = maximizer(log_likelihoods).maximize(starts, pinned_axes=wide_axes)
@@ -175,10 +183,10 @@ def fit_model(model: ChoiceModel, counts: Tensor, samples: Tensor) -> Fit:
     close = maximizer(maxima.log_likelihoods).maximize(starts, pinned_axes=close_axes)
     axes, points = torch.cat([wide_axes, close_axes]), torch.cat([wide.points, close.points])
     drops = log_likelihood - torch.cat([wide.log_likelihoods, close.log_likelihoods])
-    profiles = []
-    for axis in range(len(point)):
-        coordinates, order = np.unique(np.append(point[axis], points[axes == axis, axis]), return_index=True)
-        profiles.append(Profile(coordinates, np.append(0, drops[axes == axis].clamp_min(0))[order]))
+    profiles = [
+        Profile.around(own, points[axes == axis, axis].numpy(), drops[axes == axis].clamp_min(0).numpy())
+        for axis, own in enumerate(point.tolist())
+    ]
     converged = bool(maxima.converged[0]) and bool(drops.min() > -NEGLIGIBLE - _ROUNDING * log_likelihood.abs())
     refits = (
         _bootstrap_fits(model, samples, torch.cat([maxima.points, points, grid]), maxima) if len(samples) else no_refits
@@ -210,7 +218,7 @@ def _profile_maxima(axes: Tensor, profiles: Maxima) -> Tensor:
     best = log_likelihoods.masked_fill(~is_maximum, -torch.inf).topk(min(_MOST_MAXIMA, int(is_maximum.sum()))).indices
     starts = torch.cat([best - 1, best, best + 1]).clamp(0, len(axes) - 1).unique()
     # Twice as unlikely in logs, a start is on a cliff that takes dozens of steps and leads to no other peak.
-    return profiles.points[starts[log_likelihoods[starts] >= 2 * log_likelihoods.max() - _REACH]]
+    return profiles.points[starts[log_likelihoods[starts] >= 2 * log_likelihoods.max() - REACH]]
 
 
 def _bootstrap_fits(model: ChoiceModel, samples: Tensor, visited: Tensor, maxima: Maxima) -> Maxima:
@@ -223,10 +231,14 @@ def _bootstrap_fits(model: ChoiceModel, samples: Tensor, visited: Tensor, maxima
         if is_new and len(rivals) <= _MOST_RIVALS:
             rivals.append(position)
     # A sample with only one maximum in reach has nothing to choose between.
-    in_reach = values[rivals] > goals - _REACH
+    in_reach = values[rivals] > goals - REACH
     rival, sample = (in_reach & (in_reach.sum(0) > 1)).nonzero().T
     start = torch.cat([best, torch.tensor(rivals)[rival]])
     start, sample = torch.stack([start, torch.cat([torch.arange(len(samples)), sample])]).unique(dim=1)
-    found = _Maximizer(model, samples, goals, NEGLIGIBLE).maximize(visited[start], sample)
+    return highest_of_each(Maximizer(model, samples, goals, NEGLIGIBLE).maximize(visited[start], sample), sample)
+
+
+def highest_of_each(found: Maxima, sample: Tensor) -> Maxima:
+    """The best of the maxima that were `found` for each `sample` [M], in the samples' order."""
     highest = pd.Series(found.log_likelihoods.numpy()).groupby(sample.numpy()).idxmax()
     return found[torch.tensor(highest.to_numpy())]

@@ -21,6 +21,7 @@ _COMMANDS = {
     "predict": "write the teacher's choice for each hypothesis to a CSV file",
     "solve": "find the exact teacher and learner for a lexicon",
     "rsa": "find the speaker and the listener of Rational Speech Acts",
+    "teach": "teach a hypothesis over rounds, and follow the learner's belief",
     "calibrate": "estimate alpha and the other parameters from people's choices",
     "sweep": "train over a grid of settings and seeds, and write a report",
     "crossplay": "score each run's teacher against each run's learner",
@@ -79,14 +80,14 @@ def _run(command: str, arguments: list[str]) -> None:
     if command in ("sweep", "reproduce"):
         # Their runs are not the tasks of a SLURM job, and must not wait for those.
         os.environ.pop("SLURM_NTASKS", None)
-    if command in ("solve", "rsa"):
-        parsed = flags.parse_solve(command, arguments)
-        from vcc_lightning.cli.exact import solve_command
+    if command in ("solve", "rsa", "teach"):
+        parsed = flags.parse_lexicon_command(command, arguments)
+        from vcc_lightning.cli.exact import solve_command, teach_command
 
-        solve_command(command, parsed)
+        (teach_command if command == "teach" else solve_command)(command, parsed)
     elif command == "calibrate":
         parsed = flags.parse_calibrate(arguments)
-        from vcc_lightning.cli.exact import calibrate_command
+        from vcc_lightning.cli.calibrate import calibrate_command
 
         calibrate_command(parsed)
     elif command == "reproduce":

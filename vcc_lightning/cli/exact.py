@@ -1,140 +1,164 @@
-"""`vcc solve`, `vcc rsa` and `vcc calibrate`, which need no training and load no Lightning."""
+"""`vcc solve`, `vcc rsa` and `vcc teach`, which need no training and load no Lightning."""
 
 import json
 import sys
-import time
 import warnings
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from vcc_lightning._utils.files import require_replaceable, require_writable, save_png, write_json
+from vcc_lightning._utils.files import save_png
 from vcc_lightning._utils.terminal import echo, log_progress, wrap_text
-from vcc_lightning.calibration.api import Calibration, calibrate
-from vcc_lightning.calibration.report import calibration_json, calibration_text
-from vcc_lightning.errors import ResultWarning, RunError, pluralize
-from vcc_lightning.evaluation.solutions import MATRICES, solution_json, solution_text
+from vcc_lightning.cli.output import printed_warnings, require_inputs_kept
+from vcc_lightning.errors import InputError, RunError, require_distinct
+from vcc_lightning.evaluation.lessons import by_round, lesson_figure, lesson_json, lesson_text
+from vcc_lightning.evaluation.solutions import CONTEXT_TABLES, MATRICES, solution_json, solution_text
 from vcc_lightning.exact.api import rsa, solve
+from vcc_lightning.exact.results import ContextSpeechActs
+from vcc_lightning.exact.teaching import teach
 from vcc_lightning.tables.doubts import refuse_doubts
+from vcc_lightning.tables.games import ReferenceGame
 from vcc_lightning.tables.lexicon import names_a_file, open_lexicon, read_numbers
 from vcc_lightning.tables.reading import file_and_sheet
 from vcc_lightning.tables.writing import write_csv, write_labelled
 
-_HEAT_MAP = "heat_map.png"
-_SOLVER_SETTINGS = {"solve": ("epsilon", "delta", "rounds", "start"), "rsa": ("alpha", "delta", "depth", "prior_at")}
-_VECTORS = ("data_prior", "hypothesis_prior", "data_costs")
+_HEAT_MAP, _ROUNDS, _BELIEF = "heat_map.png", "rounds.csv", "belief.png"
+_SOLVER_SETTINGS = {
+    "solve": ("epsilon", "delta", "rounds", "start"),
+    "rsa": ("alpha", "delta", "depth", "prior_at"),
+    "teach": ("target", "rounds", "agents", "episodes", "seed", "shown"),
+}
+_VECTORS = ("data_prior", "hypothesis_prior", "data_costs", "context_prior")
 _EXAMPLE_LEXICON = pd.DataFrame(
     [[1, 1, 1], [0, 1, 1], [0, 0, 1]], ["face", "glasses", "hat"], ["plain", "spectacled", "hatted"]
-)
-_CALIBRATION_SETTINGS = ("depth", "prior_at", "free", "bootstrap", "seed")
-_FILES = _VALUES, _PREDICTIONS, _SHARES, _LIKELIHOOD = (
-    "calibration.json",
-    "predictions.csv",
-    "shares.png",
-    "likelihood.png",
 )
 
 
 def solve_command(command: str, flags: Namespace) -> None:
-    texts = {name: text for name in _VECTORS if (text := getattr(flags, name, None)) is not None}
-    readings: list[str] = []
-    vectors: dict[str, Any] = {name: read_numbers(f"--{name}", text, readings.append) for name, text in texts.items()}
-    files = {name: text for name, text in texts.items() if names_a_file(text)}
     out, settings = flags.out and flags.out.expanduser(), {n: getattr(flags, n) for n in _SOLVER_SETTINGS[command]}
-    if out:
-        _require_inputs_kept(out, [*(f"{name}.csv" for name in MATRICES), _HEAT_MAP], [flags.lexicon, *files.values()])
-    with _printed_warnings() as notes:
-        lexicon, description = _lexicon(command, flags)
+    with printed_warnings() as notes:
+        tables = (*MATRICES, *(CONTEXT_TABLES if command == "rsa" else ()))
+        arguments, readings = _arguments(command, flags, [*(f"{name}.csv" for name in tables), _HEAT_MAP])
         with log_progress("solving"), warnings.catch_warnings():
             # The reader has spoken of them.
             warnings.filterwarnings("ignore", ".* holds the totals")
-            result = (solve if command == "solve" else rsa)(lexicon, **settings, **vectors)
+            result = (solve if command == "solve" else rsa)(**arguments, **settings)
     if out:
-        _write_solution(out, result, settings)
-
-    remarks = sys.stderr if flags.json else sys.stdout
-    if flags.lexicon or not flags.json:
-        echo(wrap_text(description), remarks)
-    for reading in readings:
-        echo(reading, remarks)
-    for piece in solution_json(result, settings, notes) if flags.json else [f"\n{solution_text(result, settings)}\n"]:
-        print(piece, end="")
-    if out:
-        echo(f"Wrote {len(MATRICES)} tables and {_HEAT_MAP} to {out}", remarks)
+        readings.append(f"Wrote {_write_solution(out, result, settings)} tables and {_HEAT_MAP} to {out}")
+    shown = solution_json(result, settings, notes) if flags.json else [f"\n{solution_text(result, settings)}\n"]
+    _print_result(shown, readings, flags)
     if not result.converged and settings.get("rounds") is None:
         raise RunError("the answer above did not converge")
 
 
-def _lexicon(command: str, flags: Namespace) -> tuple[pd.DataFrame, str]:
-    """The lexicon, and one line on where it came from."""
-    weights = _EXAMPLE_LEXICON
-    description = f"This is a built-in game. For your own, run `vcc {command} lexicon.csv`; --help shows the form."
-    if flags.lexicon is not None:
-        with log_progress("reading"):
-            file = open_lexicon(flags.lexicon.expanduser(), long=flags.long, labels=flags.labels)
-        refuse_doubts(file.doubts)
-        weights, description = file.weights, file.description
-    return weights.T if flags.transpose else weights, description
+def teach_command(command: str, flags: Namespace) -> None:
+    out, settings = flags.out and flags.out.expanduser(), {n: getattr(flags, n) for n in _SOLVER_SETTINGS[command]}
+    with printed_warnings() as notes:
+        arguments, readings = _arguments(command, flags, [_ROUNDS, _BELIEF])
+        with log_progress("teaching"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* holds the totals")
+            result = teach(**arguments, **settings)
+    rounds = by_round(result, arguments["lexicon"].columns.get_loc(flags.target))
+    if out:
+        write_csv(rounds, out / _ROUNDS)
+        save_png(lesson_figure(result, rounds, settings), out / _BELIEF)
+        readings.append(f"Wrote {_ROUNDS} and {_BELIEF} to {out}")
+    if flags.json:
+        text = json.dumps(lesson_json(result, arguments["lexicon"], settings, notes), allow_nan=False)
+    else:
+        text = f"\n{lesson_text(result, rounds, settings)}"
+    _print_result([text, "\n"], readings, flags)
+    if not result.converged:
+        raise RunError("the answer above did not converge")
 
 
-def _write_solution(out: Path, result: Any, settings: dict[str, Any]) -> None:
+def _print_result(pieces: Iterable[str], remarks: list[str], flags: Namespace) -> None:
+    """Print `pieces` after the `remarks`, or with --out before the last one. Beside JSON, remarks go to stderr."""
+    file, before = sys.stderr if flags.json else sys.stdout, len(remarks) - bool(flags.out)
+    for remark in remarks[:before]:
+        echo(wrap_text(remark), file)
+    for piece in pieces:
+        print(piece, end="")
+    for remark in remarks[before:]:
+        echo(remark, file)
+
+
+def _arguments(command: str, flags: Namespace, outputs: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The lexicon, the priors and the costs as keyword arguments, and a line on how each file was read."""
+    texts = {name: text for name in _VECTORS if (text := getattr(flags, name, None)) is not None}
+    readings: list[str] = []
+    vectors: dict[str, Any] = {name: read_numbers(f"--{name}", text, readings.append) for name, text in texts.items()}
+    if flags.out:
+        require_inputs_kept(flags.out.expanduser(), outputs, [*flags.lexicons, *filter(names_a_file, texts.values())])
+    with log_progress("reading"):
+        form = {"long": flags.long, "labels": flags.labels, "contexts": command == "rsa" and len(flags.lexicons) == 1}
+        files = [open_lexicon(path.expanduser(), **form) for path in flags.lexicons]
+    refuse_doubts([doubt for file in files for doubt in file.doubts])
+    descriptions = [file.description for file in files]
+    if not files and not flags.json:
+        descriptions = [
+            f"This is a built-in game. For your own, run `vcc {command} lexicon.csv`; --help shows the form."
+        ]
+    tables = [file.weights for file in files] or [_EXAMPLE_LEXICON]
+    tables = [table.T for table in tables] if flags.transpose else tables
+    arguments: dict[str, Any] = {"lexicon": tables[0]}
+    if len(files) > 1:
+        arguments = {"lexicon": dict(zip(_context_names(flags.lexicons), tables, strict=True))}
+    elif files and files[0].game:
+        if flags.transpose:
+            raise InputError("--transpose does not go with a context column: name the columns with --long")
+        arguments = _context_arguments(files[0].game)
+    if "context_prior" in vectors:
+        vectors["context_prior"] = _by_context(vectors["context_prior"], arguments["lexicon"])
+    return arguments | vectors, descriptions + readings
+
+
+def _context_names(paths: list[Path]) -> list[str]:
+    """Each sheet's name or file's stem, or the whole paths if two of those agree."""
+    names = [sheet or file.stem for file, sheet in map(file_and_sheet, paths)]
+    names = names if len(set(names)) == len(names) else list(map(str, paths))
+    require_distinct("the list of lexicons", names)
+    return names
+
+
+def _context_arguments(game: ReferenceGame) -> dict[str, Any]:
+    """The arguments of `rsa` that a long table with contexts holds. Its utilities add up."""
+    arguments: dict[str, Any] = {
+        "lexicon": [pd.DataFrame(lexicon, game.data, game.hypotheses) for lexicon in game.lexicons],
+        "context_prior": game.context_prior.tolist(),
+        "informativity": game.informativity.tolist(),
+    }
+    arguments |= {"question": game.questions} if game.has_questions else {}
+    arguments |= {"utility": sum(game.utilities.values())} if game.utilities else {}
+    by_context = {name: dict(zip(game.contexts, values, strict=True)) for name, values in arguments.items()}
+    return by_context | {"hypothesis_prior": game.hypothesis_prior, "data_costs": game.costs}
+
+
+def _by_context(weights: list[float] | dict[str, float], lexicons: Any) -> dict[str, float]:
+    if not isinstance(lexicons, dict):
+        raise InputError("--context_prior needs contexts: several lexicons, or a long table with a context column")
+    if isinstance(weights, list) and len(weights) != len(lexicons):
+        raise InputError(f"--context_prior needs {len(lexicons)} numbers, one for each context; got {len(weights)}")
+    return weights if isinstance(weights, dict) else dict(zip(lexicons, weights, strict=True))
+
+
+def _write_solution(out: Path, result: Any, settings: dict[str, Any]) -> int:
+    """Write the tables and the heat map. Returns the number of tables."""
     # Matplotlib is slow to import, and only --out needs it.
     from vcc_lightning.evaluation.heat_maps import heat_maps
 
+    has_contexts = isinstance(result, ContextSpeechActs)
     with log_progress("writing"):
         for name in MATRICES:
             write_labelled(getattr(result, name), out / f"{name}.csv")
+        if has_contexts:
+            write_labelled(result.context_posterior, out / "context_posterior.csv")
+            cells = pd.concat({name: table.stack() for name, table in result.teachers.items()})
+            write_csv(
+                cells.rename_axis(["context", "datum", "hypothesis"]).reset_index(name="weight"), out / "teachers.csv"
+            )
         save_png(heat_maps(result, settings), out / _HEAT_MAP)
-
-
-def calibrate_command(flags: Namespace) -> None:
-    if flags.out:
-        _require_inputs_kept(flags.out, _FILES, [flags.games, flags.choices])
-    settings, started = {name: getattr(flags, name) for name in _CALIBRATION_SETTINGS}, time.perf_counter()
-    with _printed_warnings() as notes, log_progress("calibrating", "vcc_lightning.calibration"):
-        result = calibrate(flags.games, choices=flags.choices, **settings)
-    done = f"Fitted {pluralize(len(result.models), 'model')} in {time.perf_counter() - started:.1f} s."
-    values = calibration_json(result, settings, notes)
-    if flags.out:
-        _write_calibration(flags.out, result, values)
-        done += f" Wrote {', '.join(_FILES)} to {flags.out}"
-    echo("\n".join(result.inputs), sys.stderr)
-    echo(json.dumps(values, indent=2, allow_nan=False) if flags.json else calibration_text(result, settings))
-    # The same seed prints the same result, so the time goes elsewhere.
-    print(done, file=sys.stderr)
-    if not result.models["converged"].all():
-        raise RunError("a fit above did not converge")
-
-
-def _write_calibration(out: Path, result: Calibration, values: dict[str, Any]) -> None:
-    # Matplotlib is slow to import, and only --out needs it.
-    from vcc_lightning.calibration.figures import likelihood_figure, shares_figure
-
-    with log_progress("writing"):
-        write_json(values, out / _VALUES)
-        write_csv(result.predictions, out / _PREDICTIONS)
-        save_png(shares_figure(result), out / _SHARES)
-        save_png(likelihood_figure(result), out / _LIKELIHOOD)
-
-
-@contextmanager
-def _printed_warnings() -> Iterator[list[str]]:
-    """Print the warnings of a block at its end. The list that it yields then holds their messages."""
-    notes: list[str] = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ResultWarning)
-        yield notes
-    notes += [str(warning.message) for warning in caught]
-    for note in notes:
-        echo(f"vcc: warning: {note}", sys.stderr)
-
-
-def _require_inputs_kept(out: Path, names: Iterable[str], inputs: Iterable[Path | str | None]) -> None:
-    """Refuse `out` if it cannot be written, or if its files `names` would replace `inputs` or a stored run."""
-    require_writable(out)
-    files = (file_and_sheet(Path(source))[0] for source in inputs if source)
-    require_replaceable([out / name for name in names], files)
+    return len(MATRICES) + has_contexts * len(CONTEXT_TABLES)

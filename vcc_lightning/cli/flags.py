@@ -9,8 +9,11 @@ from vcc_lightning.errors import InputError, require_positive
 
 _DESCRIPTIONS = {
     "solve": "Alternate the two agents' exact best responses, starting from a lexicon.",
+    "teach": "Teach one hypothesis over several rounds, and follow the learner's belief.",
     "rsa": "Rational Speech Acts: the speaker (teacher) and the listener (learner).",
 }
+_FILE = "a text table, .xlsx or .npy (default: the game below)"
+_OUT = {"teach": "write the belief in each round as CSV, and a figure"}
 _SOLVE_EPILOG = """A wide lexicon has data (words) in rows and hypotheses (meanings) in columns:
 
   word,plain,spectacled,hatted
@@ -20,7 +23,8 @@ _SOLVE_EPILOG = """A wide lexicon has data (words) in rows and hypotheses (meani
 
 NUMBERS is a list in the lexicon's order (2,1,1), one with labels
 (face=2,glasses=1,hat=1), or a file."""
-_CALIBRATE_EPILOG = """The games have a row for each pair, and may add hypothesis_prior and cost.
+_CALIBRATE_EPILOG = """The games have a row for each pair, and may add hypothesis_prior, cost,
+context, context_prior, question and any number of utility_NAME.
 The choices have a row for each trial, and may add count and participant.
 
   game,datum,hypothesis,weight        game,role,datum,hypothesis
@@ -44,24 +48,36 @@ def expanded_path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def parse_solve(command: str, arguments: list[str]) -> Namespace:
+def depth(text: str) -> int | str:
+    return "limit" if text.lower() == "limit" else int(text)
+
+
+def parse_lexicon_command(command: str, arguments: list[str]) -> Namespace:
     parser = OneLineParser(
         prog=f"vcc {command}",
-        usage="%(prog)s [LEXICON] [flags]",
+        usage=f"%(prog)s [LEXICON{'...' if command == 'rsa' else ''}] [flags]",
         description=_DESCRIPTIONS[command],
         epilog=_SOLVE_EPILOG,
         formatter_class=RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "lexicon", nargs="?", type=Path, metavar="LEXICON", help="a text table, .xlsx or .npy (default: the game below)"
-    )
+    if command == "rsa":
+        parser.add_argument("lexicons", nargs="*", type=Path, metavar="LEXICON", help=f"{_FILE}. Several are contexts")
+    else:
+        parser.add_argument("lexicon", nargs="?", type=Path, metavar="LEXICON", help=_FILE)
     add = parser.add_argument_group("the model").add_argument
     if command == "solve":
         add("--epsilon", type=float, default=1.0, metavar="E", help="the rate's weight, 0 or more (default: 1)")
         add("--rounds", type=int, metavar="N", help="stop after N rounds (default: go to the limit)")
         add("--start", choices=("teacher", "learner"), default="teacher", help="who begins as the lexicon")
         add("--data_prior", metavar="NUMBERS", help="weights over the data (default: uniform)")
+    elif command == "teach":
+        add("--target", required=True, metavar="H", help="the hypothesis to teach")
+        add("--rounds", type=int, metavar="N", help="how many data are shown (default: 20)")
+        add("--agents", default="cooperative", metavar="KIND", help="cooperative (default) or literal")
+        add("--episodes", type=int, default=1000, metavar="N", help="how often it is played (default: 1000)")
+        add("--seed", type=int, default=0, metavar="N", help="the seed of the teacher's draws (default: 0)")
+        add("--shown", nargs="+", metavar="DATUM", help="show these data, in place of the teacher's draws")
     else:
         add("--alpha", type=float, default=1.0, metavar="A", help="the speaker's rationality, 0 to inf (default: 1)")
         add("--depth", type=int, default=1, metavar="N", help="levels above the literal listener (default: 1)")
@@ -72,19 +88,28 @@ def parse_solve(command: str, arguments: list[str]) -> Namespace:
             help="the listeners that use the prior: every (default), pragmatic or last",
         )
         add("--data_costs", metavar="NUMBERS", help="a penalty for each datum (default: 0)")
+        add("--context_prior", metavar="NUMBERS", help="weights over the contexts (default: uniform)")
     add("--hypothesis_prior", metavar="NUMBERS", help="weights over the hypotheses (default: uniform)")
-    add("--delta", type=float, default=0.0, metavar="D", help="the marginal KL's weight, 0 to inf (default: 0)")
+    if command != "teach":
+        add("--delta", type=float, default=0.0, metavar="D", help="the marginal KL's weight, 0 to inf (default: 0)")
     add = parser.add_argument_group("the table").add_argument
     add("--transpose", action="store_true", help="the table has hypotheses in rows")
     add("--labels", choices=("both", "rows", "columns", "none"), help="what a wide table labels (default: detect)")
     add("--long", nargs="+", metavar="COLUMN", help="a long table's datum, hypothesis and (optional) weight columns")
     add = parser.add_argument_group("the output").add_argument
-    add("--json", action="store_true", help="print every entry and metric as JSON")
-    add("--out", type=Path, metavar="DIR", help="write the agents and their plans as CSV, and a heat map")
+    add("--json", action="store_true", help="print the whole result as JSON")
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help=_OUT.get(command, "write the agents and their plans as CSV, and a heat map"),
+    )
     flags = parser.parse_args(arguments)
     if flags.long and (len(flags.long) not in (2, 3) or flags.labels):
         parser.error("--long takes 2 or 3 column names, after the file's, and does not go with --labels")
-    if flags.lexicon is None and (flags.long or flags.labels):
+    if command != "rsa":
+        flags.lexicons = [flags.lexicon] if flags.lexicon else []
+    if not flags.lexicons and (flags.long or flags.labels):
         parser.error("--long and --labels describe a file, and none was given")
     return flags
 
@@ -103,12 +128,14 @@ def parse_calibrate(arguments: list[str]) -> Namespace:
     add("--choices", type=expanded_path, required=True, metavar="FILE", help="what people chose")
     add = parser.add_argument_group("the models: one for each depth and prior_at").add_argument
     several: dict = {"nargs": "+", "action": "extend"}
-    add("--depth", type=int, metavar="N", help="levels above the literal listener (default: 1)", **several)
+    add("--depth", type=depth, metavar="N", help="levels above the literal listener, or limit (default: 1)", **several)
     add("--prior_at", metavar="WHERE", help="the listeners with the prior: every (default), pragmatic, last", **several)
-    add("--free", metavar="NAME", help="what to estimate besides alpha: delta, cost, lapse", **several)
+    add("--free", metavar="NAME", help="what to estimate besides alpha: delta, cost, lapse, utility_NAME", **several)
+    add("--by", metavar="COLUMN", help="also fit each participant, or each value of another column")
+    add("--folds", type=int, metavar="N", help="also score each model by cross-validation")
     add = parser.add_argument_group("the 95% intervals").add_argument
     add("--bootstrap", type=int, default=200, metavar="N", help="how many samples; 0 skips them (default: 200)")
-    add("--seed", type=int, default=0, metavar="N", help="the samples' seed (default: 0)")
+    add("--seed", type=int, default=0, metavar="N", help="the seed of the samples and the folds (default: 0)")
     add = parser.add_argument_group("the output").add_argument
     add("--json", action="store_true", help="print the models, best first, as JSON")
     add("--out", type=expanded_path, metavar="DIR", help="write that JSON, each cell's prediction, and figures")

@@ -86,7 +86,7 @@ def classes_figure(
 
 def _draw_values(axes: Axes, blocks: list[Tensor], names: list[str], values: list[list[str]]) -> None:
     """Draw a block of chances [V, columns] for each attribute, one under the other."""
-    image = axes.imshow(torch.cat(blocks), cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+    image = axes.imshow(torch.cat(blocks).numpy(), cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     axes.figure.colorbar(image)
     ends = np.cumsum([len(block) for block in blocks])
     axes.hlines(ends[:-1] - 0.5, *axes.get_xlim(), color="black", linewidth=0.8)

@@ -11,9 +11,10 @@ import pandas as pd
 
 from vcc_lightning._utils.terminal import format_table, wrap_text
 from vcc_lightning.errors import pluralize
-from vcc_lightning.exact.results import Solution, SpeechActs
+from vcc_lightning.exact.results import ContextSpeechActs, Solution, SpeechActs
 
 MATRICES = ("teacher", "learner", "teacher_plan", "learner_plan")
+CONTEXT_TABLES = ("context_posterior", "teachers")
 _METRICS = ("loss", "cc", "mutual_information", "marginal_kl", "plan_gap")
 _WIDTH, _MOST_ROWS, _LONGEST_LABEL = 110, 40, 28
 _LISTED_LINES, _LISTED_ENTRIES = 12, 4
@@ -26,6 +27,8 @@ def solution_text(result: Solution | SpeechActs, settings: Mapping[str, Any]) ->
         _table("Teacher q(d|h)", result.teacher, result.teacher_plan, "hypothesis"),
         _table("Learner p(h|d)", result.learner, result.teacher_plan, "datum"),
     ]
+    if isinstance(result, ContextSpeechActs):
+        parts.append(_table("Context p(z|d)", result.context_posterior, result.teacher_plan, "datum"))
     if isinstance(result, Solution):
         parts.append(wrap_text("   ".join(f"{name} {getattr(result, name):z.4f}" for name in _METRICS)))
     return "\n\n".join([*parts, wrap_text(_verdict(result, settings))])
@@ -47,6 +50,12 @@ def solution_json(result: Solution | SpeechActs, settings: Mapping[str, Any], no
     values = {field.name: getattr(result, field.name) for field in fields(result) if field.name not in MATRICES}
     if values.get("bottleneck"):
         values["bottleneck"] = asdict(values["bottleneck"])
+    if isinstance(result, ContextSpeechActs):
+        values["contexts"], values["context_posterior"] = (
+            list(result.teachers),
+            np.asarray(result.context_posterior).tolist(),
+        )
+        values["teachers"] = {name: np.asarray(table).tolist() for name, table in result.teachers.items()}
     labels = dict(zip(("data", "hypotheses"), map(list, pd.DataFrame(result.teacher).axes), strict=True))
     plain = {**labels, **settings, **values, "warnings": notes}
     strict = {name: "inf" if value == math.inf else value for name, value in plain.items()}

@@ -1,4 +1,4 @@
-"""The two best responses in turn, from a lexicon: for some rounds, as Rational Speech Acts, or to the limit.
+"""The two best responses in turn, from a lexicon: for some rounds, or to the limit.
 
 With the best learner, the loss is H(ν) + (ε - 1) KL(P_T | μ⊗ν) + (1 + δ) KL(f_T | μ). That is a teacher's problem at
 ε - 1 and 1 + δ, with no cost on the lexicon's support. Above ε = 1 it is convex, and one solve gives the limit. At
@@ -13,7 +13,6 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from vcc_lightning._utils.devices import into_huge_pages
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.exact.best_response import TeacherProblem, slack_of
 from vcc_lightning.exact.gradients import forbid_gradient, needs_grad, with_implicit_gradient
@@ -27,7 +26,6 @@ _NEAR_ONE = 9e-4
 # In nats. Entries whose weights differ by more than 1e-5 of their range are then told apart.
 _SHARPENED_RANGE = 1e7
 _log = logging.getLogger(__name__)
-PRIOR_PLACES = ("every", "pragmatic", "last")
 _NUDGE = 1e-9
 _JUMP = 1e-4
 
@@ -128,32 +126,6 @@ def _skipping_ahead(alternation: AlternationProblem) -> AlternationProblem:
     log_prior = neginf_to_zero(near.teacher_problem.log_hypothesis_prior)
     log_plan = found.log_teacher + near.teacher_problem.layout.columns.broadcast(log_prior)
     return replace(alternation, log_lexicon=alternation.log_lexicon.index_put((is_near,), log_plan))
-
-
-def rsa_recursion(
-    teacher_problem: TeacherProblem, log_lexicon: Tensor, log_prior: Tensor, costs: Tensor, *, depth: int, prior_at: str
-) -> AlternationState:
-    """The speaker and the listener at `depth`. The listeners' `log_prior` is [B, N], and `costs` is [B, K]."""
-    rows, columns = teacher_problem.layout.rows, teacher_problem.layout.columns
-    # A finite α has the costs in μ. The hard speaker weighs them itself.
-    penalty = rows.broadcast(costs.masked_fill(teacher_problem.alpha.isfinite(), 0))
-    log_teacher, evidence = columns.normalise(log_lexicon)[0], log_lexicon
-    scales, residual = torch.zeros_like(costs), torch.zeros_like(costs[:, 0])
-    for level in range(depth + 1):
-        _log.debug("level %d of %d", level, depth)
-        weighs_prior = prior_at == "every" or (level > 0 and (prior_at == "pragmatic" or level == depth))
-        log_learner = (
-            teacher_problem.layout.posterior(evidence, log_prior) if weighs_prior else rows.normalise(evidence)
-        )[0]
-        if level < depth:
-            found = teacher_problem.best_teacher(
-                into_huge_pages(torch.sub, log_learner, penalty), start=scales if level else None
-            )
-            log_teacher, scales, residual = found.log_teacher, found.scales, torch.maximum(residual, found.residual)
-            # A word that the hard speaker never says keeps its meaning.
-            unsaid = rows.max(log_teacher.detach()).isneginf()
-            evidence = torch.where(rows.broadcast(unsaid), evidence, log_teacher) if unsaid.any() else log_teacher
-    return AlternationState(log_teacher, log_learner, scales, residual, torch.full_like(residual, depth))
 
 
 def solve_limit(alternation: AlternationProblem) -> AlternationState:

@@ -1,13 +1,15 @@
-"""The exact solver's three functions."""
+"""`solve`, `best_teacher` and `rsa`."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from vcc_lightning.errors import InputError
 from vcc_lightning.exact.alternation import (
-    PRIOR_PLACES,
     AlternationProblem,
     AlternationState,
     alternate,
@@ -15,7 +17,8 @@ from vcc_lightning.exact.alternation import (
     solve_limit,
 )
 from vcc_lightning.exact.best_response import TeacherProblem
-from vcc_lightning.exact.conversion import as_choice, as_whole_number, first_true
+from vcc_lightning.exact.contexts import as_contexts
+from vcc_lightning.exact.conversion import Converter, as_choice, as_whole_number, first_true
 from vcc_lightning.exact.diagnostics import has_ties, name_first_selected, warn_if_unconverged
 from vcc_lightning.exact.layout import select_members
 from vcc_lightning.exact.linear_domain import linear_domain_limit, linear_domain_teacher
@@ -25,10 +28,10 @@ from vcc_lightning.exact.problem import (
     forbid_undefined_gradients,
     mask_logs,
     safe_log,
-    speech_acts_of,
 )
-from vcc_lightning.exact.results import Solution, SpeechActs, TeacherResult
+from vcc_lightning.exact.results import ContextSpeechActs, Solution, SpeechActs, TeacherResult
 from vcc_lightning.exact.scaling import TOLERANCE
+from vcc_lightning.exact.speech_acts import PRIOR_PLACES, Contexts, SpeechActsState, log_priors, speech_acts
 from vcc_lightning.objective import Terms, compute_terms, entropy, plan_gap, success
 
 
@@ -94,7 +97,7 @@ def solve(
         problem, teacher_problem, state.log_teacher, limit_of=log_lexicon if rounds is None else None
     )
     terms = _terms(problem, teacher_problem, state.log_teacher, state.log_learner)
-    matrices = _matrices(teacher_problem, state.log_teacher, state.log_learner)
+    matrices = _matrices(problem, teacher_problem.log_priors, state.log_teacher, state.log_learner)
     numbers = terms._asdict() | {
         "cc": terms.cc(entropy(teacher_problem.log_hypothesis_prior)),
         "plan_gap": plan_gap(matrices["teacher_plan"], matrices["learner_plan"]),
@@ -145,7 +148,9 @@ def best_teacher(
     warn_if_unconverged(converter, found.residual, "the teacher")
     numbers = _terms(problem, teacher_problem, found.log_teacher, gain)._asdict()
     zero = forbid_undefined_gradients(problem, teacher_problem, found.log_teacher)
-    fields = _fields(problem, _matrices(teacher_problem, found.log_teacher), numbers, found.residual, zero)
+    fields = _fields(
+        problem, _matrices(problem, teacher_problem.log_priors, found.log_teacher), numbers, found.residual, zero
+    )
     converter.warn()
     return TeacherResult(**fields)
 
@@ -159,11 +164,16 @@ def rsa(
     data_costs: Any = None,
     prior_at: str = "every",
     delta: Any = 0.0,
+    context_prior: Mapping[Any, Any] | None = None,
+    question: Mapping[Any, Any] | None = None,
+    informativity: Mapping[Any, Any] | None = None,
+    utility: Mapping[Any, Any] | None = None,
 ) -> SpeechActs:
     """Rational Speech Acts: a speaker q(d|h) ∝ exp(α (log p(h|d) - cost(d))), then a listener p(h|d) ∝ q(d|h) ν(h).
 
     Args:
-        lexicon: Truth values or weights [..., K, N], with words in rows and meanings in columns.
+        lexicon: Truth values or weights [..., K, N], with words in rows and meanings in columns. Or a mapping with
+            one such lexicon for each context, which the speaker knows and the listener sums out.
         alpha: α = 1/ε, the speaker's rationality, [...]. It runs from 0 (uniform over the true words) to inf.
         depth: The number of levels above the literal listener. Each is a speaker step and then a listener step.
             At 0 the speaker is the normalised lexicon.
@@ -172,33 +182,70 @@ def rsa(
         prior_at: The listeners that use ν: "every", "pragmatic" (all but the literal one) or "last" (the final one,
             from depth 1).
         delta: δ, [...]. Above 0, each speaker is `best_teacher` with ε = 1/α and μ ∝ exp(-α cost).
+        context_prior: A weight for each context, [...]. This and the next three are mappings by context, and a
+            context that is left out has the default. Here that is 1.
+        question: A label for each hypothesis, [N]. The speaker wants the listener to get only the label right. By
+            default all labels differ.
+        informativity: The weight that the speaker puts on log p, 0 or more, [...]. It is 1 by default.
+        utility: What the speaker gains from each pair besides, [..., K, N]. It is 0 by default.
 
     Returns:
-        The speaker as `teacher` and the listener as `learner`, in the same forms as for `solve`.
+        The speaker as `teacher` and the listener as `learner`, in the same forms as for `solve`. Over contexts there
+            are also `context_posterior` and `teachers`.
 
     Examples:
         "Some" (the first row) is true of both meanings, but the listener takes it to mean "not all".
 
         >>> vcc.rsa([[1, 1], [0, 1]], alpha=1, depth=1).learner.round(2).tolist()
         [[0.75, 0.25], [0.0, 1.0]]
+
+        The listener may not know whether the speaker takes "some" to exclude "all".
+
+        >>> contexts = {"plain": [[1, 1], [0, 1]], "strict": [[1, 0], [0, 1]]}
+        >>> vcc.rsa(contexts).context_posterior.round(2).tolist()
+        [[0.57, 0.43], [0.4, 0.6]]
     """
     as_choice("prior_at", prior_at, PRIOR_PLACES)
     depth = as_whole_number("depth", depth)
     vectors = {"data_costs": data_costs, "hypothesis_prior": hypothesis_prior}
-    problem = SolverInput.of("lexicon", lexicon, vectors, {"alpha": alpha, "delta": delta})
-    teacher_problem, state = speech_acts_of(problem, depth, prior_at)
+    settings = {"alpha": alpha, "delta": delta}
+    options = {"context_prior": context_prior, "question": question, "informativity": informativity, "utility": utility}
+    if isinstance(lexicon, Mapping):
+        problem, contexts = as_contexts(lexicon, options, vectors, settings)
+    elif given := [name for name, option in options.items() if option is not None]:
+        raise InputError(f"{given[0]} is given by context, so lexicon must be too, as in {{'only': lexicon}}")
+    else:
+        problem, contexts = SolverInput.of("lexicon", lexicon, vectors, settings), None
+    state = speech_acts(problem, depth, prior_at, contexts)
     warn_if_unconverged(problem.converter, state.residual, "a speaker step")
-    matrices = _matrices(teacher_problem, state.log_teacher, state.log_learner)
+    priors = state.teacher_problem.log_priors
+    if contexts:
+        lines = log_priors(problem, problem.logs)[0], log_priors(problem, state.log_teacher)[1]
+        priors = lines[0].log_softmax(1), lines[1].log_softmax(1)
+    matrices = _matrices(problem, priors, state.log_teacher, state.log_learner)
     numbers = {"success": success(matrices["teacher_plan"], matrices["learner"])}
-    fields = _fields(
-        problem,
-        matrices,
-        numbers,
-        state.residual,
-        forbid_undefined_gradients(problem, teacher_problem, state.log_teacher),
-    )
+    zero = forbid_undefined_gradients(state.speakers, state.teacher_problem, state.log_teachers)
+    fields = _fields(problem, matrices, numbers, state.residual, zero)
     problem.converter.warn()
-    return SpeechActs(**fields)
+    if contexts is None:
+        return SpeechActs(**fields)
+    return ContextSpeechActs(**fields, **_context_fields(problem.converter, contexts, state, zero))
+
+
+def _context_fields(converter: Converter, contexts: Contexts, state: SpeechActsState, zero: Tensor) -> dict[str, Any]:
+    def teachers() -> dict[Any, Any]:
+        tables = contexts.split(state.log_teachers.exp() + zero).expand_as(contexts.log_lexicons)
+        return dict(zip(converter.contexts, map(converter.to_matrix, tables.unbind(1)), strict=True))
+
+    axes = converter.axes and (converter.axes[0], pd.Index(converter.contexts, tupleize_cols=False))
+    return {
+        "teachers": converter.lazy(teachers),
+        "context_posterior": converter.lazy(
+            lambda: replace(converter, axes=axes).to_matrix(
+                contexts.posterior(state.log_evidence, state.log_belief) + zero
+            )
+        ),
+    }
 
 
 def _warn_of_ties(problem: SolverInput, alternation: AlternationProblem, state: AlternationState) -> None:
@@ -223,14 +270,14 @@ def _terms(problem: SolverInput, teacher_problem: TeacherProblem, log_teacher: T
 
 
 def _matrices(
-    teacher_problem: TeacherProblem, log_teacher: Tensor, log_learner: Tensor | None = None
+    problem: SolverInput, log_priors: tuple[Tensor, Tensor], log_teacher: Tensor, log_learner: Tensor | None = None
 ) -> dict[str, Tensor]:
-    """The agents and their plans as dense matrices [B, K, N], under the names of a result's fields."""
-    teacher = teacher_problem.layout.unpack(log_teacher.exp())
-    matrices = {"teacher": teacher, "teacher_plan": teacher * teacher_problem.log_hypothesis_prior.exp().unsqueeze(1)}
+    """The entries of the agents and of their plans, under the names of a result's fields."""
+    layout, teacher = problem.layout, log_teacher.exp()
+    matrices = {"teacher": teacher, "teacher_plan": teacher * layout.columns.broadcast(log_priors[1].exp())}
     if log_learner is not None:
-        learner = teacher_problem.layout.unpack(log_learner.exp())
-        matrices |= {"learner": learner, "learner_plan": learner * teacher_problem.log_data_prior.exp().unsqueeze(2)}
+        learner = log_learner.exp()
+        matrices |= {"learner": learner, "learner_plan": learner * layout.rows.broadcast(log_priors[0].exp())}
     return matrices
 
 
@@ -240,6 +287,11 @@ def _fields(
     """Convert `matrices` and `numbers` to the caller's own form. Adding `zero` forbids the undefined gradients."""
     converter = problem.converter
     fields = {"residual": converter.to_scalar(residual), "converged": converter.to_scalar(residual <= TOLERANCE)}
-    for group, convert in ((matrices, converter.to_matrix), (numbers, converter.to_scalar)):
+    layout = problem.layout
+
+    def matrix(entries: Tensor) -> Any:
+        return converter.lazy(lambda: converter.to_matrix(layout.unpack(entries)))
+
+    for group, convert in ((matrices, matrix), (numbers, converter.to_scalar)):
         fields |= {name: convert(values + zero if zero.requires_grad else values) for name, values in group.items()}
     return fields

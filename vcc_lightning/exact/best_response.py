@@ -48,6 +48,10 @@ class TeacherProblem:
     blocks: Blocks | None  # needed if some slack is under TIGHT
 
     @property
+    def log_priors(self) -> tuple[Tensor, Tensor]:
+        return self.log_data_prior, self.log_hypothesis_prior
+
+    @property
     def hard(self) -> Tensor:
         """The members whose teacher takes the best datum, [B]."""
         return self.alpha[:, 0].isinf()

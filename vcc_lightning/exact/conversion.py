@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -31,6 +31,7 @@ _BATCH_MARK = "vcc_batch"
 _ALWAYS_FITS, _MOST_ENTRIES = 10**6, 10**9
 WEIGHT = Rule(lambda values: (values >= 0) & (values < torch.inf), "a finite number, 0 or more")
 UP_TO_INFINITY = Rule(lambda values: values >= 0, "a number from 0 to inf")
+FINITE = Rule(lambda values: abs(values) < torch.inf, "a finite number")
 COST = Rule(lambda values: values > -torch.inf, "a number or +inf")
 
 
@@ -43,6 +44,7 @@ class LabelledMatrix:
     hypotheses: Sequence[Any]
     extremes: tuple[float, float]
     axes: tuple[pd.Index, pd.Index] | None  # of a DataFrame
+    device: torch.device | None  # of a tensor
 
 
 def as_matrix(name: str, given: Any, rule: Rule) -> LabelledMatrix:
@@ -57,7 +59,7 @@ def as_matrix(name: str, given: Any, rule: Rule) -> LabelledMatrix:
         raise InputError(f"{name} needs data in rows and hypotheses in columns; its shape is {tuple(values.shape)}")
     extremes = _require(name, values, rule, labels)
     data, hypotheses = labels or map(range, values.shape[-2:])
-    return LabelledMatrix(values, data, hypotheses, extremes, axes)
+    return LabelledMatrix(values, data, hypotheses, extremes, axes, given.device if isinstance(given, Tensor) else None)
 
 
 def _without_labels(name: str, given: Any) -> tuple[Any, tuple[pd.Index, pd.Index] | None]:
@@ -81,14 +83,18 @@ def _without_labels(name: str, given: Any) -> tuple[Any, tuple[pd.Index, pd.Inde
     for position, (values, axes) in enumerate(members):
         if axes is None or wanted is None:
             raise InputError(f"{name}[0] is a DataFrame, but {name}[{position}] is not")
+        require_same_labels(f"{name}[0]", wanted, f"{name}[{position}]", axes)
         for side, (own, first_side) in enumerate(zip(axes, wanted, strict=True)):
-            if unshared := [label for label in (*own, *first_side) if label not in own or label not in first_side]:
-                raise InputError(
-                    f"only one of {name}[0] and {name}[{position}] has the label {format_labels(unshared)}"
-                )
             values = np.take(values, own.get_indexer(first_side), side - 2)
         aligned.append(values)
     return aligned, wanted
+
+
+def require_same_labels(name: str, axes: Sequence[pd.Index], other_name: str, other_axes: Sequence[pd.Index]) -> None:
+    """Refuse two tables whose rows or columns differ in more than their order."""
+    for one, other in zip(axes, other_axes, strict=True):
+        if unshared := [label for label in (*other, *one) if label not in one or label not in other]:
+            raise InputError(f"only one of {name} and {other_name} has the label {format_labels(unshared)}")
 
 
 def _batch_of(frame: pd.DataFrame) -> tuple[tuple[int, ...], pd.Index]:
@@ -108,11 +114,11 @@ def _vector(name: str, given: Any, labels: Sequence[Any], of: str, default: floa
     if given is None:
         return torch.full((len(labels),), default, dtype=torch.float64, device="cpu")
     if isinstance(given, pd.Series | Mapping):
-        given = _matched(name, list(given.items()), labels, of)
+        given = matched_by_label(name, list(given.items()), labels, of)
     elif isinstance(given, pd.DataFrame) and set(given.columns) == set(labels):
         given = given[list(labels)]
     elif isinstance(given, list | tuple) and given and all(isinstance(own, pd.Series | Mapping) for own in given):
-        given = [_matched(f"{name}[{at}]", list(own.items()), labels, of) for at, own in enumerate(given)]
+        given = [matched_by_label(f"{name}[{at}]", list(own.items()), labels, of) for at, own in enumerate(given)]
     values = _tensor(name, given)
     if values.shape[-1:] != (len(labels),):
         got = values.shape[-1] if values.ndim == 1 else f"the shape {tuple(values.shape)}"
@@ -185,7 +191,7 @@ def _require(
     return lowest, highest
 
 
-def _matched(name: str, pairs: list[tuple[Any, Any]], labels: Sequence[Any], of: str) -> list[Any]:
+def matched_by_label(name: str, pairs: list[tuple[Any, Any]], labels: Sequence[Any], of: str) -> list[Any]:
     require_distinct(name, [label for label, _ in pairs])
     by_label, known = dict(pairs), set(labels)
     if unknown := [label for label in by_label if label not in known]:
@@ -202,14 +208,14 @@ def _tensor(name: str, given: Any, labels: Sequence[Sequence[Any]] | None = None
     if isinstance(given, Tensor):
         if given.is_complex():
             raise InputError(f"{name} holds complex numbers")
-        _require_room(given.numel(), name)
+        require_room(given.numel(), name)
         return given.to_dense()
     require_unmasked(name, given)
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(_raggedness(name, given) or f"{name} is not an array of numbers: {error}") from error
-    _require_room(array.size, name)
+    require_room(array.size, name)
     if array.dtype.kind not in "biuf":
         array = _parsed(name, array, labels)
     array = np.asarray(array, np.float32 if array.dtype == np.float32 else np.float64, order="C")
@@ -221,7 +227,7 @@ def _tensor(name: str, given: Any, labels: Sequence[Sequence[Any]] | None = None
         return torch.from_numpy(array)
 
 
-def _require_room(entries: int, name: str) -> None:
+def require_room(entries: int, name: str) -> None:
     if entries > _ALWAYS_FITS:
         require_at_most(f"the number of entries in {name}", entries, _MOST_ENTRIES)
         # The quickest path holds the input, the plan and one more float64 matrix.
@@ -268,22 +274,28 @@ class Converter:
     device: torch.device | None  # of the tensors that were given, if any were
     axes: tuple[pd.Index, pd.Index] | None  # of the DataFrame that was given
     notes: list[str]
+    contexts: Sequence[Any] = ()  # their names
+    by_context: bool = False  # whether each member is there once for each context
 
     @staticmethod
     def of(given: Sequence[Any], matrix: LabelledMatrix, batches: dict[str, torch.Size]) -> "Converter":
-        """`given` holds the arguments as they came, the matrix first. `batches` has their leading shapes."""
+        """`given` holds the other arguments as they came. `batches` has their leading shapes."""
         try:
             batch = np.broadcast_shapes(*batches.values()) if any(batches.values()) else ()
         except ValueError:
             shapes = ", ".join(f"{name} {tuple(shape)}" for name, shape in batches.items() if shape)
             raise InputError(f"the batch shapes do not broadcast: {shapes}") from None
-        device = next((argument.device for argument in given if isinstance(argument, Tensor)), None)
+        device = matrix.device or next((argument.device for argument in given if isinstance(argument, Tensor)), None)
         dtype = matrix.values.dtype if matrix.values.is_floating_point() else torch.float64
         if dtype == torch.float64 and device and not has_float64(device):
             dtype = torch.float32
         shapes = ", ".join(f"{name} {tuple(shape)}" for name, shape in batches.items() if shape) if batch else ""
-        _require_room(math.prod(batch) * len(matrix.data) * len(matrix.hypotheses), f"the batch ({shapes})")
+        require_room(math.prod(batch) * len(matrix.data) * len(matrix.hypotheses), f"the batch ({shapes})")
         return Converter(batch, matrix.data, matrix.hypotheses, dtype, device, matrix.axes, [])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.data), len(self.hypotheses)
 
     def to_batch(self, values: Tensor, own_dimensions: int) -> Tensor:
         """`values` in float64 with one batch dimension: [B, K, N], [B, count], or [B, 1] for a setting."""
@@ -296,9 +308,9 @@ class Converter:
     def to_matrix(self, values: Tensor) -> Any:
         """Matrices [B, K, N] as a tensor, a DataFrame or an array, whichever the caller gave."""
         if self.axes is None or self.device is not None:
-            return self._shaped(values.to(self.dtype))
+            return self.to_array(values)
         rows, columns = self.axes
-        array = self._shaped(values.to(self.dtype)).reshape(-1, len(columns))
+        array = self.to_array(values).reshape(-1, len(columns))
         if self.batch:
             rows = pd.MultiIndex.from_product([*map(range, self.batch), rows.to_flat_index()])
         frame = pd.DataFrame(array, index=rows, columns=columns, copy=False)
@@ -309,7 +321,7 @@ class Converter:
         """A number for each member, [B], in the batch's shape. Outside torch, a single one is a Python number."""
         if self.device is None and not self.batch:
             return values.item()
-        return self._shaped(values.to(self.dtype) if values.is_floating_point() else values)
+        return self.to_array(values)
 
     def lazy(self, make: Callable[[], Any]) -> Any:
         """A field that is computed when it is read. Tensors are made at once, since their source may change."""
@@ -317,6 +329,9 @@ class Converter:
 
     def member_prefix(self, position: int) -> str:
         """The start of a message about one member of the batch, as in `in member [2], `."""
+        if self.by_context:
+            member, context = divmod(position, len(self.contexts))
+            return f"{replace(self, by_context=False).member_prefix(member)}in the context {self.contexts[context]!r}, "
         return f"in member {list(map(int, np.unravel_index(position, self.batch)))}, " if self.batch else ""
 
     def add_warning(self, about: Tensor, message: str) -> None:
@@ -330,7 +345,9 @@ class Converter:
         for note in self.notes:
             warnings.warn(note, ResultWarning, stacklevel=3)
 
-    def _shaped(self, values: Tensor) -> Any:
+    def to_array(self, values: Tensor) -> Any:
+        """`values` [B, ...] in the batch's shape, as a tensor or an array without labels."""
+        values = values.to(self.dtype) if values.is_floating_point() else values
         values = values.reshape((*self.batch, *values.shape[1:]))
         if self.device is not None:
             return values.to(self.device)

@@ -37,7 +37,7 @@ def find_bottlenecks(converter: Converter, teacher_problem: TeacherProblem, delt
     """Each member's Bottleneck, or None. At δ = ∞ a bottleneck is an error."""
     found = np.full(len(delta), None)
     if teacher_problem.blocks is not None and not teacher_problem.blocks.whole:
-        log_priors = teacher_problem.log_data_prior, teacher_problem.log_hypothesis_prior
+        log_priors = teacher_problem.log_priors
         data_loads, hypothesis_loads = (loads.cpu().numpy() for loads in teacher_problem.blocks.log_loads(*log_priors))
         data_prior, hypothesis_prior = (logs.exp().cpu().numpy() for logs in log_priors)
         excess = (hypothesis_prior * -np.expm1(-hypothesis_loads.clip(0))).sum(1)
@@ -57,7 +57,7 @@ def find_bottlenecks(converter: Converter, teacher_problem: TeacherProblem, delt
                     f"{found[member]}. Use a finite delta"
                 )
     found.flags.writeable = False
-    return found.reshape(converter.batch) if converter.batch else found[0]
+    return found if converter.by_context else found.reshape(converter.batch) if converter.batch else found[0]
 
 
 def _overloaded(log_loads: np.ndarray, prior: np.ndarray) -> list[int]:
@@ -91,9 +91,7 @@ def is_on_edge(teacher_problem: TeacherProblem, support: Tensor, log_teacher: Te
     """Whether some entry only just vanishes at ε = 1, which puts a corner in the limit. [B]"""
     layout = teacher_problem.layout
     pieces = connected_blocks(layout, _links(teacher_problem, log_teacher))
-    data_loads, hypothesis_loads = pieces.log_loads(
-        teacher_problem.log_data_prior, teacher_problem.log_hypothesis_prior
-    )
+    data_loads, hypothesis_loads = pieces.log_loads(*teacher_problem.log_priors)
     level = (layout.rows.broadcast(data_loads) - layout.columns.broadcast(hypothesis_loads)).abs() < _FAINT
     return (support & level & ~pieces.inside(layout)).flatten(1).any(1)
 

@@ -57,13 +57,21 @@ class Axis(ABC):
     def normalise(self, logs: Tensor) -> tuple[Tensor, Tensor]:
         """The log-softmax and the logsumexp of each line. An empty line gives no NaN gradient."""
         logs, top = self.subtract_max(logs)
-        total = self.sum(into_huge_pages(torch.clamp_min, logs, NEGLIGIBLE_LOG).exp_())
-        log_total = total.masked_fill(top.isneginf(), 1).log()
+        log_total = self._log_total(logs, top)
         return into_huge_pages(torch.sub, logs, self.broadcast(log_total)), top + log_total
+
+    def logsumexp(self, logs: Tensor) -> Tensor:
+        """The second result of `normalise`."""
+        logs, top = self.subtract_max(logs)
+        return top + self._log_total(logs, top)
+
+    def _log_total(self, logs: Tensor, top: Tensor) -> Tensor:
+        total = self.sum(into_huge_pages(torch.clamp_min, logs, NEGLIGIBLE_LOG).exp_())
+        return total.masked_fill(top.isneginf(), 1).log()
 
 
 @dataclass(frozen=True)
-class _DenseAxis(Axis):
+class DenseAxis(Axis):
     along: int
 
     def broadcast(self, vector: Tensor) -> Tensor:
@@ -80,6 +88,10 @@ class _DenseAxis(Axis):
 
     def repeated_dot(self, entries: Tensor) -> Callable[[Tensor], Tensor]:
         floor, matrices = entries.new_full((), SMALLEST), entries.mT if self.along == -1 else entries
+        if len(entries) == 1:
+            # One matrix may serve a whole batch of vectors.
+            matrix = matrices[0]
+            return lambda crossing: torch.addmm(floor, crossing[:, 0], matrix).unsqueeze(1)
         return lambda crossing: torch.baddbmm(floor, crossing, matrices)
 
     def matmul(self, entries: Tensor, crossing: Tensor) -> Tensor:
@@ -117,8 +129,8 @@ class Layout:
     """How matrices of one `shape` are stored."""
 
     shape: tuple[int, int]
-    rows: Axis = _DenseAxis(-1)
-    columns: Axis = _DenseAxis(-2)
+    rows: Axis = DenseAxis(-1)
+    columns: Axis = DenseAxis(-2)
     cells: Tensor | None = None  # where each sparse entry lies in the flattened matrix, [E]
 
     @staticmethod
@@ -173,6 +185,14 @@ def merge_members(parts: list[tuple[Tensor, Batch]]) -> Batch:
     order = torch.cat(positions).argsort()
     tensors = zip(*(vars(batch).values() for batch in batches), strict=True)
     return type(batches[0])(*(torch.cat(pieces)[order] for pieces in tensors))
+
+
+def logsumexp_by_group(logs: Tensor, groups: Tensor, count: int) -> Tensor:
+    """The logsumexp [..., count] of those `logs` [..., M] that have the same number in `groups` [..., M]."""
+    empty = logs.new_zeros(*logs.shape[:-1], count)
+    top = (empty - torch.inf).scatter_reduce(-1, groups, logs.detach(), "amax")
+    total = empty.scatter_add(-1, groups, (logs - neginf_to_zero(top).gather(-1, groups)).exp())
+    return total.masked_fill(top.isneginf(), 1).log() + top
 
 
 def neginf_to_zero(logs: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """The checked arguments of a call, and the problems that they pose for the solver."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.errors import InputError, require_at_most
-from vcc_lightning.exact.alternation import AlternationProblem, AlternationState, rsa_recursion
+from vcc_lightning.exact.alternation import AlternationProblem
 from vcc_lightning.exact.best_response import TIGHT, TeacherProblem, slack_of
 from vcc_lightning.exact.conversion import (
     COST,
     UP_TO_INFINITY,
     WEIGHT,
     Converter,
+    LabelledMatrix,
     as_costs,
     as_matrix,
     as_prior,
@@ -48,11 +49,23 @@ class SolverInput:
     vectors: dict[str, Tensor]  # the priors or costs as they were given, [B, count]
     settings: dict[str, Tensor]  # delta, and epsilon or alpha, [B, 1]
     resolution: float  # a mismatch between the priors that is only their rounding
+    stored: Layout | None = None  # of `matrix`, if the solver must keep to it
 
     @staticmethod
-    def of(name: str, given: Any, vectors: dict[str, Any], settings: dict[str, Any]) -> "SolverInput":
-        """Check the matrix called `name`, and the other arguments under their names."""
-        matrix = as_matrix(name, given, COST if name == "cost" else WEIGHT)
+    def of(
+        name: str,
+        given: Any,
+        vectors: dict[str, Any],
+        settings: dict[str, Any],
+        others: dict[str, torch.Size] | None = None,
+    ) -> "SolverInput":
+        """Check the matrix called `name`, and the other arguments under their names.
+
+        `others` has the batch shapes of any arguments that were checked elsewhere.
+        """
+        matrix = (
+            given if isinstance(given, LabelledMatrix) else as_matrix(name, given, COST if name == "cost" else WEIGHT)
+        )
         if name != "cost" and not matrix.extremes[0] and bool((empty := matrix.values.amax((-2, -1)) == 0).any()):
             raise InputError(f"{entry_name(name, empty)} is all zeros")
         lines = {}
@@ -68,8 +81,8 @@ class SolverInput:
             scale = max([1.0, *(abs(value) for value in matrix.extremes if name == "cost" and value < math.inf)])
             require_at_most("epsilon", float(numbers["epsilon"].detach().max()), LARGEST_EPSILON * scale)
         batches = {name: matrix.values.shape[:-2]} | {key: values.shape[:-1] for key, values in lines.items()}
-        batches |= {key: values.shape for key, values in numbers.items()}
-        converter = Converter.of([given, *vectors.values(), *settings.values()], matrix, batches)
+        batches |= {key: values.shape for key, values in numbers.items()} | (others or {})
+        converter = Converter.of([*vectors.values(), *settings.values()], matrix, batches)
         if name != "cost" and isinstance(given, pd.DataFrame) and matrix.values.ndim == 2:
             weights = pd.DataFrame(matrix.values.numpy(), matrix.data, matrix.hypotheses, copy=False)
             converter.notes.extend(
@@ -92,8 +105,8 @@ class SolverInput:
 
     @cached_property
     def layout(self) -> Layout:
-        if not self.has_zeros:
-            return Layout((self.matrix.shape[1], self.matrix.shape[2]))
+        if self.stored or not self.has_zeros:
+            return self.stored or Layout(self.converter.shape)
         return Layout.for_support(self.matrix < torch.inf if self.is_cost else self.matrix > 0)
 
     @cached_property
@@ -105,6 +118,20 @@ class SolverInput:
     @property
     def priors(self) -> dict[str, Tensor]:
         return {name: values for name, values in self.vectors.items() if name != "data_costs"}
+
+    def over_contexts(self, names: Sequence[Any]) -> "SolverInput":
+        """The same arguments for the contexts `names`. They are held dense, since a question widens a support."""
+        return replace(self, converter=replace(self.converter, contexts=names), stored=Layout(self.converter.shape))
+
+    def repeated(self, times: int) -> "SolverInput":
+        """The same arguments with each member `times` in a row, once for each of its contexts."""
+        if times == 1:
+            return self
+        vectors, settings = (
+            {name: values.repeat_interleave(times, 0) for name, values in group.items()}
+            for group in (self.vectors, self.settings)
+        )
+        return replace(self, converter=replace(self.converter, by_context=True), vectors=vectors, settings=settings)
 
     def teacher_problem(
         self, logs: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor, *, with_blocks: bool = False
@@ -184,22 +211,6 @@ def forbid_undefined_gradients(
     return zero
 
 
-def speech_acts_of(problem: SolverInput, depth: int, prior_at: str) -> tuple[TeacherProblem, AlternationState]:
-    """Run RSA on `problem`. Returns the speaker's problem, and both agents at `depth`, in logs."""
-    layout, costs, alphas = problem.layout, problem.vectors["data_costs"], problem.settings["alpha"]
-    log_prior = safe_log(problem.vectors["hypothesis_prior"])
-    log_data_prior = -alphas.masked_fill(alphas.isinf(), 0) * (costs - costs.detach().amin(1, keepdim=True))
-    log_priors = (
-        mask_logs(log_data_prior, layout.rows.max(problem.logs).isneginf()),
-        mask_logs(log_prior, layout.columns.max(problem.logs).isneginf()),
-    )
-    _require_something_left(problem, log_priors[1])
-    teacher_problem, _ = problem.teacher_problem(problem.logs, *log_priors)
-    return teacher_problem, rsa_recursion(
-        teacher_problem, problem.logs, log_prior, costs, depth=depth, prior_at=prior_at
-    )
-
-
 def alternation_of(problem: SolverInput, start: str = "teacher") -> tuple[AlternationProblem, Any]:
     """The alternation that starts from the lexicon of `problem`, and each member's bottleneck."""
     log_lexicon, *log_priors = _without_idle_lines(problem)
@@ -216,7 +227,7 @@ def _without_idle_lines(problem: SolverInput) -> tuple[Tensor, Tensor, Tensor]:
     logs = mask_logs(mask_logs(problem.logs, rows.broadcast(weightless[0])), columns.broadcast(weightless[1]))
     idle = rows.max(logs).isneginf(), columns.max(logs).isneginf()
     log_priors = mask_logs(log_data_prior, idle[0]), mask_logs(log_hypothesis_prior, idle[1])
-    _require_something_left(problem, log_priors[1])
+    require_something_left(problem, log_priors[1])
     for kind, chosen, reason in (
         ("datum", weightless[0], "with a prior of 0"),
         ("hypothesis", weightless[1], "with a prior of 0"),
@@ -231,7 +242,7 @@ def _without_idle_lines(problem: SolverInput) -> tuple[Tensor, Tensor, Tensor]:
     return logs, *log_priors
 
 
-def _require_something_left(problem: SolverInput, log_hypothesis_prior: Tensor) -> None:
+def require_something_left(problem: SolverInput, log_hypothesis_prior: Tensor) -> None:
     empty = log_hypothesis_prior.isneginf().all(1)
     if bool(empty.any()):
         member = problem.converter.member_prefix(first_true(empty))

@@ -1,4 +1,4 @@
-"""What `solve`, `rsa` and `best_teacher` return."""
+"""What `solve`, `rsa`, `teach` and `best_teacher` return."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields
@@ -62,7 +62,25 @@ class Lazy:
 
 
 @dataclass(frozen=True, eq=False)
-class TeacherResult:
+class _LazyFields:
+    """A result whose fields may be Lazy."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        if name == "__dict__":
+            # Whatever takes all fields at once, as `vars` does, gets their values.
+            for part in fields(self):
+                getattr(self, part.name, None)
+        elif isinstance(value, Lazy):
+            object.__setattr__(self, name, value := value.make())
+        return value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
+@dataclass(frozen=True, eq=False)
+class TeacherResult(_LazyFields):
     """The result of `best_teacher`. Metrics are in nats, and have the shape of the batch.
 
     Results are frozen. Unless they are tensors, some fields are computed when they are first read.
@@ -89,19 +107,6 @@ class TeacherResult:
     converged: bool | np.ndarray | Tensor
     residual: Scalar
 
-    def __getattribute__(self, name: str) -> Any:
-        value = object.__getattribute__(self, name)
-        if name == "__dict__":
-            # Whatever takes all fields at once, as `vars` does, gets their values.
-            for part in fields(self):
-                getattr(self, part.name, None)
-        elif isinstance(value, Lazy):
-            object.__setattr__(self, name, value := value.make())
-        return value
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
-
 
 @dataclass(frozen=True, eq=False)
 class Solution(TeacherResult):
@@ -127,7 +132,7 @@ class Solution(TeacherResult):
 
 
 @dataclass(frozen=True, eq=False)
-class SpeechActs:
+class SpeechActs(_LazyFields):
     """The result of `rsa`.
 
     Attributes:
@@ -147,3 +152,37 @@ class SpeechActs:
     success: Scalar
     converged: bool | np.ndarray | Tensor
     residual: Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class ContextSpeechActs(SpeechActs):
+    """The result of `rsa` over contexts. It has the fields of `SpeechActs`, with the context summed out, and these.
+
+    Attributes:
+        context_posterior: p(z|d), [..., K, Z], with the contexts in the order of the lexicons.
+        teachers: The speaker of each context, [..., K, N], by the context's name.
+    """
+
+    context_posterior: Matrix
+    teachers: dict[Hashable, Matrix] = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Teaching:
+    """The result of `teach`, for E episodes of R rounds. Data and hypotheses are in the lexicon's order.
+
+    Attributes:
+        beliefs: The learner's belief before the first round and after each one, [E, R + 1, N].
+        log_beliefs: Their logs, which keep the beliefs that underflow to 0.
+        mean_belief: The belief in the target, averaged over the episodes, [R + 1].
+        shown: The position of the datum of each round, [E, R].
+        rate: The limit of the target's log odds over the number of rounds. It is inf if every rival is ruled out.
+        converged: Whether each round's scaling has a residual of at most 1e-10.
+    """
+
+    beliefs: np.ndarray | Tensor = field(repr=False)
+    log_beliefs: np.ndarray | Tensor = field(repr=False)
+    mean_belief: np.ndarray | Tensor
+    shown: np.ndarray | Tensor = field(repr=False)
+    rate: float | Tensor
+    converged: bool

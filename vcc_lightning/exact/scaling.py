@@ -87,6 +87,11 @@ class _Iteration(NamedTuple):
     hypothesis_prior: Tensor
     power: Tensor | None
 
+    def of_members(self, kept: Tensor) -> "_Iteration":
+        kernel = self.kernel if len(self.kernel) == 1 else self.kernel.index_select(0, kept)
+        power = None if self.power is None else self.power[kept]
+        return _Iteration(kernel, self.anchor[kept], self.hypothesis_prior[kept], power)
+
     def iterates(self, layout: Layout, factors: Tensor, length: int) -> list[Tensor]:
         """`factors`, followed by the next `length` iterates."""
         totals, growth = layout.columns.repeated_dot(self.kernel), layout.rows.repeated_dot(self.kernel)
@@ -111,6 +116,7 @@ def sinkhorn_iterations(
 
     An iteration takes two products with the kernel. They run in cycles, each of which ends with a reduced rank
     extrapolation. A datum whose anchor is 0 stays at 0. Without a `slack`, κ is 0. Finished members drop out.
+    All members may share one dense kernel [1, K, N].
     """
     power = None if slack is None else 1 - slack.unsqueeze(1)
     equation = _Iteration(kernel, anchor.unsqueeze(1), hypothesis_prior.unsqueeze(1), power)
@@ -139,7 +145,7 @@ def sinkhorn_iterations(
             kept = going.flatten().nonzero()[:, 0]
             parts.append((positions, factors, before, cycle))
             positions = kept if positions is None else positions[kept]
-            equation = _Iteration(*(None if part is None else part.index_select(0, kept) for part in equation))  # type: ignore[arg-type]
+            equation = equation.of_members(kept)
             factors, before, changes = factors[kept], before[kept], changes.index_select(1, kept)
         start = _extrapolate(changes).exp_().mul_(factors)
         length = _iterations_left(changes, tolerance)

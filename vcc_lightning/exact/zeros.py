@@ -17,7 +17,7 @@ import torch
 from scipy.sparse import csgraph, csr_array
 from torch import Tensor
 
-from vcc_lightning.exact.layout import Layout, neginf_to_zero
+from vcc_lightning.exact.layout import Layout, logsumexp_by_group, neginf_to_zero
 
 # Loads whose logs are closer than this are equal, but for rounding.
 SAME_LOAD = 1e-11
@@ -46,16 +46,11 @@ class Blocks:
 
     def log_loads(self, log_data_prior: Tensor, log_hypothesis_prior: Tensor) -> tuple[Tensor, Tensor]:
         """The log-load of each datum's [B, K] and each hypothesis's [B, N] block. It is -∞ with nothing to teach."""
-        data = self._log_mass(self.of_data, log_data_prior)
-        hypotheses = self._log_mass(self.of_hypotheses, log_hypothesis_prior)
+        count = self.of_data.shape[1] + self.of_hypotheses.shape[1]
+        data = logsumexp_by_group(log_data_prior, self.of_data, count)
+        hypotheses = logsumexp_by_group(log_hypothesis_prior, self.of_hypotheses, count)
         loads = (hypotheses - neginf_to_zero(data)).masked_fill(data.isneginf(), 0)
         return loads.gather(1, self.of_data), loads.gather(1, self.of_hypotheses)
-
-    def _log_mass(self, blocks: Tensor, log_prior: Tensor) -> Tensor:
-        empty = log_prior.new_zeros(len(blocks), self.of_data.shape[1] + self.of_hypotheses.shape[1])
-        top = (empty - torch.inf).scatter_reduce(1, blocks, log_prior.detach(), "amax")
-        total = empty.scatter_add(1, blocks, (log_prior - neginf_to_zero(top).gather(1, blocks)).exp())
-        return total.masked_fill(top.isneginf(), 1).log() + top
 
 
 @torch.no_grad()

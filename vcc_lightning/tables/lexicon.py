@@ -16,9 +16,11 @@ import pandas as pd
 from vcc_lightning.errors import InputError, ResultWarning, format_labels, require_distinct
 from vcc_lightning.tables.cells import MOST_LEXICON_CELLS, is_value, mostly_text, parse_cells, require_lexicon_fits
 from vcc_lightning.tables.doubts import find_totals, may_be_labels, misspellings, refuse_doubts
+from vcc_lightning.tables.games import ReferenceGame, read_contexts
 from vcc_lightning.tables.reading import Table, file_and_sheet, read_table
 
 _LONG_COLUMNS = ("datum", "hypothesis", "weight")
+_CONTEXT_LABELS = ("context", "question")
 _LABELLED = {"both": (True, True), "rows": (True, False), "columns": (False, True), "none": (False, False)}
 _FORMS = {
     (True, True): "with their labels",
@@ -47,6 +49,7 @@ class LexiconFile:
     weights: pd.DataFrame  # [K, N], with text labels on both sides
     description: str  # one line on how
     doubts: list[str]
+    game: ReferenceGame | None = None  # if it has contexts. Each weight is then the largest in any of them
 
 
 def read_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str | None = None) -> pd.DataFrame:
@@ -56,19 +59,31 @@ def read_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str |
     return lexicon.weights
 
 
-def open_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str | None = None) -> LexiconFile:
+def open_lexicon(
+    path: Path, *, long: Sequence[str] | None = None, labels: str | None = None, contexts: bool = False
+) -> LexiconFile:
     """Read a lexicon, with data in rows.
 
     `long` names the datum, hypothesis and optional weight columns of a long table. `labels` says which sides of a wide
-    table are labelled: "both", "rows", "columns" or "none". By default that is detected.
+    table are labelled: "both", "rows", "columns" or "none". By default that is detected. With `contexts`, a long
+    table may have a column of that name.
     """
 
     def text_columns(header: list[str]) -> list[int]:
         names = long or _long_by_header(header, labels)
-        return [at for at, label in enumerate(header) if label in names[:2]] if names else [0]
+        return (
+            [at for at, label in enumerate(header) if label in names[:2] or label.lower() in _CONTEXT_LABELS]
+            if names
+            else [0]
+        )
 
     table = read_table(path, text_columns, MOST_LEXICON_CELLS)
     names = long or _long_by_header(list(table.frame.columns), labels)
+    if names and contexts and any(label.lower() == "context" and label not in names for label in table.frame):
+        game, reading = read_contexts(table, names)
+        for warning in reading.warnings:
+            _warn(warning)
+        return LexiconFile(pd.DataFrame(game.lexicon, game.data, game.hypotheses), reading.description, [], game)
     if names:
         weights, form = _long(table, names), "in long form"
         doubts = table.doubts_about(names, named=True)
@@ -228,9 +243,10 @@ def _long(table: Table, names: Sequence[str]) -> pd.DataFrame:
     cell = pd.Series(rows * len(hypotheses) + columns, table.frame.index)
     if (repeated := cell.duplicated()).any():
         line = repeated.idxmax()
+        advice = ". Only `vcc rsa` takes contexts" if "context" in map(str.lower, table.frame) else ""
         raise InputError(
             f"{table.place(line, names[0])}: the pair {sides[0][line]!r}, {sides[1][line]!r} is already in "
-            f"{table.row_word} {(cell == cell[line]).idxmax()}"
+            f"{table.row_word} {(cell == cell[line]).idxmax()}{advice}"
         )
     matrix = np.zeros((len(data), len(hypotheses)))
     matrix[rows, columns] = weights
