@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 
 class InputError(ValueError):
@@ -57,9 +57,9 @@ def require_distinct(name: str, labels: Sequence[object]) -> None:
         raise InputError(f"{name} has the label {repeated[0]!r} more than once")
 
 
-def format_labels(labels: Sequence[object], most: int = 6) -> str:
+def format_labels(labels: Sequence[object], most: int = 6, *, show: Callable[[object], str] = repr) -> str:
     """Quote `labels` for a message. After the first `most`, only their number is given."""
-    shown = ", ".join(map(repr, labels[:most]))
+    shown = ", ".join(map(show, labels[:most]))
     return f"{shown} and {len(labels) - most:,} more" if len(labels) > most else shown
 
 

@@ -105,8 +105,12 @@ def expectations(
     """The distortion, the rate and f_T. The arguments are those of `compute_terms`."""
     weights = 1 / log_teacher.shape[-1] if hypothesis_prior is None else hypothesis_prior.unsqueeze(-2)
     plan = log_teacher.exp() * weights
-    rate = _expected(plan, log_teacher - log_data_prior.unsqueeze(-1))
-    return Expectations(-_expected(plan, log_learner), rate, plan.sum(-1))
+    return expectations_of_entries(plan, log_teacher - log_data_prior.unsqueeze(-1), log_learner, plan.sum(-1))
+
+
+def expectations_of_entries(plan: Tensor, log_ratio: Tensor, log_learner: Tensor, marginal: Tensor) -> Expectations:
+    """The same from the entries of P_T, log(q/μ) and log p, which may leave out zeros of P_T, and from f_T."""
+    return Expectations(-_expected(plan, log_learner), _expected(plan, log_ratio), marginal)
 
 
 def expectations_of_plan(

@@ -87,6 +87,28 @@ def test_a_large_lexicon_shows_its_top_entries(vcc_command):
     assert len(lines.splitlines()) < 40 and f"\nh59  d{teacher.argmax()} {teacher.max():.4f}" in lines
 
 
+@pytest.mark.parametrize("line", ["solve --hypothesis_prior 1,2,2", "rsa --alpha 2 --transpose"])
+@pytest.mark.parametrize("file", ["l.csv", "long.csv"])
+def test_sparse_output_is_the_dense_one_on_the_stored_pairs(vcc_command, line, file):
+    Path("long.csv").write_text("datum,hypothesis,weight\na,x,2\nb,y,3\na,y,1\nb,x,1\nb,z,1\n")
+    dense, sparse = (
+        answer(vcc_command(f"{line} {given}")) for given in ("--json l.csv", f"--json --sparse --out o {file}")
+    )
+    assert (sparse["data"], sparse["hypotheses"], len(sparse["rows"])) == (dense["data"], dense["hypotheses"], 5)
+    for name in ("teacher", "learner", "teacher_plan", "learner_plan"):
+        assert l1(np.array(dense[name])[sparse["rows"], sparse["columns"]], sparse[name]) < 1e-13
+        written = read_lexicon(Path(f"o/{name}.csv")).loc[dense["data"], dense["hypotheses"]]
+        assert l1(written.to_numpy(), dense[name]) < 1e-13
+
+
+def test_a_long_table_that_is_too_large_to_be_dense_stays_sparse(vcc_command):
+    rows = "".join(f"w{at},m{at},3\nw{at},m{(at + 1) % 8_000},1\n" for at in range(8_000))
+    Path("long.csv").write_text("datum,hypothesis,weight\n" + rows)
+    outcome = vcc_command("rsa long.csv --alpha 2 --out o")
+    assert outcome.status == 0 and "8,000 data" in outcome.out and len(outcome.out.splitlines()) < 40
+    assert sorted(pd.read_csv("o/learner.csv")["weight"]) == pytest.approx([0.1] * 8_000 + [0.9] * 8_000)
+
+
 def test_an_unconverged_limit_fails_aloud(vcc_command):
     assert "Not yet converged after 1 round" in vcc_command("solve l.csv --rounds 1").out
     outcome = vcc_command("solve l.csv --epsilon 1e-30 --delta 100")

@@ -96,7 +96,7 @@ def test_frames_keep_labels_and_priors_are_matched_by_them():
         (vcc.solve, [[0, 0]], {}, "lexicon is all zeros"),
         (vcc.rsa, [[[1]], [[0]]], {}, r"lexicon\[1\] is all zeros"),
         (vcc.solve, FRAME.rename(index={"b": "a"}), {}, "lexicon has the label 'a' more than once"),
-        (vcc.solve, scipy.sparse.eye_array(10**5), {}, "the limit for a lexicon is"),
+        (vcc.solve, scipy.sparse.eye_array(10**5), {"sparse": False}, "the limit for a lexicon is"),
         (vcc.solve, WEIGHTS, {"data_prior": [1, 2, 3]}, "data_prior needs 2 numbers, one for each datum; got 3"),
         (vcc.solve, FRAME, {"data_prior": [1, -1]}, r"data_prior\['b'\] must be"),
         (vcc.solve, WEIGHTS, {"hypothesis_prior": [0, 0, 0]}, "hypothesis_prior is all zeros"),

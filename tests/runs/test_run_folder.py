@@ -46,6 +46,16 @@ def test_the_folder_holds_the_documented_files(run):
     assert matplotlib.image.imread(run.folder / "code.png").std() > 0.05
 
 
+def test_a_wide_array_is_kept_binary_and_described_briefly(vcc_command, capsys, no_figures):
+    points = np.random.default_rng(0).normal(size=(200, 64)).astype(np.float32)
+    run = vcc.fit("points", table=points, model=SMALL, trainer={"max_steps": 20})
+    assert "'10', '11' and 52 more from the table" in capsys.readouterr().out
+    kept = np.load(run.folder / "table.npy")
+    assert kept.dtype == points.dtype and np.array_equal(kept, points) and not (run.folder / "table.csv").exists()
+    again = vcc_command(f"fit --config {run.folder}/config.yaml")
+    assert json.loads((again.folder / "summary.json").read_text())["loss"] == pytest.approx(run.summary["loss"])
+
+
 def test_the_summary_is_in_the_datas_own_units(run, clusters):
     points = clusters[["x", "y"]].to_numpy()
     belief, q = run.infer([0, 1, 2]), run.teach(clusters).probs.double().numpy()

@@ -85,6 +85,13 @@ def test_a_stopped_study_picks_up_and_another_is_refused(vcc_command):
     assert "partly   Table 1" in vcc_command("reproduce table1 --out moved").out
 
 
+def test_workers_share_out_the_runs(vcc_command):
+    outcome = vcc_command("reproduce table1 --workers 2 --out out")
+    assert outcome.status == 0 and "2 at a time" in outcome.err
+    table = pd.read_csv("out/table1.csv")
+    assert table["size"].tolist() == [5, 10, 20, 40, 80] and (table["largest"] < 1e-10).all()
+
+
 @pytest.mark.parametrize(
     ("marker", "cause"),
     [("{", "cannot read"), ("[1]", "cannot read"), (json.dumps({"format_version": 9}), "version 9")],

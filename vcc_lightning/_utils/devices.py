@@ -39,8 +39,8 @@ def into_huge_pages(operation: Callable[..., Tensor], entries: Tensor, other: Te
     return operation(entries, other, out=empty_like_huge_pages(entries))
 
 
-def sparse_matrix(cells: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
-    """A COO matrix with `values` [E] at the rows and columns in `cells` [2, E], which are not checked."""
+def sparse_matrix(cells: Tensor, values: Tensor, shape: tuple[int, ...], is_coalesced: bool | None = None) -> Tensor:
+    """A COO tensor with `values` [E] at the positions in `cells` [dimensions, E], which are not checked."""
     # torch 2.11 warns unless its global switch is set, whatever `check_invariants` says.
     with torch.sparse.check_sparse_tensor_invariants(False):
-        return torch.sparse_coo_tensor(cells, values, shape, device=cells.device)
+        return torch.sparse_coo_tensor(cells, values, shape, device=cells.device, is_coalesced=is_coalesced)

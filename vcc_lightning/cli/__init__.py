@@ -94,7 +94,7 @@ def _run(command: str, arguments: list[str]) -> None:
         parsed = flags.parse_reproduce(arguments)
         from vcc_lightning.studies.reproduce import reproduce
 
-        reproduce(parsed.study, parsed.recipe, parsed.out)
+        reproduce(parsed.study, parsed.recipe, parsed.out, parsed.workers)
     elif command == "sweep":
         parsed = flags.parse_sweep(arguments)
         from vcc_lightning.studies.sweep import sweep

@@ -45,7 +45,7 @@ def solve_command(command: str, flags: Namespace) -> None:
         with log_progress("solving"), warnings.catch_warnings():
             # The reader has spoken of them.
             warnings.filterwarnings("ignore", ".* holds the totals")
-            result = (solve if command == "solve" else rsa)(**arguments, **settings)
+            result = (solve if command == "solve" else rsa)(**arguments, **settings, sparse=flags.sparse)
     if out:
         readings.append(f"Wrote {_write_solution(out, result, settings)} tables and {_HEAT_MAP} to {out}")
     shown = solution_json(result, settings, notes) if flags.json else [f"\n{solution_text(result, settings)}\n"]
@@ -95,7 +95,8 @@ def _arguments(command: str, flags: Namespace, outputs: list[str]) -> tuple[dict
         require_inputs_kept(flags.out.expanduser(), outputs, [*flags.lexicons, *filter(names_a_file, texts.values())])
     with log_progress("reading"):
         form = {"long": flags.long, "labels": flags.labels, "contexts": command == "rsa" and len(flags.lexicons) == 1}
-        files = [open_lexicon(path.expanduser(), **form) for path in flags.lexicons]
+        sparse = getattr(flags, "sparse", False) if len(flags.lexicons) == 1 else False
+        files = [open_lexicon(path.expanduser(), **form, sparse=sparse) for path in flags.lexicons]
     refuse_doubts([doubt for file in files for doubt in file.doubts])
     descriptions = [file.description for file in files]
     if not files and not flags.json:
@@ -103,7 +104,8 @@ def _arguments(command: str, flags: Namespace, outputs: list[str]) -> tuple[dict
             f"This is a built-in game. For your own, run `vcc {command} lexicon.csv`; --help shows the form."
         ]
     tables = [file.weights for file in files] or [_EXAMPLE_LEXICON]
-    tables = [table.T for table in tables] if flags.transpose else tables
+    if flags.transpose:
+        tables = [table.swaplevel() if isinstance(table, pd.Series) else table.T for table in tables]
     arguments: dict[str, Any] = {"lexicon": tables[0]}
     if len(files) > 1:
         arguments = {"lexicon": dict(zip(_context_names(flags.lexicons), tables, strict=True))}

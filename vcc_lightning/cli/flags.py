@@ -96,6 +96,8 @@ def parse_lexicon_command(command: str, arguments: list[str]) -> Namespace:
     add("--transpose", action="store_true", help="the table has hypotheses in rows")
     add("--labels", choices=("both", "rows", "columns", "none"), help="what a wide table labels (default: detect)")
     add("--long", nargs="+", metavar="COLUMN", help="a long table's datum, hypothesis and (optional) weight columns")
+    if command != "teach":
+        add("--sparse", action="store_const", const=True, help="keep to the stored pairs (default: if it is too large)")
     add = parser.add_argument_group("the output").add_argument
     add("--json", action="store_true", help="print the whole result as JSON")
     add(
@@ -156,7 +158,10 @@ def parse_reproduce(arguments: list[str]) -> Namespace:
     add("study", nargs="?", default="all", metavar="STUDY", help=f"{', '.join(_STUDIES)} (default: all of them)")
     add("--recipe", choices=("fast", "paper"), default="fast", help="fast takes minutes (default), and paper hours")
     add("--out", type=expanded_path, metavar="DIR", help="where the report goes (default: logs/reproduce/STUDY-RECIPE)")
+    add("--workers", type=int, metavar="N", help="how many runs at once (default: one for each GPU, or else 1)")
     flags = parser.parse_args(arguments)
+    if flags.workers is not None:
+        require_positive("--workers", flags.workers)
     if flags.study not in (*_STUDIES, "all"):
         raise InputError(f"unknown study {flags.study!r}. The studies are {', '.join(_STUDIES)}")
     flags.out = flags.out or Path("logs/reproduce", f"{flags.study}-{flags.recipe}")

@@ -115,7 +115,7 @@ class PointsDataModule(HypothesisDataModule):
             bundled,
             None if table is None else array_images(table, "the array") or as_table(table),
         )
-        if isinstance(self.table, Images):
+        if self.table is not None and (isinstance(self.table, Images) or _is_plain_array(self.table.frame)):
             self.table_file = "table.npy"
         self.columns, self.holdout = None if columns is None else [str(column) for column in columns], holdout
 
@@ -173,9 +173,9 @@ class PointsDataModule(HypothesisDataModule):
         return self._rows
 
     def save_table(self, path: Path) -> None:
-        if isinstance(self.table, Images):
+        if path.suffix == ".npy":
             with atomic_write(path) as file:
-                np.save(file, self.table.read().numpy())
+                np.save(file, self.table.read().numpy() if isinstance(self.table, Images) else self.table.frame)
             return
         frame = self.table.frame
         write_csv(frame.astype(dict.fromkeys(frame.select_dtypes("floating"), "float64")), path)
@@ -225,3 +225,9 @@ class PointsDataModule(HypothesisDataModule):
         self.shape, self.coordinates, self.extremes = (len(points.columns),), points.columns, extremes_of(self._rows)
         self.identifiers = pd.DataFrame({"row": points.rows})
         return points.description
+
+
+def _is_plain_array(frame: pd.DataFrame) -> bool:
+    """Whether an .npy file loses nothing of `frame`: it has numbers of one type, and no names."""
+    is_numeric = len(set(frame.dtypes)) == 1 and frame.to_numpy().dtype.kind in "iuf"
+    return is_numeric and list(frame.columns) == list(map(str, range(frame.shape[1])))

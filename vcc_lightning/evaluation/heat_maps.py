@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from vcc_lightning.evaluation.solutions import settings_text, short_label
 from vcc_lightning.exact.results import Solution, SpeechActs
+from vcc_lightning.tables.lexicon import matrix_and_labels, to_dense
 
 _MOST_LINES = 40
 _MOST_NUMBERED = 10
@@ -23,9 +24,9 @@ _TITLES = {
 
 
 def heat_maps(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> Figure:
-    """Draw both agents and both plans of an exact `result`, whose matrices are DataFrames."""
+    """Draw both agents and both plans of an exact `result`, whose matrices have labels."""
     panels = {title: getattr(result, name) for name, title in _TITLES.items()}
-    return _two_by_two(panels, np.asarray(result.teacher_plan), settings_text(settings))
+    return _two_by_two(panels, matrix_and_labels(result.teacher_plan)[0], settings_text(settings))
 
 
 def plan_maps(trained: Sequence[pd.DataFrame], exact: Sequence[pd.DataFrame], title: str) -> Figure:
@@ -38,9 +39,9 @@ def plan_maps(trained: Sequence[pd.DataFrame], exact: Sequence[pd.DataFrame], ti
     return _two_by_two(panels, trained[0].to_numpy(), title)
 
 
-def _two_by_two(panels: Mapping[str, pd.DataFrame], plan: np.ndarray, title: str) -> Figure:
+def _two_by_two(panels: Mapping[str, pd.DataFrame | pd.Series], plan: Any, title: str) -> Figure:
     """Draw four panels, of which each row shares a colour scale. A large labelled lexicon is cut down by `plan`."""
-    sides = next(iter(panels.values())).axes
+    sides = matrix_and_labels(next(iter(panels.values())))[1]
     is_plain = _MOST_NUMBERED < max(plan.shape) <= _MOST_UNLABELLED and all(map(_is_numbering, sides))
     rows, columns = (np.arange(count) for count in plan.shape) if is_plain else _likeliest(plan)
     data, hypotheses = (
@@ -54,7 +55,7 @@ def _two_by_two(panels: Mapping[str, pd.DataFrame], plan: np.ndarray, title: str
         figsize=(2 * width + 1.6 + margins[0], 2 * height + 1.2 + margins[1]), dpi=120, layout="constrained"
     )
     grid = figure.subplots(2, 2, sharex=True, sharey=True)
-    tables = {name: table.to_numpy()[np.ix_(rows, columns)] for name, table in panels.items()}
+    tables = {name: to_dense(matrix_and_labels(table)[0][np.ix_(rows, columns)]) for name, table in panels.items()}
     for pair, names in zip(grid, (list(tables)[:2], list(tables)[2:]), strict=True):
         top = max(tables[name].max() for name in names)
         for axes, name in zip(pair, names, strict=True):
@@ -68,7 +69,7 @@ def _two_by_two(panels: Mapping[str, pd.DataFrame], plan: np.ndarray, title: str
         grid[0, 0].locator_params(integer=True)
     else:
         _label(grid, data, hypotheses)
-    cut = f"\n{len(rows)} of {len(plan):,} data, {len(columns)} of {plan.shape[1]:,} hypotheses"
+    cut = f"\n{len(rows)} of {plan.shape[0]:,} data, {len(columns)} of {plan.shape[1]:,} hypotheses"
     figure.suptitle(title + (cut if (len(rows), len(columns)) != plan.shape else ""))
     return figure
 
@@ -86,13 +87,14 @@ def _label(grid: np.ndarray, data: list[str], hypotheses: list[str]) -> None:
         axes.set_xticks(range(len(hypotheses)), hypotheses, parse_math=False, fontsize=9, **style)
 
 
-def _likeliest(plan: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _likeliest(plan: Any) -> tuple[np.ndarray, np.ndarray]:
     """The likeliest hypotheses, and the data most used for them, as rows and columns."""
     columns = _heaviest(plan.sum(0))
+    plan = to_dense(plan[:, columns])
     # Each hypothesis's own best datum comes first, so that no column is empty.
-    rows = _heaviest(plan[:, columns].sum(1) + np.isin(np.arange(len(plan)), plan[:, columns].argmax(0)))
+    rows = _heaviest(plan.sum(1) + np.isin(np.arange(len(plan)), plan.argmax(0)))
     if len(rows) < len(plan):
-        rows = rows[plan[np.ix_(rows, columns)].argmax(1).argsort(kind="stable")]
+        rows = rows[plan[rows].argmax(1).argsort(kind="stable")]
     return rows, columns
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 from vcc_lightning._utils.terminal import format_table, wrap_text
 from vcc_lightning.errors import pluralize
 from vcc_lightning.exact.results import ContextSpeechActs, Solution, SpeechActs
+from vcc_lightning.tables.lexicon import matrix_and_labels, to_dense
 
 MATRICES = ("teacher", "learner", "teacher_plan", "learner_plan")
 CONTEXT_TABLES = ("context_posterior", "teachers")
@@ -21,7 +22,7 @@ _LISTED_LINES, _LISTED_ENTRIES = 12, 4
 
 
 def solution_text(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> str:
-    data, hypotheses = result.teacher.shape
+    data, hypotheses = matrix_and_labels(result.teacher)[0].shape
     parts = [
         f"{data:,} data, {hypotheses:,} hypotheses; {settings_text(settings)}",
         _table("Teacher q(d|h)", result.teacher, result.teacher_plan, "hypothesis"),
@@ -56,11 +57,17 @@ def solution_json(result: Solution | SpeechActs, settings: Mapping[str, Any], no
             np.asarray(result.context_posterior).tolist(),
         )
         values["teachers"] = {name: np.asarray(table).tolist() for name, table in result.teachers.items()}
-    labels = dict(zip(("data", "hypotheses"), map(list, pd.DataFrame(result.teacher).axes), strict=True))
+    labels = dict(zip(("data", "hypotheses"), map(list, matrix_and_labels(result.teacher)[1]), strict=True))
+    if is_sparse := isinstance(result.teacher, pd.Series):
+        cells = pd.Series(result.teacher).index.codes
+        labels |= {name: codes.tolist() for name, codes in zip(("rows", "columns"), cells, strict=True)}
     plain = {**labels, **settings, **values, "warnings": notes}
     strict = {name: "inf" if value == math.inf else value for name, value in plain.items()}
     yield json.dumps(strict, allow_nan=False).removesuffix("}")
     for name in MATRICES:
+        if is_sparse:
+            yield f',\n"{name}": {json.dumps(getattr(result, name).tolist(), allow_nan=False)}'
+            continue
         for position, row in enumerate(getattr(result, name).to_numpy()):
             yield (", " if position else f',\n"{name}": [') + json.dumps(row.tolist(), allow_nan=False)
         yield "]"
@@ -80,22 +87,28 @@ def _verdict(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> str:
     return verdict + (f" Bottleneck, so no plan has both marginals: {result.bottleneck}." if result.bottleneck else "")
 
 
-def _table(title: str, table: pd.DataFrame, plan: pd.DataFrame, given: str) -> str:
+def _table(title: str, table: pd.DataFrame | pd.Series, plan: pd.DataFrame | pd.Series, given: str) -> str:
     """The whole table if it fits, or else the top entries for each of the likeliest values of `given`."""
-    if len(table) <= _MOST_ROWS and table.shape[1] <= _WIDTH // 8:
-        cells = table.map(_chance).rename(index=short_label, columns=short_label)
+    matrix, sides = matrix_and_labels(table)
+    if len(sides[0]) <= _MOST_ROWS and len(sides[1]) <= _WIDTH // 8:
+        cells = (
+            pd.DataFrame(to_dense(matrix), *map(list, sides))
+            .map(_chance)
+            .rename(index=short_label, columns=short_label)
+        )
         with pd.option_context("display.unicode.east_asian_width", True):
             text = cells.to_string(col_space=7)
         if len(text.partition("\n")[0]) <= _WIDTH:
             return f"{title}: each {'row' if given == 'datum' else 'column'} sums to 1\n{text}"
-    lines, mass = (table, plan.sum(axis=1)) if given == "datum" else (table.T, plan.sum(axis=0))
-    chosen = np.argsort(-mass.to_numpy().round(12), kind="stable")[:_LISTED_LINES]
-    names = [short_label(label) for label in lines.index[chosen]]
+    lines, (own, crossing) = (matrix, sides) if given == "datum" else (matrix.T, sides[::-1])
+    mass = matrix_and_labels(plan)[0].sum(int(given == "datum"))
+    chosen = np.argsort(-mass.round(12), kind="stable")[:_LISTED_LINES]
+    names = [short_label(label) for label in own[chosen]]
     kind = "data" if given == "datum" else "hypotheses"
-    text = f"{title}: the top entries for {len(chosen)} of {len(lines):,} {kind}; --out or --json gives them all"
+    text = f"{title}: the top entries for {len(chosen)} of {len(own):,} {kind}; --out or --json gives them all"
     rows = []
-    for name, position in zip(names, chosen, strict=True):
-        top = lines.iloc[position].nlargest(_LISTED_ENTRIES)
+    for name, line in zip(names, to_dense(lines[chosen]), strict=True):
+        top = pd.Series(line, crossing).nlargest(_LISTED_ENTRIES)
         entries = ", ".join(f"{short_label(label)} {_chance(chance)}" for label, chance in top.items() if chance)
         rows.append([name, entries or "(left out)"])
     return f"{text}\n{format_table(rows, left_columns=2)}"

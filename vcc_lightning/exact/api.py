@@ -16,12 +16,11 @@ from vcc_lightning.exact.alternation import (
     distance_left,
     solve_limit,
 )
-from vcc_lightning.exact.best_response import TeacherProblem
 from vcc_lightning.exact.contexts import as_contexts
 from vcc_lightning.exact.conversion import Converter, as_choice, as_whole_number, first_true
 from vcc_lightning.exact.diagnostics import has_ties, name_first_selected, warn_if_unconverged
 from vcc_lightning.exact.layout import select_members
-from vcc_lightning.exact.linear_domain import linear_domain_limit, linear_domain_teacher
+from vcc_lightning.exact.linear_domain import linear_domain_limit, linear_domain_speech_acts, linear_domain_teacher
 from vcc_lightning.exact.problem import (
     SolverInput,
     alternation_of,
@@ -32,7 +31,7 @@ from vcc_lightning.exact.problem import (
 from vcc_lightning.exact.results import ContextSpeechActs, Solution, SpeechActs, TeacherResult
 from vcc_lightning.exact.scaling import TOLERANCE
 from vcc_lightning.exact.speech_acts import PRIOR_PLACES, Contexts, SpeechActsState, log_priors, speech_acts
-from vcc_lightning.objective import Terms, compute_terms, entropy, plan_gap, success
+from vcc_lightning.objective import Terms, entropy, expectations_of_entries, plan_gap, success, terms_from_expectations
 
 
 def solve(
@@ -44,6 +43,7 @@ def solve(
     hypothesis_prior: Any = None,
     rounds: int | None = None,
     start: str = "teacher",
+    sparse: bool | None = None,
 ) -> Solution:
     """Alternate p(h|d) ∝ q(d|h) ν(h) and q(d|h) ∝ μ(d) (μ/f_T)^(δ/ε) p(h|d)^(1/ε), starting from a lexicon.
 
@@ -51,7 +51,8 @@ def solve(
     arguments broadcast.
 
     Args:
-        lexicon: Weights [..., K, N], with data in rows and hypotheses in columns. A zero stays zero.
+        lexicon: Weights [..., K, N], with data in rows and hypotheses in columns. A zero stays zero. It may be
+            a SciPy sparse matrix, a sparse tensor, or a Series whose index holds the datum and the hypothesis.
         epsilon: ε, the weight of the rate, [...]. It is finite, and 0 or more. At 0 the teacher takes the best datum,
             tied data share in proportion to μ, and δ must be 0.
         delta: δ, the weight of the marginal KL, [...]. At inf, f_T = μ is a constraint.
@@ -60,6 +61,8 @@ def solve(
         rounds: The number of rounds, each a learner step and then a teacher step. None gives the limit, and 0 the
             normalised lexicon.
         start: The agent that begins as the normalised lexicon, "teacher" or "learner". The other moves first.
+        sparse: Whether the matrices of the result hold only the lexicon's stored entries. By default they do for a
+            sparse lexicon that is too large to be dense, and for a Series.
 
     Returns:
         Both agents, their plans and their metrics: as tensors if any argument is one, as DataFrames if the lexicon
@@ -78,7 +81,7 @@ def solve(
     as_choice("start", start, ("teacher", "learner"))
     rounds = None if rounds is None else as_whole_number("rounds", rounds)
     priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
-    problem = SolverInput.of("lexicon", lexicon, priors, {"epsilon": epsilon, "delta": delta})
+    problem = SolverInput.of("lexicon", lexicon, priors, {"epsilon": epsilon, "delta": delta}, sparse=sparse)
     if rounds is None and (solution := linear_domain_limit(problem)):
         problem.converter.warn()
         return solution
@@ -96,8 +99,9 @@ def solve(
     zero = forbid_undefined_gradients(
         problem, teacher_problem, state.log_teacher, limit_of=log_lexicon if rounds is None else None
     )
-    terms = _terms(problem, teacher_problem, state.log_teacher, state.log_learner)
-    matrices = _matrices(problem, teacher_problem.log_priors, state.log_teacher, state.log_learner)
+    agents = state.log_teacher, state.log_learner
+    matrices = _matrices(problem, teacher_problem.log_priors, *agents)
+    terms = _terms(problem, teacher_problem.log_data_prior, matrices["teacher_plan"], *agents)
     numbers = terms._asdict() | {
         "cc": terms.cc(entropy(teacher_problem.log_hypothesis_prior)),
         "plan_gap": plan_gap(matrices["teacher_plan"], matrices["learner_plan"]),
@@ -146,11 +150,10 @@ def best_teacher(
     teacher_problem, _ = problem.teacher_problem(gain, log_data_prior, log_hypothesis_prior)
     found = teacher_problem.best_teacher(gain, tie=0)
     warn_if_unconverged(converter, found.residual, "the teacher")
-    numbers = _terms(problem, teacher_problem, found.log_teacher, gain)._asdict()
+    matrices = _matrices(problem, teacher_problem.log_priors, found.log_teacher)
+    terms = _terms(problem, teacher_problem.log_data_prior, matrices["teacher_plan"], found.log_teacher, gain)
     zero = forbid_undefined_gradients(problem, teacher_problem, found.log_teacher)
-    fields = _fields(
-        problem, _matrices(problem, teacher_problem.log_priors, found.log_teacher), numbers, found.residual, zero
-    )
+    fields = _fields(problem, matrices, terms._asdict(), found.residual, zero)
     converter.warn()
     return TeacherResult(**fields)
 
@@ -168,6 +171,7 @@ def rsa(
     question: Mapping[Any, Any] | None = None,
     informativity: Mapping[Any, Any] | None = None,
     utility: Mapping[Any, Any] | None = None,
+    sparse: bool | None = None,
 ) -> SpeechActs:
     """Rational Speech Acts: a speaker q(d|h) ∝ exp(α (log p(h|d) - cost(d))), then a listener p(h|d) ∝ q(d|h) ν(h).
 
@@ -188,6 +192,7 @@ def rsa(
             default all labels differ.
         informativity: The weight that the speaker puts on log p, 0 or more, [...]. It is 1 by default.
         utility: What the speaker gains from each pair besides, [..., K, N]. It is 0 by default.
+        sparse: As for `solve`. Contexts are always dense.
 
     Returns:
         The speaker as `teacher` and the listener as `learner`, in the same forms as for `solve`. Over contexts there
@@ -211,11 +216,16 @@ def rsa(
     settings = {"alpha": alpha, "delta": delta}
     options = {"context_prior": context_prior, "question": question, "informativity": informativity, "utility": utility}
     if isinstance(lexicon, Mapping):
+        if sparse:
+            raise InputError("sparse=True does not go with contexts, since a question widens a lexicon's pattern")
         problem, contexts = as_contexts(lexicon, options, vectors, settings)
     elif given := [name for name, option in options.items() if option is not None]:
         raise InputError(f"{given[0]} is given by context, so lexicon must be too, as in {{'only': lexicon}}")
     else:
-        problem, contexts = SolverInput.of("lexicon", lexicon, vectors, settings), None
+        problem, contexts = SolverInput.of("lexicon", lexicon, vectors, settings, sparse=sparse), None
+        if result := linear_domain_speech_acts(problem, depth, prior_at):
+            problem.converter.warn()
+            return result
     state = speech_acts(problem, depth, prior_at, contexts)
     warn_if_unconverged(problem.converter, state.residual, "a speaker step")
     priors = state.teacher_problem.log_priors
@@ -259,14 +269,13 @@ def _warn_of_ties(problem: SolverInput, alternation: AlternationProblem, state: 
         )
 
 
-def _terms(problem: SolverInput, teacher_problem: TeacherProblem, log_teacher: Tensor, log_learner: Tensor) -> Terms:
-    return compute_terms(
-        problem.layout.unpack(log_teacher, -torch.inf),
-        problem.layout.unpack(log_learner, -torch.inf),
-        teacher_problem.log_data_prior,
-        hypothesis_prior=teacher_problem.log_hypothesis_prior.exp(),
-        **{name: values[:, 0] for name, values in problem.settings.items()},
-    )
+def _terms(
+    problem: SolverInput, log_data_prior: Tensor, plan: Tensor, log_teacher: Tensor, log_learner: Tensor
+) -> Terms:
+    rows = problem.layout.rows
+    parts = expectations_of_entries(plan, log_teacher - rows.broadcast(log_data_prior), log_learner, rows.sum(plan))
+    weights = {name: values[:, 0] for name, values in problem.settings.items()}
+    return terms_from_expectations(parts, log_data_prior, **weights)
 
 
 def _matrices(
@@ -290,7 +299,7 @@ def _fields(
     layout = problem.layout
 
     def matrix(entries: Tensor) -> Any:
-        return converter.lazy(lambda: converter.to_matrix(layout.unpack(entries)))
+        return converter.lazy(lambda: converter.from_entries(layout, entries))
 
     for group, convert in ((matrices, matrix), (numbers, converter.to_scalar)):
         fields |= {name: convert(values + zero if zero.requires_grad else values) for name, values in group.items()}

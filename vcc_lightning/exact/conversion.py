@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from vcc_lightning._utils.devices import float64_device, has_float64
 from vcc_lightning._utils.resources import require_memory
 from vcc_lightning.errors import InputError, ResultWarning, format_labels, require_at_most, require_distinct
+from vcc_lightning.exact.layout import Layout
 from vcc_lightning.exact.results import Lazy
-from vcc_lightning.tables.cells import require_lexicon_fits
+from vcc_lightning.exact.sparse import Pattern, from_scipy, from_series, from_tensor, is_long_series, series_pattern
+from vcc_lightning.tables.cells import MOST_LEXICON_CELLS, require_lexicon_fits
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,13 @@ COST = Rule(lambda values: values > -torch.inf, "a number or +inf")
 class LabelledMatrix:
     """A checked lexicon or cost matrix."""
 
-    values: Tensor  # [..., K, N]
+    values: Tensor  # [..., K, N], or with a pattern [..., 1, E]
     data: Sequence[Any]  # labels, which are positions unless a DataFrame gave them
     hypotheses: Sequence[Any]
     extremes: tuple[float, float]
     axes: tuple[pd.Index, pd.Index] | None  # of a DataFrame
     device: torch.device | None  # of a tensor
+    pattern: Pattern | None = None
 
 
 def as_matrix(name: str, given: Any, rule: Rule) -> LabelledMatrix:
@@ -60,6 +64,54 @@ def as_matrix(name: str, given: Any, rule: Rule) -> LabelledMatrix:
     extremes = _require(name, values, rule, labels)
     data, hypotheses = labels or map(range, values.shape[-2:])
     return LabelledMatrix(values, data, hypotheses, extremes, axes, given.device if isinstance(given, Tensor) else None)
+
+
+def as_lexicon(name: str, given: Any, sparse: bool | None) -> LabelledMatrix:
+    """Check a lexicon. By default it is held sparse if it is a Series, or sparse and too large to be dense."""
+    if sparse not in (None, True, False):
+        raise InputError(f"sparse must be True, False or None; got {sparse!r}")
+    is_tensor, axes = isinstance(given, Tensor) and given.layout != torch.strided and given.ndim > 1, None
+    entries: Tensor | np.ndarray
+    if is_tensor and (given.numel() > _MOST_ENTRIES if sparse is None else sparse):
+        entries, pattern = from_tensor(given)
+    elif scipy.sparse.issparse(given) and (math.prod(given.shape) > MOST_LEXICON_CELLS if sparse is None else sparse):
+        entries, pattern = from_scipy(name, given)
+    elif is_long_series(given):
+        entries, pattern, axes = from_series(name, given)
+    else:
+        matrix = as_matrix(name, given, WEIGHT)
+        return _as_sparse(name, matrix) if sparse else matrix
+    labels = None if axes is None else (axes[0].tolist(), axes[1].tolist())
+    values, layout = _tensor(name, entries).unsqueeze(-2), pattern.layout
+    if not values.numel():
+        raise InputError(f"{name} is all zeros")
+    if bool((wrong := ~WEIGHT.allows(values.detach())).any()):
+        *member, _, position = np.unravel_index(first_true(wrong), wrong.shape)
+        entry = _subscript(name, [*member, *(line[position] for line in layout.lines)], labels)
+        raise InputError(f"{entry} must be {WEIGHT.wording}; got {values[wrong][0].item():g}")
+    data, hypotheses = labels or map(range, layout.shape)
+    matrix = LabelledMatrix(
+        values, data, hypotheses, (0.0, float(values.detach().max())), axes, given.device if is_tensor else None
+    )
+    if sparse is None or sparse:
+        return replace(matrix, pattern=pattern)
+    require_lexicon_fits(name, *layout.shape)
+    return replace(matrix, values=layout.unpack(values[None])[0])
+
+
+def _as_sparse(name: str, matrix: LabelledMatrix) -> LabelledMatrix:
+    """A dense `matrix` on the pattern of its non-zero entries."""
+    if matrix.device:
+        entries, pattern = from_tensor(matrix.values)
+    else:
+        used = matrix.values.reshape(-1, *matrix.values.shape[-2:]).ne(0).any(0)
+        pattern = from_scipy(name, scipy.sparse.csr_array(used.numpy()))[1]
+        entries = matrix.values[..., used]
+        if matrix.axes:
+            pattern = series_pattern(pattern.layout, matrix.axes, ("datum", "hypothesis"))
+    if not entries.numel():
+        raise InputError(f"{name} is all zeros")
+    return replace(matrix, values=entries.unsqueeze(-2), extremes=(0.0, matrix.extremes[1]), pattern=pattern)
 
 
 def _without_labels(name: str, given: Any) -> tuple[Any, tuple[pd.Index, pd.Index] | None]:
@@ -231,7 +283,7 @@ def require_room(entries: int, name: str) -> None:
     if entries > _ALWAYS_FITS:
         require_at_most(f"the number of entries in {name}", entries, _MOST_ENTRIES)
         # The quickest path holds the input, the plan and one more float64 matrix.
-        require_memory(3 * 8 * entries, name, "solve it in parts")
+        require_memory(3 * 8 * entries, name, "solve it in parts, or with sparse=True if it is mostly zeros")
 
 
 def require_unmasked(name: str, given: Any) -> None:
@@ -276,6 +328,7 @@ class Converter:
     notes: list[str]
     contexts: Sequence[Any] = ()  # their names
     by_context: bool = False  # whether each member is there once for each context
+    pattern: Pattern | None = None  # of the results, if they are sparse
 
     @staticmethod
     def of(given: Sequence[Any], matrix: LabelledMatrix, batches: dict[str, torch.Size]) -> "Converter":
@@ -290,8 +343,12 @@ class Converter:
         if dtype == torch.float64 and device and not has_float64(device):
             dtype = torch.float32
         shapes = ", ".join(f"{name} {tuple(shape)}" for name, shape in batches.items() if shape) if batch else ""
-        require_room(math.prod(batch) * len(matrix.data) * len(matrix.hypotheses), f"the batch ({shapes})")
-        return Converter(batch, matrix.data, matrix.hypotheses, dtype, device, matrix.axes, [])
+        require_room(math.prod(batch) * math.prod(matrix.values.shape[-2:]), f"the batch ({shapes})")
+        if matrix.pattern and not matrix.device:
+            if any(isinstance(argument, Tensor) and argument.requires_grad for argument in given):
+                raise InputError("sparse results carry a gradient only as tensors: give the lexicon as a sparse tensor")
+            device = None
+        return Converter(batch, matrix.data, matrix.hypotheses, dtype, device, matrix.axes, [], pattern=matrix.pattern)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -316,6 +373,12 @@ class Converter:
         frame = pd.DataFrame(array, index=rows, columns=columns, copy=False)
         frame.attrs.update({_BATCH_MARK: True} if self.batch else {})
         return frame
+
+    def from_entries(self, layout: Layout, entries: Tensor) -> Any:
+        """The matrices that `layout` stores as `entries`, in the caller's own form."""
+        if self.pattern:
+            return self.pattern.rebuild(self.to_array(entries[:, 0]))
+        return self.to_matrix(layout.unpack(entries))
 
     def to_scalar(self, values: Tensor) -> Any:
         """A number for each member, [B], in the batch's shape. Outside torch, a single one is a Python number."""

@@ -69,8 +69,12 @@ def _overloaded(log_loads: np.ndarray, prior: np.ndarray) -> list[int]:
 def has_ties(teacher_problem: TeacherProblem, log_lexicon: Tensor, log_teacher: Tensor) -> Tensor:
     """Whether a row or a column has equal weights, or the limit has a cycle, which only a tie can hold. [B]"""
     layout = teacher_problem.layout
-    whole = layout.unpack(log_lexicon, -torch.inf)
-    equal = [(whole.sort(side).values.diff(dim=side) == 0).flatten(1).any(1) for side in (1, 2)]
+    if layout.cells is None:
+        equal = [(log_lexicon.sort(side).values.diff(dim=side) == 0).flatten(1).any(1) for side in (1, 2)]
+    else:
+        weights, order = log_lexicon[:, 0].sort()
+        by_line = [line[order].sort(stable=True) for line in layout.lines]
+        equal = [((lines.diff() == 0) & (weights.gather(1, at).diff() == 0)).any(1) for lines, at in by_line]
     links = _links(teacher_problem, log_teacher)
     pieces = connected_blocks(layout, links)
     numbers = torch.cat([pieces.of_data, pieces.of_hypotheses], 1)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vcc_lightning.errors import InputError
+from vcc_lightning.errors import InputError, RunError
+from vcc_lightning.exact.hessian import solve_hessian
 from vcc_lightning.exact.layout import Layout, neginf_to_zero
-from vcc_lightning.exact.scaling import ScalingProblem
-from vcc_lightning.exact.sinkhorn import solve_hessian
+from vcc_lightning.exact.scaling import TOLERANCE, ScalingProblem
 
 
 def needs_grad(*tensors: Tensor) -> bool:
@@ -32,7 +32,8 @@ def with_implicit_gradient(problem: ScalingProblem, log_teacher: Tensor, scales:
     log_learner, log_use = problem.posterior(columns.normalise(logits)[0])
     shortfall = (neginf_to_zero(problem.log_data_prior) - neginf_to_zero(log_use)).masked_fill(log_use.isneginf(), 0)
     equation = (1 - problem.slack) * shortfall - problem.slack * scales
-    step = _ImplicitStep.apply(equation, problem.layout, log_learner.detach(), log_teacher, problem.slack.detach())
+    fixed = (part.detach() for part in (log_learner, log_teacher, problem.log_hypothesis_prior, problem.slack))
+    step = _ImplicitStep.apply(equation, problem.layout, *fixed)
     return columns.normalise(logits + rows.broadcast(step))[0]
 
 
@@ -51,22 +52,22 @@ class _ImplicitStep(torch.autograd.Function):
     """Zero, with the gradient of the scales that keep their `equation` solved."""
 
     @staticmethod
-    def forward(
-        context: Any, equation: Tensor, layout: Layout, log_learner: Tensor, log_teacher: Tensor, slack: Tensor
-    ) -> Tensor:
+    def forward(context: Any, equation: Tensor, layout: Layout, *fixed: Tensor) -> Tensor:
         context.layout = layout
-        context.save_for_backward(log_learner, log_teacher, slack)
+        context.save_for_backward(*fixed)
         return torch.zeros_like(equation)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,) = gradients
-        log_learner, log_teacher, slack = context.saved_tensors
+        log_learner, log_teacher, log_hypothesis_prior, slack = context.saved_tensors
         if torch.is_grad_enabled():
             raise InputError("a limit, or a teacher with delta > 0, has first derivatives only: drop create_graph")
-        leak = slack.expand_as(gradient)
-        gradient = solve_hessian(context.layout, log_learner.exp(), log_teacher.exp(), leak, gradient, transposed=True)
-        return gradient, None, None, None, None
+        system = (log_learner.exp(), log_teacher.exp()), log_hypothesis_prior.exp(), slack.expand_as(gradient), gradient
+        gradient, solved = solve_hessian(context.layout, *system, tolerance=TOLERANCE, transposed=True)
+        if not solved:
+            raise RunError("the gradient of this sparse answer did not converge: its plan is nearly in separate pieces")
+        return gradient, None, None, None, None, None
 
 
 class _ForbiddenGradient(torch.autograd.Function):

@@ -6,15 +6,20 @@ The stored `entries` are [B, K, N] when dense and [B, 1, E] when sparse, so a [B
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from vcc_lightning._utils.devices import into_huge_pages, sparse_matrix
 
 _SPARSE_BELOW = 0.1
 _SPARSE_FROM_CELLS = 2_000
+# Its products are several times quicker than a gather and a scatter, but take longer to set up.
+_SCIPY_FROM_ENTRIES = 20_000
 # Beside 1 it counts for nothing. An exponential that underflows takes many times longer.
 NEGLIGIBLE_LOG = -300.0
 # It stands for the sum of an empty line, so that 0 over that sum is 0.
@@ -103,8 +108,11 @@ class _SparseAxis(Axis):
     line: Tensor  # of each entry, [E]
     crossing_line: Tensor
     count: int
+    as_scipy: Callable[[Tensor], Any]  # from one member's entries [E] to a matrix whose rows are these lines
 
     def broadcast(self, vector: Tensor) -> Tensor:
+        if len(vector) == 1:
+            return vector[0].index_select(0, self.line).view(1, 1, -1)
         return vector.gather(1, self.line.expand(len(vector), -1)).unsqueeze(1)
 
     def sum(self, entries: Tensor) -> Tensor:
@@ -116,12 +124,36 @@ class _SparseAxis(Axis):
         return top.scatter_reduce_(1, self.line.expand(len(entries), -1), entries[:, 0], "amax")
 
     def dot(self, entries: Tensor, crossing: Tensor) -> Tensor:
+        is_plain = entries.is_cpu and not (entries.requires_grad or crossing.requires_grad)
+        if is_plain and len(self.line) >= _SCIPY_FROM_ENTRIES and len(entries) == len(crossing):
+            pairs = zip(entries[:, 0], crossing.numpy(), strict=True)
+            return torch.from_numpy(np.stack([self.as_scipy(member) @ vector for member, vector in pairs]))
         return self.sum(entries * crossing.gather(1, self.crossing_line.expand(len(crossing), -1)).unsqueeze(1))
 
     def matmul(self, entries: Tensor, crossing: Tensor) -> Tensor:
         cells, shape = torch.stack([self.line, self.crossing_line]), (self.count, crossing.shape[1])
         matrices = (sparse_matrix(cells, member[0], shape) for member in entries)
         return torch.stack([matrix @ right for matrix, right in zip(matrices, crossing, strict=True)])
+
+
+@dataclass(frozen=True)
+class _CompressedRows:
+    """SciPy's form of the cells at `row` and `column`, [E], which are in the order of the rows."""
+
+    shape: tuple[int, int]
+    row: Tensor
+    column: Tensor
+
+    @cached_property
+    def _indices(self) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.searchsorted(self.row.cpu().numpy(), np.arange(self.shape[0] + 1))
+        return self.column.cpu().numpy().astype(np.int32), starts.astype(np.int32)
+
+    def __call__(self, entries: Tensor) -> csr_array:
+        return csr_array((entries.cpu().numpy(), *self._indices), self.shape)
+
+    def transposed(self, entries: Tensor) -> Any:
+        return self(entries).T
 
 
 @dataclass(frozen=True)
@@ -140,9 +172,30 @@ class Layout:
         used = support.any(0)
         if used.numel() < _SPARSE_FROM_CELLS or used.count_nonzero() >= _SPARSE_BELOW * used.numel():
             return Layout((data, hypotheses))
-        row, column = used.nonzero().T.contiguous()
-        rows, columns = _SparseAxis(row, column, data), _SparseAxis(column, row, hypotheses)
-        return Layout((data, hypotheses), rows, columns, row * hypotheses + column)
+        return Layout.sparse((data, hypotheses), *used.nonzero().T.contiguous())
+
+    @staticmethod
+    def sparse(shape: tuple[int, int], row: Tensor, column: Tensor) -> "Layout":
+        """The layout that stores only the cells at `row` and `column` [E], which are in the order of the rows."""
+        matrix = _CompressedRows(shape, row, column)
+        rows = _SparseAxis(row, column, shape[0], matrix)
+        return Layout(shape, rows, _SparseAxis(column, row, shape[1], matrix.transposed), row * shape[1] + column)
+
+    @property
+    def lines(self) -> tuple[Tensor, Tensor]:
+        """The row and the column of each entry of a sparse layout, [E]."""
+        assert isinstance(self.rows, _SparseAxis)
+        return self.rows.line, self.rows.crossing_line
+
+    def as_scipy(self, entries: Tensor) -> csr_array:
+        """One member of a sparse layout, from its entries [1, E]."""
+        assert isinstance(self.rows, _SparseAxis)
+        return self.rows.as_scipy(entries[0])
+
+    def nonzero(self, mask: Tensor) -> tuple[Tensor, ...]:
+        """The member, the row and the column of each of the entries that `mask` picks."""
+        member, row, position = mask.nonzero(as_tuple=True)
+        return (member, row, position) if self.cells is None else (member, *(line[position] for line in self.lines))
 
     def posterior(self, log_teacher: Tensor, log_hypothesis_prior: Tensor) -> tuple[Tensor, Tensor]:
         """The entries of log p(h|d) ∝ q(d|h) ν(h), and log f_T [B, K]."""

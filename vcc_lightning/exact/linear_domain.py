@@ -1,9 +1,10 @@
-"""The quick path of `solve` and `best_teacher`: Sinkhorn scaling without logs and without the zero pattern.
+"""The quick path of `solve`, `best_teacher` and `rsa`: scaling a kernel without logs and without the zero pattern.
 
 It returns None, and leaves the batch to the log domain, if a gradient is wanted, if the kernel's range is too wide or
-if an entry vanishes. Only the teacher's plan is made at once. The other fields follow from it when they are read.
+if an entry vanishes. The result's fields are made when they are read.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,11 +15,12 @@ from torch import Tensor
 
 from vcc_lightning._utils.devices import empty_like_huge_pages, into_huge_pages
 from vcc_lightning.exact.gradients import needs_grad
-from vcc_lightning.exact.layout import Layout
+from vcc_lightning.exact.layout import Axis, Layout
 from vcc_lightning.exact.problem import SolverInput
-from vcc_lightning.exact.results import Solution, TeacherResult
+from vcc_lightning.exact.results import Solution, SpeechActs, TeacherResult
 from vcc_lightning.exact.scaling import FULL_PRECISION, TOLERANCE, ScalingProblem, sinkhorn_iterations
 from vcc_lightning.exact.sinkhorn import sinkhorn
+from vcc_lightning.exact.speech_acts import uses_prior
 from vcc_lightning.objective import (
     Terms,
     entropy,
@@ -36,23 +38,27 @@ _MOST_SLACK = 0.9
 _RESIDUAL = 10 * FULL_PRECISION
 # An entry that vanishes in the limit holds no more than the residual.
 _LASTING = 1e-11
+# In nats. A kernel's smaller entries are raised to the first, which is lost in any sum that is above the second.
+_LEAST_LOG, _LEAST_LOG_SUM = -600.0, -540.0
 
 
 class _Plan(NamedTuple):
     """The teacher's plan, with the evidence that it is solved."""
 
-    values: Tensor  # [B, K, N]
+    values: Tensor  # entries
     data_marginal: Tensor  # [B, K]
     residual: Tensor  # [B]
     steps: Tensor  # [B]
 
 
-def _limit_plan(lexicon: Tensor, extremes: tuple[float, float], priors: tuple[Tensor, Tensor]) -> _Plan | None:
-    """The limit at ε = 1 of `lexicon` [B, K, N], whose smallest and largest weights are `extremes`."""
+def _limit_plan(
+    layout: Layout, lexicon: Tensor, extremes: tuple[float, float], priors: tuple[Tensor, Tensor]
+) -> _Plan | None:
+    """The limit at ε = 1 of the entries `lexicon`, whose smallest and largest weights are `extremes`."""
     lowest, highest = extremes
     if highest > _LARGEST or (lowest or highest) < _SMALLEST or _has_rare(priors):
         return None
-    plan = _scale_kernel(lexicon, *priors, None, has_zeros=not lowest, out=empty_like_huge_pages(lexicon))
+    plan = _scale_kernel(layout, lexicon, *priors, None, has_zeros=not lowest, out=empty_like_huge_pages(lexicon))
     if plan and not lowest and float(lexicon.sign().mul_(-_LASTING).add_(plan.values).min()) < 0:
         return None
     return plan
@@ -69,7 +75,8 @@ def _teacher_plan(
     if _has_rare(priors):
         return None
     kernel = into_huge_pages(torch.sub, cost, cost.amin(1, keepdim=True)).div_(-epsilon.unsqueeze(2)).exp_()
-    return _scale_kernel(kernel, *priors, slack if bool(slack.any()) else None, has_zeros=False, out=kernel)
+    layout = Layout((cost.shape[1], cost.shape[2]))
+    return _scale_kernel(layout, kernel, *priors, slack if bool(slack.any()) else None, has_zeros=False, out=kernel)
 
 
 def _has_rare(priors: tuple[Tensor, Tensor]) -> bool:
@@ -77,10 +84,16 @@ def _has_rare(priors: tuple[Tensor, Tensor]) -> bool:
 
 
 def _scale_kernel(
-    kernel: Tensor, data_prior: Tensor, hypothesis_prior: Tensor, slack: Tensor | None, *, has_zeros: bool, out: Tensor
+    layout: Layout,
+    kernel: Tensor,
+    data_prior: Tensor,
+    hypothesis_prior: Tensor,
+    slack: Tensor | None,
+    *,
+    has_zeros: bool,
+    out: Tensor,
 ) -> _Plan | None:
     """Scale the rows and columns of `kernel` into `out`. Members that converge slowly finish in the log domain."""
-    layout = Layout((kernel.shape[1], kernel.shape[2]))
     factors, error, steps = sinkhorn_iterations(
         layout, kernel, data_prior, data_prior, hypothesis_prior, slack, FULL_PRECISION / 4
     )
@@ -97,8 +110,8 @@ def _scale_kernel(
         factors = factors.index_put((slow,), (found.scales + log_data_prior).softmax(1))
         steps[slow] += found.steps
     shares = hypothesis_prior / layout.columns.dot(kernel, factors)
-    plan = torch.mul(kernel, factors.unsqueeze(2), out=out).mul_(shares.unsqueeze(1))
-    marginal, wanted = plan.sum(2), data_prior
+    plan = torch.mul(kernel, layout.rows.broadcast(factors), out=out).mul_(layout.columns.broadcast(shares))
+    marginal, wanted = layout.rows.sum(plan), data_prior
     if slack is not None:
         wanted = (data_prior / factors).log_().mul_(slack / (1 - slack)).add_(data_prior.log()).softmax(1)
     residual = (marginal - wanted).abs_().sum(1)
@@ -109,17 +122,15 @@ def linear_domain_limit(problem: SolverInput) -> Solution | None:
     """The result of `solve` at ε = 1, or None if this path does not apply."""
     if _wants_gradient(problem) or bool((problem.settings["epsilon"] != 1).any()):
         return None
-    converter, priors = problem.converter, _priors(problem)
-    if not (plan := _limit_plan(problem.matrix, problem.extremes, priors)):
+    converter, layout, priors = problem.converter, _layout(problem), _priors(problem)
+    if not (plan := _limit_plan(layout, problem.matrix, problem.extremes, priors)):
         return None
     fields, terms = _teachers_fields(problem, plan, priors, None)
-    learner = cache(lambda: into_huge_pages(torch.mul, plan.values, plan.data_marginal.reciprocal().unsqueeze(2)))
+    learner = cache(lambda: _scaled(plan.values, layout.rows, 1 / plan.data_marginal))
     return Solution(
         **fields,
-        learner=converter.lazy(lambda: converter.to_matrix(learner())),
-        learner_plan=converter.lazy(
-            lambda: converter.to_matrix(into_huge_pages(torch.mul, learner(), priors[0].unsqueeze(2)))
-        ),
+        learner=converter.lazy(lambda: converter.from_entries(layout, learner())),
+        learner_plan=converter.lazy(lambda: converter.from_entries(layout, _scaled(learner(), layout.rows, priors[0]))),
         cc=converter.lazy(lambda: converter.to_scalar(terms().cc(entropy(priors[1].log())))),
         # The two plans differ only by a factor in each row.
         plan_gap=fields["residual"],
@@ -139,6 +150,75 @@ def linear_domain_teacher(problem: SolverInput) -> TeacherResult | None:
     return TeacherResult(**_teachers_fields(problem, plan, priors, frobenius_inner(plan.values, problem.matrix))[0])
 
 
+def linear_domain_speech_acts(problem: SolverInput, depth: int, prior_at: str) -> SpeechActs | None:
+    """The result of `rsa` at δ = 0, or None if this path does not apply.
+
+    At level n each agent is the lexicon to the power αⁿ, with its rows and columns scaled. So a level takes one
+    exponential and two products with a vector, and none of the exponentials at α = 1.
+    """
+    converter, layout, alpha = problem.converter, _layout(problem), problem.settings["alpha"]
+    lowest, highest = map(float, alpha.detach().aminmax())
+    if _wants_gradient(problem) or not (depth and 0 < lowest <= highest < math.inf) or problem.settings["delta"].any():
+        return None
+    rows, columns, costs = layout.rows, layout.columns, problem.vectors["data_costs"]
+    log_data_prior, log_prior = (
+        (-alpha * costs).log_softmax(1),
+        problem.vectors["hypothesis_prior"].log().log_softmax(1),
+    )
+    tops = rows.max(problem.matrix)
+    kernel = _scaled(problem.matrix, rows, 1 / tops)
+    logs = torch.log(problem.matrix, out=empty_like_huge_pages(kernel)).sub_(rows.broadcast(tops.log()))
+    power = torch.ones_like(alpha)
+    log_sums = []
+
+    def log_normaliser(lines: Axis, crossing: Tensor) -> Tensor:
+        # The crossing factors are scaled to sum to 1, which changes no agent.
+        log_sums.append(lines.dot(kernel, crossing.exp()).log_())
+        return log_sums[-1].neg()
+
+    def listener(of_columns: Tensor, level: int) -> tuple[Tensor, Tensor]:
+        of_columns = (of_columns + log_prior if uses_prior(prior_at, level, depth) else of_columns).log_softmax(1)
+        return log_normaliser(rows, of_columns), of_columns
+
+    heard = listener(torch.zeros_like(log_prior), 0)
+    for level in range(1, depth + 1):
+        if lowest != 1 or highest != 1:
+            power = power * alpha
+            torch.mul(logs, power.unsqueeze(2), out=kernel).clamp_min_(_LEAST_LOG).exp_()
+        of_rows = torch.addcmul(log_data_prior, alpha, heard[0]).log_softmax(1)
+        spoken = of_rows, log_normaliser(columns, of_rows)
+        heard = listener(spoken[1], level)
+    if not float(torch.cat([*log_sums, log_prior], 1).min()) > _LEAST_LOG_SUM:
+        return None
+
+    def agent(of_rows: Tensor, of_columns: Tensor) -> Tensor:
+        entries = torch.addcmul(rows.broadcast(of_rows), logs, power.unsqueeze(2), out=empty_like_huge_pages(logs))
+        return entries.add_(columns.broadcast(of_columns)).exp_()
+
+    teacher, learner = cache(lambda: agent(*spoken)), cache(lambda: agent(*heard))
+    plan = cache(lambda: _scaled(teacher(), columns, log_prior.exp()))
+    residual = torch.zeros_like(alpha[:, 0])
+    return SpeechActs(
+        teacher=converter.lazy(lambda: converter.from_entries(layout, teacher())),
+        learner=converter.lazy(lambda: converter.from_entries(layout, learner())),
+        teacher_plan=converter.lazy(lambda: converter.from_entries(layout, plan())),
+        learner_plan=converter.lazy(
+            lambda: converter.from_entries(layout, _scaled(learner(), rows, log_data_prior.exp()))
+        ),
+        success=converter.lazy(lambda: converter.to_scalar(success(plan(), learner()))),
+        converged=converter.lazy(lambda: converter.to_scalar(residual == 0)),
+        residual=converter.lazy(lambda: converter.to_scalar(residual)),
+    )
+
+
+def _layout(problem: SolverInput) -> Layout:
+    return problem.stored or Layout(problem.converter.shape)
+
+
+def _scaled(entries: Tensor, lines: Axis, factors: Tensor) -> Tensor:
+    return into_huge_pages(torch.mul, entries, lines.broadcast(factors))
+
+
 def _wants_gradient(problem: SolverInput) -> bool:
     return needs_grad(problem.matrix, *problem.vectors.values(), *problem.settings.values())
 
@@ -153,6 +233,7 @@ def _teachers_fields(
 ) -> tuple[dict[str, Any], Callable[[], Terms]]:
     """The fields of a TeacherResult, and a function for the terms. Without a `distortion` the learner is the best."""
     converter, weights = problem.converter, {name: values[:, 0].clone() for name, values in problem.settings.items()}
+    layout = _layout(problem)
 
     @cache
     def terms() -> Terms:
@@ -166,9 +247,9 @@ def _teachers_fields(
     fields = {
         **{name: term(name) for name in Terms._fields},
         "teacher": converter.lazy(
-            lambda: converter.to_matrix(into_huge_pages(torch.mul, plan.values, priors[1].reciprocal().unsqueeze(1)))
+            lambda: converter.from_entries(layout, _scaled(plan.values, layout.columns, 1 / priors[1]))
         ),
-        "teacher_plan": converter.to_matrix(plan.values),
+        "teacher_plan": converter.lazy(lambda: converter.from_entries(layout, plan.values)),
         "residual": converter.to_scalar(plan.residual),
         "converged": converter.to_scalar(plan.residual <= TOLERANCE),
     }

@@ -20,6 +20,7 @@ from vcc_lightning.exact.conversion import (
     Converter,
     LabelledMatrix,
     as_costs,
+    as_lexicon,
     as_matrix,
     as_prior,
     as_setting,
@@ -43,7 +44,7 @@ class SolverInput:
     """A matrix, priors and settings, checked and broadcast to one float64 batch of B members."""
 
     converter: Converter
-    matrix: Tensor  # [B, K, N]
+    matrix: Tensor  # [B, K, N], or the entries of `stored`
     is_cost: bool  # or else it is a lexicon
     extremes: tuple[float, float]  # of the matrix
     vectors: dict[str, Tensor]  # the priors or costs as they were given, [B, count]
@@ -58,14 +59,15 @@ class SolverInput:
         vectors: dict[str, Any],
         settings: dict[str, Any],
         others: dict[str, torch.Size] | None = None,
+        sparse: bool | None = False,
     ) -> "SolverInput":
         """Check the matrix called `name`, and the other arguments under their names.
 
         `others` has the batch shapes of any arguments that were checked elsewhere.
         """
-        matrix = (
-            given if isinstance(given, LabelledMatrix) else as_matrix(name, given, COST if name == "cost" else WEIGHT)
-        )
+        matrix = given
+        if not isinstance(given, LabelledMatrix):
+            matrix = as_matrix(name, given, COST) if name == "cost" else as_lexicon(name, given, sparse)
         if name != "cost" and not matrix.extremes[0] and bool((empty := matrix.values.amax((-2, -1)) == 0).any()):
             raise InputError(f"{entry_name(name, empty)} is all zeros")
         lines = {}
@@ -83,7 +85,7 @@ class SolverInput:
         batches = {name: matrix.values.shape[:-2]} | {key: values.shape[:-1] for key, values in lines.items()}
         batches |= {key: values.shape for key, values in numbers.items()} | (others or {})
         converter = Converter.of([*vectors.values(), *settings.values()], matrix, batches)
-        if name != "cost" and isinstance(given, pd.DataFrame) and matrix.values.ndim == 2:
+        if name != "cost" and isinstance(given, pd.DataFrame) and matrix.values.ndim == 2 and not matrix.pattern:
             weights = pd.DataFrame(matrix.values.numpy(), matrix.data, matrix.hypotheses, copy=False)
             converter.notes.extend(
                 f"{total}, but is taken as part of the lexicon" for total in describe_totals(weights)
@@ -96,6 +98,7 @@ class SolverInput:
             {key: converter.to_batch(values, 1) for key, values in lines.items()},
             {key: converter.to_batch(values, 0) for key, values in numbers.items()},
             1e-6 if any(line.is_floating_point() and line.itemsize < 8 for line in lines.values()) else 1e-11,
+            matrix.pattern.layout if matrix.pattern else None,
         )
 
     @property
@@ -112,7 +115,7 @@ class SolverInput:
     @cached_property
     def logs(self) -> Tensor:
         """The stored entries of the log-lexicon, or of minus the cost."""
-        entries = self.layout.pack(self.matrix)
+        entries = self.matrix if self.stored else self.layout.pack(self.matrix)
         return -entries if self.is_cost else safe_log(entries)
 
     @property

@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import sparray, spmatrix
 from torch import Tensor
 
 from vcc_lightning.errors import format_labels
 
-Matrix: TypeAlias = np.ndarray | pd.DataFrame | Tensor
+Matrix: TypeAlias = np.ndarray | pd.DataFrame | Tensor | pd.Series | sparray | spmatrix
 Scalar: TypeAlias = float | np.ndarray | Tensor
 
 

@@ -28,6 +28,8 @@ _CYCLE = 6
 # Iterations go on while they promise to finish in the time of a few Newton steps: this many cycles, and one more
 # for each so many lines on the shorter side.
 _CYCLES, _LINES_PER_CYCLE = 8, 16
+# A sparse Newton step grows no faster than an iteration does.
+_SPARSE_LINES = 1_000
 # The share of those cycles in which any progress will do, since extrapolation works only near the answer.
 _GRACE = 0.125
 _LONGEST_EXTRAPOLATION = 3.0
@@ -120,7 +122,7 @@ def sinkhorn_iterations(
     """
     power = None if slack is None else 1 - slack.unsqueeze(1)
     equation = _Iteration(kernel, anchor.unsqueeze(1), hypothesis_prior.unsqueeze(1), power)
-    budget = _CYCLES + min(layout.shape) // _LINES_PER_CYCLE
+    budget = _CYCLES + min(layout.shape if layout.cells is None else (*layout.shape, _SPARSE_LINES)) // _LINES_PER_CYCLE
     least_gain = 1e-14 ** (1 / budget)
     start = factors = factors.unsqueeze(1)
     before = factors.new_full((len(factors), 1, 1), torch.inf)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from vcc_lightning._utils.devices import into_huge_pages
-from vcc_lightning.exact.layout import NEGLIGIBLE_LOG, SMALLEST, Layout, merge_members, neginf_to_zero, select_members
+from vcc_lightning.exact.hessian import solve_hessian
+from vcc_lightning.exact.layout import NEGLIGIBLE_LOG, SMALLEST, merge_members, neginf_to_zero, select_members
 from vcc_lightning.exact.scaling import FULL_PRECISION, TOLERANCE, ScalingProblem, ScalingSolution, sinkhorn_iterations
 
 _EPSILON_RATIO = 4.0
@@ -26,8 +27,8 @@ _MAX_BACKTRACKS = 20
 # In nats. A longer step than the last radius would take digits from the teacher.
 _FIRST_RADIUS, _LAST_RADIUS = 8.0, 1e4
 _log = logging.getLogger(__name__)
-# Keeps the system regular along the shifts that change no plan.
-_RIDGE = 2e-15
+# Of an iterative solve for Newton's direction. The next step mends what it leaves.
+_DIRECTION_TOLERANCE = 1e-3
 
 
 class _Budget(NamedTuple):
@@ -264,9 +265,9 @@ def _newton_step(point: _DualPoint, radius: Tensor) -> tuple[_DualPoint, Tensor]
     use, wanted = (-point.gap).clamp_max(0).exp(), point.gap.clamp_max(0).exp()
     excess = (-point.gap.abs()).expm1() * -point.gap.sign()
     leaving = kappa * wanted + excess.abs() / radius
-    direction = solve_hessian(
-        problem.layout, *point.learner_and_teacher(), leaving / (use + leaving), excess / (use + leaving)
-    ).nan_to_num(0, 0, 0)
+    system = point.kernel.hypothesis_prior, leaving / (use + leaving), excess / (use + leaving)
+    direction, _ = solve_hessian(problem.layout, point.learner_and_teacher(), *system, tolerance=_DIRECTION_TOLERANCE)
+    direction = direction.nan_to_num(0, 0, 0)
     wanted = point.log_wanted.exp()
     slope = ((wanted - point.log_use.exp()) * direction).sum(1, keepdim=True)
     length = torch.ones_like(slope)
@@ -290,35 +291,3 @@ def _soft_mean(step: Tensor, log_weights: Tensor, kappa: Tensor) -> Tensor:
     exponent = kappa * (mean - step)
     surplus = torch.where(exponent < 1, weights * exponent.expm1(), (log_weights + exponent).exp() - weights)
     return mean - surplus.sum(1, keepdim=True).log1p() / kappa.masked_fill(kappa == 0, 1)
-
-
-def solve_hessian(
-    layout: Layout, learner: Tensor, teacher: Tensor, leak: Tensor, right: Tensor, *, transposed: bool = False
-) -> Tensor:
-    """Solve the dual's Hessian system (I - (1 - leak) p qᵀ) x = right, or its transpose, on the shorter side.
-
-    Both Newton's step and the implicit gradient need it. p qᵀ is the Markov chain from a datum through the `learner`
-    and back through the `teacher`, and `leak` [B, K] is the chance of leaving that chain. In this form every row has
-    the same scale, however rare its datum. `right` and the result are [B, K].
-    """
-    leak = leak + _RIDGE * (1 - leak)
-    stay = 1 - leak
-    rows, columns = layout.rows, layout.columns
-    if layout.shape[0] <= layout.shape[1]:
-        moves = rows.matmul(learner, layout.unpack(teacher).mT).mul_(stay.unsqueeze(-1))
-        return _solve_leaky_chain(moves, leak, right, transposed)
-    moves, leak = columns.matmul(teacher, layout.unpack(learner * rows.broadcast(stay))), columns.dot(teacher, leak)
-    if transposed:
-        return right + rows.dot(teacher, _solve_leaky_chain(moves, leak, columns.dot(learner, stay * right), True))
-    return right + stay * rows.dot(learner, _solve_leaky_chain(moves, leak, columns.dot(teacher, right), False))
-
-
-def _solve_leaky_chain(moves: Tensor, leak: Tensor, right: Tensor, transposed: bool) -> Tensor:
-    # Summing the ways out keeps the digits that 1 - diagonal would lose.
-    diagonal = moves.diagonal(dim1=-2, dim2=-1).zero_()
-    leaving = moves.sum(-1) + leak
-    moves.neg_()
-    # Only an empty line has no way out.
-    diagonal.copy_(leaving.masked_fill(leaving == 0, 1))
-    solution = torch.linalg.solve_ex(moves.mT if transposed else moves, right.unsqueeze(-1)).result
-    return solution.squeeze(-1)

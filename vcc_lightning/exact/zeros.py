@@ -9,8 +9,8 @@ are Python integers, so rounding cannot lose a rare datum or hypothesis.
 """
 
 import math
-from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,14 @@ SAME_LOAD = 1e-11
 _CAPACITY_BITS = 29
 # A flow this many times smaller than both its ends is the rounding of a tie, as in 0.1 + 0.2 against 0.3.
 _NEGLIGIBLE = 10**12
-Flows = Counter[tuple[int, int]]
+
+
+class _Flows(NamedTuple):
+    """The edges in use, with what each carries as a Python integer."""
+
+    hypothesis: np.ndarray
+    datum: np.ndarray
+    amount: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,8 @@ def blocks_of(layout: Layout, logs: Tensor, log_data_prior: Tensor, log_hypothes
     doubtful = least_covered[0] + least_covered[1] < 1 + 1e-9
     if bool(doubtful.any()):
         weighty = ~log_priors[doubtful].isneginf()
-        edges = _edges(layout.unpack(support[doubtful]) & weighty[:, :data, None] & weighty[:, None, data:])
+        usable = layout.rows.broadcast(weighty[:, :data]) & layout.columns.broadcast(weighty[:, data:])
+        edges = _edges(layout, support[doubtful] & usable)
         is_datum = np.tile(np.arange(data + hypotheses) < data, int(doubtful.sum()))
         weights = np.concatenate([_integers(log_data_prior[doubtful]), _integers(log_hypothesis_prior[doubtful])], 1)
         blocks[doubtful] = _numbered(_find_blocks(*edges, weights.ravel(), is_datum), data + hypotheses).to(blocks)
@@ -89,9 +97,7 @@ def blocks_of(layout: Layout, logs: Tensor, log_data_prior: Tensor, log_hypothes
 def connected_blocks(layout: Layout, support: Tensor) -> Blocks:
     """The connected pieces of the entries in `support`."""
     nodes = sum(layout.shape)
-    pieces = _numbered(_connected_components(*_edges(layout.unpack(support)), len(support) * nodes), nodes).to(
-        support.device
-    )
+    pieces = _numbered(_connected_components(*_edges(layout, support), len(support) * nodes), nodes).to(support.device)
     return Blocks(*pieces.split(list(layout.shape), 1))
 
 
@@ -101,10 +107,10 @@ def _numbered(groups: np.ndarray, nodes: int) -> Tensor:
     return torch.from_numpy(first[which] % nodes).long().view(-1, nodes)
 
 
-def _edges(support: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def _edges(layout: Layout, support: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The hypothesis and datum nodes of every edge, in one graph for the batch. A member's data are numbered first."""
-    _, data, hypotheses = support.shape
-    member, column, row = (index.astype(np.int32) for index in support.mT.cpu().numpy().nonzero())
+    data, hypotheses = layout.shape
+    member, row, column = (index.int().cpu().numpy() for index in layout.nonzero(support))
     offset = member * (data + hypotheses)
     return offset + data + column, offset + row
 
@@ -137,13 +143,14 @@ def _find_blocks(hypothesis: np.ndarray, datum: np.ndarray, weights: np.ndarray,
 
         overfull = np.flatnonzero((left > 0) & ~is_datum)
         uneven = np.isin(part, part[overfull])
-        kept = [edge for edge, flow in flows.items() if flow * _NEGLIGIBLE > min(amounts[edge[0]], amounts[edge[1]])]
-        strong = csgraph.connected_components(_residual_graph(hypothesis, datum, kept, size), connection="strong")[1]
         settled = ~uneven & (amounts > 0)
-        blocks[settled] = strong[settled] + blocks.max() + 1
+        kept = flows.amount * _NEGLIGIBLE > np.minimum(amounts[flows.hypothesis], amounts[flows.datum])
+        even = settled[datum]
+        residual = _graph([hypothesis[even], flows.datum[kept]], [datum[even], flows.hypothesis[kept]], size)
+        blocks[settled] = csgraph.connected_components(residual, connection="strong")[1][settled] + blocks.max() + 1
         if not len(overfull):
             break
-        residual = _residual_graph(hypothesis, datum, list(flows), size)
+        residual = _graph([hypothesis, flows.datum], [datum, flows.hypothesis], size)
         reached = np.isfinite(csgraph.dijkstra(residual, indices=overfull, min_only=True))
         open_edges = uneven[datum] & (reached[hypothesis] == reached[datum])
         hypothesis, datum = hypothesis[open_edges], datum[open_edges]
@@ -151,51 +158,50 @@ def _find_blocks(hypothesis: np.ndarray, datum: np.ndarray, weights: np.ndarray,
 
 
 def _connected_components(hypothesis: np.ndarray, datum: np.ndarray, size: int) -> np.ndarray:
-    return csgraph.connected_components(_residual_graph(hypothesis, datum, [], size), directed=False)[1]
+    return csgraph.connected_components(_graph([hypothesis], [datum], size), directed=False)[1]
 
 
-def _residual_graph(hypothesis: np.ndarray, datum: np.ndarray, used: list[tuple[int, int]], size: int) -> csr_array:
-    """The graph of every edge, and of the reverse of those that are `used`."""
-    heads, tails = np.array(used, dtype=np.int32).reshape(-1, 2).T
-    ends = np.concatenate([hypothesis, tails]), np.concatenate([datum, heads])
-    return csr_array((np.ones(len(ends[0])), ends), shape=(size, size))
+def _graph(starts: list[np.ndarray], ends: list[np.ndarray], size: int, weights: np.ndarray | None = None) -> csr_array:
+    edges = np.concatenate(starts, dtype=np.int32), np.concatenate(ends, dtype=np.int32)
+    return csr_array((np.ones(len(edges[0])) if weights is None else weights, edges), shape=(size, size))
 
 
 def _maximum_flow(
     hypothesis: np.ndarray, datum: np.ndarray, amounts: np.ndarray, is_datum: np.ndarray, part: np.ndarray
-) -> tuple[Flows, np.ndarray]:
+) -> tuple[_Flows, np.ndarray]:
     """The flow on each edge in use, and what is left of each node's amount. It is found from the top bits down."""
-    nodes = np.arange(len(amounts), dtype=np.int32)
+    nodes = np.arange(len(amounts))
     source, sink, most = len(nodes), len(nodes) + 1, 2**_CAPACITY_BITS
     terminal_edges = np.where(is_datum, nodes, source), np.where(is_datum, sink, nodes)
-    flows: Flows = Counter()
-    left = amounts.copy()
-    part_sizes = np.bincount(part)
+    flows, left, part_sizes = _Flows(nodes[:0], nodes[:0], amounts[:0]), amounts.copy(), np.bincount(part)
     still_possible = amounts.max() * int(part_sizes.max())
     while still_possible:
         shift = max(0, still_possible.bit_length() - _CAPACITY_BITS)
-        heads, tails = np.array(list(flows), dtype=np.int32).reshape(-1, 2).T
-        limits = np.minimum(np.concatenate([np.array(list(flows.values()), dtype=object), left]) >> shift, most)
-        graph = csr_array(
-            (
-                np.concatenate([np.full(len(datum), most, dtype=np.int32), limits.astype(np.int32)]),
-                (
-                    np.concatenate([hypothesis, tails, terminal_edges[0]], dtype=np.int32),
-                    np.concatenate([datum, heads, terminal_edges[1]], dtype=np.int32),
-                ),
-            ),
-            shape=(sink + 1, sink + 1),
+        limits = np.minimum(np.concatenate([flows.amount, left]) >> shift, most).astype(np.int32)
+        graph = _graph(
+            [hypothesis, flows.datum, terminal_edges[0]],
+            [datum, flows.hypothesis, terminal_edges[1]],
+            sink + 1,
+            np.concatenate([np.full(len(datum), most, dtype=np.int32), limits]),
         )
         added = csgraph.maximum_flow(graph, source, sink).flow
         added.eliminate_zeros()
-        added = added.tocoo()
-        for start, end, units in zip(added.row.tolist(), added.col.tolist(), added.data.tolist(), strict=True):
-            if start < source and end < source and is_datum[end]:
-                flows[start, end] += units << shift
-                left[start] -= units << shift
-                left[end] -= units << shift
-        flows = +flows
+        added = added[:source, :source].tocoo()
+        start, end, units = (values[is_datum[added.col]] for values in (added.row, added.col, added.data))
+        units = units.astype(object) << shift
+        np.subtract.at(left, start, units)
+        np.subtract.at(left, end, units)
+        flows = _sum_of(flows, _Flows(start, end, units), source)
         # Rounding down hid less than one unit on each edge of the smallest cut.
-        cut = part_sizes + np.bincount(part[[start for start, _ in flows]], minlength=len(part_sizes))
+        cut = part_sizes + np.bincount(part[flows.hypothesis], minlength=len(part_sizes))
         still_possible = min(left.sum(), int(cut.max()) << shift) if shift else 0
     return flows, left
+
+
+def _sum_of(one: _Flows, other: _Flows, size: int) -> _Flows:
+    hypothesis, datum, amount = map(np.concatenate, zip(one, other, strict=True))
+    edges, which = np.unique(hypothesis * size + datum, return_inverse=True)
+    totals = np.zeros(len(edges), dtype=object)
+    np.add.at(totals, which, amount)
+    used = totals > 0
+    return _Flows(*np.divmod(edges[used], size), totals[used])

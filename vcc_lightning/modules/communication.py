@@ -35,6 +35,7 @@ from vcc_lightning.errors import (
     InputError,
     ResultWarning,
     RunError,
+    format_labels,
 )
 from vcc_lightning.exact.em import SEARCH_POINTS
 from vcc_lightning.exact.gaussians import Covariance
@@ -504,5 +505,8 @@ def _require_same_coordinates(
     (shape, names), (trained_shape, trained_names) = given, trained
     is_reordered = names and trained_names and names != trained_names and set(names) == set(trained_names)
     if shape != trained_shape or is_reordered:
-        theirs, ours = (", ".join(own) if own else f"shape [N, {str(list(size))[1:]}" for size, own in (given, trained))
+        theirs, ours = (
+            format_labels(own, 12, show=str) if own else f"shape [N, {str(list(size))[1:]}"
+            for size, own in (given, trained)
+        )
         raise InputError(f"the hypotheses have {theirs}, but {source} was trained on {ours}")

@@ -113,7 +113,9 @@ def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _Cr
     _require_same("values", {name: f"the values {module.attribute_values}" for name, module in modules.items()})
     _require_same("likelihoods", {name: module.representation.likelihood for name, module in modules.items()})
     spaces = {
-        name: f"the coordinates {', '.join(m.coordinates)}" if m.coordinates else f"the shape {list(m.channel.shape)}"
+        name: f"the coordinates {format_labels(m.coordinates, 12, show=str)}"
+        if m.coordinates
+        else f"the shape {list(m.channel.shape)}"
         for name, m in modules.items()
     }
     _require_same("hypothesis spaces", spaces)

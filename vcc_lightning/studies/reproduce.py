@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +13,7 @@ from vcc_lightning import __version__
 from vcc_lightning._utils.files import display_path
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning._utils.terminal import format_duration
+from vcc_lightning.callbacks.checkpointing import StopSignals
 from vcc_lightning.callbacks.figures import FIGURE_FILE, PLANS_FIGURE
 from vcc_lightning.callbacks.summary import MEMBERS_FILE
 from vcc_lightning.errors import RunError, format_range
@@ -20,6 +22,7 @@ from vcc_lightning.objective import compute_terms, plan_gap
 from vcc_lightning.studies.figure6 import figure6_section, figure6_trials
 from vcc_lightning.studies.report import REPORT_FILE, Claim, ReportFigure, ReportTable, Section, write_report
 from vcc_lightning.studies.trials import Trial, claimed_folder, preset_trial, run_trials
+from vcc_lightning.studies.workers import Workers, divide_resources
 
 _RECIPES = {
     "fast": "the fast recipe, which solves for what it can and takes gradient steps for the rest",
@@ -39,17 +42,25 @@ _EPSILON, _DELTA = 0.7, 0.5
 _DELTAS = (1e0, 1e1, 1e2, 1e4, 1e6)
 
 
-def reproduce(study: str, recipe: str, out: Path) -> None:
-    """Run what is left of `study` ("all", or one part of the paper) under `recipe`, and write its report in `out`."""
+def reproduce(study: str, recipe: str, out: Path, worker_count: int | None = None) -> None:
+    """Run what is left of `study` ("all", or one part of the paper) under `recipe`, and write its report in `out`.
+
+    Several runs go at once if there are several GPUs, or if `worker_count` asks for it.
+    """
     parts = {
         "table1": (table1_trials, table1_section),
         "perturbation": (figure6_trials, figure6_section),
         "gaussians": (table2_trials, table2_section),
     }
     chosen, started = list(parts.values()) if study == "all" else [parts[study]], time.monotonic()
-    with claimed_folder(out, {"study": study, "recipe": recipe}):
+    count = worker_count or torch.cuda.device_count()
+    with (
+        claimed_folder(out, {"study": study, "recipe": recipe}),
+        Workers(divide_resources(count, with_gpus=True) if count > 1 else []) as workers,
+        StopSignals(workers.stop) if workers else nullcontext(),
+    ):
         trials = {section: make_trials(recipe, out / "runs") for make_trials, section in chosen}
-        for trial, failure in run_trials([trial for own in trials.values() for trial in own], out):
+        for trial, failure in run_trials([trial for own in trials.values() for trial in own], out, workers):
             if failure:
                 raise RunError(f"{trial.name}: {failure.cause}. The same command picks up where it stopped")
         sections = [section(own) for section, own in trials.items()] + ([theorems_section()] if study == "all" else [])

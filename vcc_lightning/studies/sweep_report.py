@@ -218,7 +218,8 @@ def _references_hold(rows: list[Row]) -> Claim:
 def _delta_holds_the_marginal(rows: list[Row]) -> Claim:
     # A learned μ follows the teacher, whatever δ is. The sampling error is known for single symbols only.
     rows = [row for row in rows if row.get("scored_points") and not row["model.learn_data_prior"]]
-    rows = [row for row in rows if pd.isna(row.get("model.data_dimension")) and row.get("model.message_length", 1) == 1]
+    rows = [row for row in rows if pd.isna(row.get("model.data_dimension"))]
+    rows = [row for row in rows if pd.isna(length := row.get("model.message_length")) or length == 1]
     steps = [
         step
         for group in _groups_differing_in(rows, ["model.delta"])

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array, issparse
 
 from vcc_lightning.errors import InputError, ResultWarning, format_labels, require_distinct
 from vcc_lightning.tables.cells import MOST_LEXICON_CELLS, is_value, mostly_text, parse_cells, require_lexicon_fits
@@ -46,7 +47,7 @@ class _WideTable:
 class LexiconFile:
     """A lexicon as it was read."""
 
-    weights: pd.DataFrame  # [K, N], with text labels on both sides
+    weights: Any  # a DataFrame [K, N] with text labels on both sides, or if sparse a Series by datum and hypothesis
     description: str  # one line on how
     doubts: list[str]
     game: ReferenceGame | None = None  # if it has contexts. Each weight is then the largest in any of them
@@ -60,13 +61,18 @@ def read_lexicon(path: Path, *, long: Sequence[str] | None = None, labels: str |
 
 
 def open_lexicon(
-    path: Path, *, long: Sequence[str] | None = None, labels: str | None = None, contexts: bool = False
+    path: Path,
+    *,
+    long: Sequence[str] | None = None,
+    labels: str | None = None,
+    contexts: bool = False,
+    sparse: bool | None = False,
 ) -> LexiconFile:
     """Read a lexicon, with data in rows.
 
     `long` names the datum, hypothesis and optional weight columns of a long table. `labels` says which sides of a wide
     table are labelled: "both", "rows", "columns" or "none". By default that is detected. With `contexts`, a long
-    table may have a column of that name.
+    table may have a column of that name. With `sparse` a long table is not pivoted, and with None only if it fits.
     """
 
     def text_columns(header: list[str]) -> list[int]:
@@ -85,7 +91,7 @@ def open_lexicon(
             _warn(warning)
         return LexiconFile(pd.DataFrame(game.lexicon, game.data, game.hypotheses), reading.description, [], game)
     if names:
-        weights, form = _long(table, names), "in long form"
+        weights, form = _long(table, names, sparse), "in long form"
         doubts = table.doubts_about(names, named=True)
         others = [label for label in table.frame if label and label not in names]
         for name in names[:2]:
@@ -108,23 +114,33 @@ def open_lexicon(
         for total in describe_totals(weights) if stated and not refused else ():
             _warn(f"{table.source}: {total}, but is read like them")
     kinds = ("data", "hypotheses") if names else ("rows", "columns")
-    rows, columns = (
-        f"{len(side):,} {kind} ({format_labels(list(side), 3)})" for kind, side in zip(kinds, weights.axes, strict=True)
-    )
+    sides = zip(kinds, matrix_and_labels(weights)[1], strict=True)
+    rows, columns = (f"{len(side):,} {kind} ({format_labels(list(side), 3)})" for kind, side in sides)
     left_out = [f"the {'columns' if others[1:] else 'column'} {format_labels(others)}"] if others else []
     return LexiconFile(weights, table.describe(f"{rows} and {columns}, {form},", *left_out), doubts)
 
 
-def describe_totals(weights: pd.DataFrame, *, named_only: bool = False) -> Iterator[str]:
+def matrix_and_labels(weights: pd.DataFrame | pd.Series) -> tuple[Any, list[pd.Index]]:
+    """The weights [K, N] and the labels of both sides. A long Series gives a sparse array."""
+    if isinstance(weights, pd.DataFrame):
+        return weights.to_numpy(), weights.axes
+    return csr_array((weights.to_numpy(), weights.index.codes), weights.index.levshape), weights.index.levels
+
+
+def to_dense(part: Any) -> np.ndarray:
+    return part.toarray() if issparse(part) else part
+
+
+def describe_totals(weights: pd.DataFrame | pd.Series, *, named_only: bool = False) -> Iterator[str]:
     """Yield a clause for each outer row or column of `weights` that is the total of the others."""
-    numbers = weights.to_numpy()
-    for (name, side), lines in zip(_sides(weights), (numbers, numbers.T), strict=True):
+    numbers, sides = matrix_and_labels(weights)
+    for name, side, lines in zip(("row", "column"), map(list, sides), (numbers, numbers.T), strict=True):
+        if issparse(lines):
+            # Sums are all that is compared, so the inner lines can stand as one.
+            inner = [lines[1:-1].sum(0)] * (len(side) > 2)
+            lines = np.vstack([lines[:1].toarray(), *inner, lines[-1:].toarray()])
         if (index := find_totals(lines, side[:1], side[-1:], named_only=named_only)) is not None:
-            yield f"the {name.removesuffix('s')} {side[index]!r} holds the totals of the others"
-
-
-def _sides(weights: pd.DataFrame) -> tuple[tuple[str, list[Any]], ...]:
-    return ("rows", list(weights.index)), ("columns", list(weights.columns))
+            yield f"the {name} {side[index]!r} holds the totals of the others"
 
 
 def _warn(message: str) -> None:
@@ -225,8 +241,8 @@ def _possible_labels(table: Table, wide: _WideTable) -> Iterator[str]:
             )
 
 
-def _long(table: Table, names: Sequence[str]) -> pd.DataFrame:
-    """Pivot a long table, whose datum, hypothesis and optional weight columns are called `names`."""
+def _long(table: Table, names: Sequence[str], sparse: bool | None) -> pd.DataFrame | pd.Series:
+    """The weights of a long table, whose datum, hypothesis and optional weight columns are called `names`."""
     table.require_rows()
     if len(set(names)) < len(names):
         raise InputError(f"--long names a column twice: {' '.join(names)}")
@@ -239,7 +255,8 @@ def _long(table: Table, names: Sequence[str]) -> pd.DataFrame:
     if len(names) > 2:
         weights = _checked(table, table.column(names[2]).to_numpy()[:, None], table.frame.index, names[2:])[:, 0]
     (rows, data), (columns, hypotheses) = (pd.factorize(side) for side in sides)
-    require_lexicon_fits(table.source, len(data), len(hypotheses))
+    if sparse is False:
+        require_lexicon_fits(table.source, len(data), len(hypotheses))
     cell = pd.Series(rows * len(hypotheses) + columns, table.frame.index)
     if (repeated := cell.duplicated()).any():
         line = repeated.idxmax()
@@ -248,6 +265,8 @@ def _long(table: Table, names: Sequence[str]) -> pd.DataFrame:
             f"{table.place(line, names[0])}: the pair {sides[0][line]!r}, {sides[1][line]!r} is already in "
             f"{table.row_word} {(cell == cell[line]).idxmax()}{advice}"
         )
+    if sparse or len(data) * len(hypotheses) > MOST_LEXICON_CELLS:
+        return pd.Series(weights, pd.MultiIndex([data, hypotheses], [rows, columns], names=_LONG_COLUMNS[:2]))
     matrix = np.zeros((len(data), len(hypotheses)))
     matrix[rows, columns] = weights
     return pd.DataFrame(matrix, list(data), list(hypotheses), copy=False)

@@ -45,7 +45,7 @@ def select_points(table: Table, columns: list[str] | None) -> Points:
         raise InputError(f"data.columns names {repeated[0]!r} more than once")
     complete = ~np.isnan(values).any(1)
     if not complete.any():
-        raise InputError(f"{table.source} has no row with a value in each of {', '.join(columns)}")
+        raise InputError(f"{table.source} has no row with a value in each of {format_labels(columns, 12, show=str)}")
     # A column of formulas without values looks empty, and so would not be taken.
     relevant = columns if is_named else [*columns, *(c for c in table.uncalculated if table.column(c).isna().all())]
     doubts, frame = table.doubts_about(relevant, named=is_named), table.frame

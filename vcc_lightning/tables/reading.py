@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vcc_lightning.errors import InputError, pluralize
+from vcc_lightning.errors import InputError, format_labels, pluralize
 from vcc_lightning.tables.cells import (
     MISSING,
     MOST_CELLS,
@@ -186,7 +186,7 @@ class Table:
             # The reader took its # for the mark of a commented header.
             label = labels[0]
         if label not in labels:
-            raise InputError(f"{self.source} has no column {label!r}; it has {', '.join(map(repr, labels))}")
+            raise InputError(f"{self.source} has no column {label!r}; it has {format_labels(labels, 30)}")
         if labels.count(label) > 1:
             raise InputError(f"{self.source} has more than one column named {label!r}")
         return self.frame[label]

@@ -36,8 +36,13 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
         frame.to_csv(file, index=False, encoding=encoding)
 
 
-def write_labelled(matrix: pd.DataFrame, path: Path) -> None:
-    """Write `matrix` with hypotheses in the header and data in the first column, as `read_lexicon` reads it."""
+def write_labelled(matrix: pd.DataFrame | pd.Series, path: Path) -> None:
+    """Write `matrix` as `read_lexicon` reads it: with hypotheses in the header, or for a Series as a long table."""
+    if isinstance(matrix, pd.Series):
+        sides = zip(("datum", "hypothesis"), matrix.index.codes, matrix.index.levels, strict=True)
+        labels = {name: pd.Categorical.from_codes(codes, level) for name, codes, level in sides}
+        write_csv(pd.DataFrame(labels | {"weight": matrix.to_numpy()}), path)
+        return
     # Beside a column of either name, a corner called "datum" would be a duplicate, or pass for a long table's.
     corner = "" if {"datum", "hypothesis"} & {str(label).lower() for label in matrix.columns} else "datum"
     write_csv(matrix.rename_axis(index=corner).reset_index(allow_duplicates=True), path)
