@@ -4,10 +4,11 @@ INSTALLED := .venv/installed
 # The networks are too small to gain much from threads, so each core runs its own tests.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow docs bench install
+.PHONY: demo test test-slow docs bench check-gpu install
 
+# The preset's 2,000 steps gain only 0.001 nats more.
 demo: $(INSTALLED)
-	$(BIN)/vcc fit
+	$(BIN)/vcc fit --trainer.max_steps 750
 
 test: $(INSTALLED) docs
 	$(BIN)/ruff check .
@@ -22,10 +23,15 @@ test-slow: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build --strict
 
-# PARTS may name some of: solver pragmatics training commands growth vae messages
+# PARTS may name some of: solver sparse pragmatics training embeddings commands growth vae messages
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks $(PARTS)
+
+check-gpu: $(INSTALLED)
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit(f'torch {torch.__version__} sees no CUDA device')"
+	$(BIN)/pytest tests/modules/test_gpu.py -rs
+	$(BIN)/python -m benchmarks.gpu
 
 install: $(INSTALLED)
 

@@ -8,7 +8,7 @@ from importlib import import_module
 import ot
 import torch
 
-PARTS = ("solver", "pragmatics", "training", "commands", "growth", "vae", "messages")
+PARTS = ("solver", "sparse", "pragmatics", "training", "embeddings", "commands", "growth", "vae", "messages")
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ def surprisals(data: int, hypotheses: int) -> np.ndarray:
     return -np.log(weights / weights.sum(1, keepdims=True))
 
 
-def race(case: str, ours: Callable[[], Any], cost: np.ndarray, target: float, **settings: float) -> Race | None:
+def race(case: str, ours: Callable[[], Any], cost: np.ndarray, **settings: float) -> Race | None:
     answer = ours()
     assert np.all(answer.converged)
     priors = (np.full(count, 1 / count) for count in cost.shape[-2:])
@@ -44,13 +44,13 @@ def race(case: str, ours: Callable[[], Any], cost: np.ndarray, target: float, **
     ]
     plan, theirs, whole = map(list, zip(*turns, strict=True))
     result = Race(plan, theirs)
-    result.report(case, target, f"with every field read {spread(Race(whole, theirs).ratios)}; POT: {peer.name}")
+    result.report(case, 1.5, f"with every field read {spread(Race(whole, theirs).ratios)}; POT: {peer.name}")
     return result
 
 
-def limit(case: str, *shape: int, target: float = 1) -> Race | None:
+def limit(case: str, *shape: int) -> Race | None:
     weights = lexicon(*shape)
-    return race(case, partial(vcc.solve, weights), -np.log(weights), target)
+    return race(case, partial(vcc.solve, weights), -np.log(weights))
 
 
 def teacher_steps(kind: str, costs: Callable[[int, int], np.ndarray]) -> list[Race | None]:
@@ -58,7 +58,7 @@ def teacher_steps(kind: str, costs: Callable[[int, int], np.ndarray]) -> list[Ra
     for shape, epsilon, delta in (((50, 20_000), 0.005, math.inf), ((500, 500), 0.01, 20)):
         cost, settings = costs(*shape), {"epsilon": epsilon, "delta": delta}
         case = f"Teacher step, {shape[0]} × {shape[1]:,}, ε = {epsilon}, δ = {delta}, {kind}"
-        races.append(race(case, partial(vcc.best_teacher, cost, **settings), cost, 1, **settings))
+        races.append(race(case, partial(vcc.best_teacher, cost, **settings), cost, **settings))
     return races
 
 
@@ -76,7 +76,7 @@ def speech_acts(*shape: int, alpha: float = 2.5, depth: int = 5) -> None:
     ours = partial(vcc.rsa, weights, alpha=alpha, depth=depth)
     np.testing.assert_allclose(ours().learner, script(), atol=1e-10)
     case = f"RSA to depth {depth} on {' × '.join(f'{size:,}' for size in shape)}, against a NumPy script"
-    Race.of(ours, script, _TURNS).report(case)
+    Race.of(lambda: ours().learner, script, _TURNS).report(case, 1 if weights.size > 9 else 0.1)
 
 
 def sparse_limits() -> None:
@@ -95,15 +95,16 @@ def main() -> None:
     limits = [
         limit("10,000 lexicons of 5 × 5", 10_000, 5, 5),
         limit("600 lexicons of 80 × 80", 600, 80, 80),
-        limit("One lexicon of 2,000 × 2,000", 2_000, 2_000),
+        limit("One lexicon of 3,000 × 2,500", 3_000, 2_500),
     ]
-    limit("One lexicon of 3 × 3", 3, 3, target=0.5)
+    limit("One lexicon of 3 × 3", 3, 3)
+    limit("One lexicon of 50 × 50", 50, 50)
     # POT's sweeps are quick or slow according to the costs, so there is a mean for each kind.
     for kind, costs in {"uniform costs": lexicon, "distances": distances, "surprisals": surprisals}.items():
         races = [*limits, *teacher_steps(kind, costs)]
         if all(races):
             means = np.exp(np.log([result.ratios for result in races]).mean(0))
-            print(f"Geometric mean of {len(races)} cases, with {kind}\n    {spread(means.tolist(), 4)}", flush=True)
-    for shape in ((3, 3), (10_000, 5, 5), (2_000, 2_000)):
+            print(f"Geometric mean of {len(races)} cases, with {kind}\n    {spread(means.tolist(), 5)}", flush=True)
+    for shape in ((3, 3), (10_000, 5, 5), (500, 500), (2_000, 2_000)):
         speech_acts(*shape)
     sparse_limits()

@@ -45,7 +45,7 @@ class Race:
 def spread(ratios: list[float], target: float | None = None) -> str:
     """The median with the range, and whether it reaches `target`."""
     median = statistics.median(ratios)
-    verdict = "" if target is None else f", {'meets' if median >= target else 'MISSES'} {target:g}×"
+    verdict = "" if target is None else f", {'meets' if median >= target else 'MISSES'} {target:.3g}×"
     return f"{median:.2f}× ({min(ratios):.2f} to {max(ratios):.2f}){verdict}"
 
 

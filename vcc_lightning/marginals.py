@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent, MultivariateNormal, Normal
 from torch.nn.functional import one_hot, softplus
 
+from vcc_lightning._utils.devices import has_float64
 from vcc_lightning.errors import InputError, normalised_weights
 
 _GATHERED_ENTRIES = 2**20
+MANY_COORDINATES = 16
 
 
 class Marginal(ABC):
@@ -137,12 +139,26 @@ def log_densities(distributions: Distribution, points: Tensor) -> Tensor:
         return torch.addmm(-softplus(logits).sum(1, keepdim=True), logits, points.T)
     if type(distributions) is Independent and type(distributions.base_dist) is Normal:
         mean, deviation = distributions.base_dist.loc, distributions.base_dist.scale
-        whitened = (points.T.contiguous() - mean.unsqueeze(-1)) * deviation.reciprocal().unsqueeze(-1)
+        distances = squared_distances(points, mean, deviation)
     elif type(distributions) is MultivariateNormal:
         factor = distributions.scale_tril
         deviation, offsets = factor.diagonal(0, -2, -1), points.T.contiguous() - distributions.loc.unsqueeze(-1)
         whitened = torch.linalg.solve_triangular(factor, offsets, upper=False)
+        distances = (whitened * whitened).sum(1)
     else:
         return distributions.log_prob(points.unsqueeze(-2)).T
     constant = points.shape[1] * math.log(2 * math.pi) / 2
-    return torch.add(-constant - deviation.log().sum(1, keepdim=True), (whitened * whitened).sum(1), alpha=-0.5)
+    return torch.add(-constant - deviation.log().sum(1, keepdim=True), distances, alpha=-0.5)
+
+
+def squared_distances(points: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+    """Σ ((h - mean) / deviation)², [K, N], for `points` [N, D] and the other two [K, D]."""
+    if points.shape[1] < MANY_COORDINATES or not has_float64(points.device):
+        whitened = (points.T.contiguous() - mean.unsqueeze(-1)) * deviation.reciprocal().unsqueeze(-1)
+        return (whitened * whitened).sum(1)
+    # One matrix product, with no [K, D, N] in between. Its terms cancel, so it needs float64 and a near origin.
+    origin = mean.detach().double().mean(0)
+    rows, mean, precision = points.double() - origin, mean.double() - origin, deviation.double().pow(-2)
+    weights, powers = torch.cat([precision, -2 * precision * mean], 1), torch.cat([rows * rows, rows], 1)
+    distances = torch.addmm((precision * mean * mean).sum(1, keepdim=True), weights, powers.T)
+    return distances.to(torch.promote_types(points.dtype, deviation.dtype))

@@ -4,12 +4,15 @@ import os
 import socket
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import SUPPORT, largest_difference, members_of, signal_at, summary_of
+from helpers import SUPPORT, l1, largest_difference, members_of, normal, random_game, signal_at, summary_of
 from lightning.pytorch import Callback
 from processes import finished, on_two_nodes, started
+
+import vcc_lightning as vcc
 
 MIXTURE = "fit --config gaussian3 --model.delta 2 --data.batch_size 601 --trainer.max_steps 60"
 LEXICON = "fit --config perturbation --data.size 6 --data.repeats 3 --data.noise_scales [0.05,0.1]"
@@ -17,6 +20,8 @@ GRADIENT_STEPS = {
     "fast": MIXTURE,
     "fast, full covariance": f"{MIXTURE} --model.covariance full",
     "paper": f"{MIXTURE} --model.recipe paper --model.covariance tied --model.learn_data_prior true",
+    "vectors": "fit --config vae --model.delta 2 --trainer.max_steps 60",
+    "messages": "fit --config attributes --model.delta 2 --trainer.max_steps 60",
     "joint": f"{LEXICON} --model.minimisation joint --trainer.max_steps 60",
     "alternating": f"{LEXICON} --model.recipe paper --model.rounds 2 --trainer.max_steps 60",
 }
@@ -37,6 +42,29 @@ def test_a_gpu_gives_the_cpus_answer(vcc_command, run):
     difference = largest_difference(*(trained(vcc_command, f"{line} {name}", name) for name in ("cpu", "cuda")))
     print(f"{run}: {difference:.1e}")
     assert difference < 1e-9
+
+
+@needs_cuda
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("zeros", [0, 0.8])
+@pytest.mark.parametrize(
+    ("call", "settings"),
+    [(vcc.solve, {}), (vcc.solve, {"epsilon": 2, "delta": 1}), (vcc.rsa, {"alpha": 2, "depth": 3})],
+)
+def test_the_solver_gives_the_cpus_answer(call, settings, zeros, sparse):
+    lexicon = torch.tensor(random_game(0, 60, 40, zeros)[0])
+    on_cpu, on_gpu = (call(lexicon.to(device), sparse=sparse, **settings).learner for device in ("cpu", "cuda"))
+    assert on_gpu.is_cuda and l1(on_cpu.to_dense(), on_gpu.to_dense().cpu()) < 1e-9
+
+
+@needs_cuda
+def test_a_large_search_gives_the_cpus_answer(vcc_command):
+    np.save("wide.npy", 3 * normal(40, 32).repeat(50, 1) + normal(2_000, 32, seed=1))
+    line = "fit --config points --data.path wide.npy --model.vocabulary_size 40 --trainer.max_steps 60"
+    line += " --trainer.precision 64-true --trainer.accelerator"
+    on_cpu, on_gpu = (summary_of(trained(vcc_command, f"{line} {name}", name)) for name in ("cpu", "cuda"))
+    assert on_gpu["best_gaussian_loss"] == pytest.approx(on_cpu["best_gaussian_loss"], abs=1e-6)
+    assert on_gpu["loss"] == pytest.approx(on_cpu["loss"], abs=1e-3)
 
 
 @needs_cuda

@@ -3,10 +3,11 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import simulated_gpu
-from helpers import SMALL_FLAGS, largest_difference, members_of, signal_at, summary_of
+from helpers import SMALL_FLAGS, largest_difference, members_of, normal, signal_at, summary_of
 from processes import Forked
 
 from vcc_lightning._utils import devices
@@ -19,6 +20,7 @@ JOINT = f"{LEXICON} --model.minimisation joint"
 RUNS = {
     "fast": f"{POINTS} --model.covariance full --model.learn_data_prior true",
     "mixture": f"{POINTS} --model.vocabulary_size 2 --model.learner vcc_lightning.MixtureLearner",
+    "large": f"fit --config points --data.path wide.npy --model.vocabulary_size 32 --model.delta 2 {SHORT}",
     "vectors": f"fit --config points --data.path c.csv --model.data_dimension 1 --model.delta 2 {SHORT}",
     "messages": f"fit --config attributes --model.delta 2 {SHORT}",
     "drawn messages": f"fit --config attributes --model.estimator sample --model.teacher GRUTeacher "
@@ -33,6 +35,7 @@ NO_WAITING = "--trainer.callbacks simulated_gpu.ForbidWaiting"
 @pytest.fixture(autouse=True)
 def tables(clusters, empty_working_directory):
     clusters.to_csv("c.csv", index=False)
+    np.save("wide.npy", 3 * normal(32, 32).repeat(20, 1) + normal(640, 32, seed=1))
     Path("zeros.csv").write_text("1,2,0\n2,1,1\n0,3,1\n")
 
 
@@ -45,6 +48,7 @@ def on_device(line, has_float64=True):
     [
         "fast",
         pytest.param("mixture", marks=pytest.mark.slow),
+        "large",
         "vectors",
         "messages",
         "drawn messages",

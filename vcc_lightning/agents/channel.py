@@ -351,12 +351,7 @@ class SymbolChannel(Channel):
     def _log_teacher(self, standardized: Tensor) -> Tensor:
         # A subclass may do more than its network does.
         if type(self.teacher) is MLPTeacher:
-            return (
-                self.teacher.network(self.shaped(standardized).flatten(1))
-                .to(standardized.dtype)
-                .T.contiguous()
-                .log_softmax(0)
-            )
+            return self.teacher.outputs(self.shaped(standardized).flatten(1)).T.contiguous().log_softmax(0)
         return self.teacher(self.shaped(standardized)).logits.T
 
     def _log_learner(self, standardized: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from vcc_lightning.agents.spaces import Dimension, Family, Messages, Vectors, sh
 from vcc_lightning.errors import require_positive
 from vcc_lightning.exact.gaussians import Gaussians, Mixtures, has_correlations
 
+_MANY_DATA = 64
+
 
 class CategoricalLearner(Learner):
     """p(h|d) = softmax(network(d)), for a one-hot datum and finitely many hypotheses.
@@ -159,13 +161,15 @@ class GaussianLearner(MLPLearner):
         outputs = gaussians.mean if self.tied_spread is not None else torch.cat([gaussians.mean, spread], -1)
         wanted = self._head(outputs, mixtures.log_weights)
 
-        features = data_dependent_init_(hidden, self.identity).cpu().double()
-        features = torch.cat([features, torch.ones_like(features[:, :1])], -1)
-        # Directions weaker than this would need weights so large that the first step undid the fit.
-        weights = torch.linalg.pinv(features, rtol=1e-3) @ wanted
-        last.weight.copy_(weights[:-1].T)
-        last.bias.copy_(weights[-1])
-        return torch.allclose(features @ weights, wanted, atol=1e-6)
+        is_exact = _least_squares_(last, data_dependent_init_(hidden, self.identity), wanted)
+        if is_exact or not _MANY_DATA < len(self.identity) <= last.in_features:
+            return is_exact
+        # Random features are nearly dependent if there are hardly more than data, so each datum gets its own unit.
+        for layer in hidden:
+            if isinstance(layer, nn.Linear):
+                nn.init.eye_(layer.weight)
+                layer.bias.zero_()
+        return _least_squares_(last, self.network[:-1](self.identity), wanted)
 
     def _head(self, outputs: Tensor, log_weights: Tensor) -> Tensor:
         """The network's outputs for all the data, given the `outputs` for each Gaussian."""
@@ -181,3 +185,13 @@ class GaussianLearner(MLPLearner):
             variance, shear = gaussians.spread[:, : self.variance_count], gaussians.spread[:, :0]
         above_floor = (variance - self.variance_floor).clamp_min(self.variance_floor / 100)
         return torch.cat([above_floor.log(), shear], -1)
+
+
+def _least_squares_(layer: nn.Linear, inputs: Tensor, wanted: Tensor) -> bool:
+    """Fit `layer` to give `wanted` [K, outputs] on `inputs` [K, width]. Returns whether it does so exactly."""
+    features = torch.cat([inputs, torch.ones_like(inputs[:, :1])], -1).cpu().double()
+    # Directions weaker than this would need weights so large that the first step undid the fit.
+    weights = torch.linalg.pinv(features, rtol=1e-3) @ wanted
+    layer.weight.copy_(weights[:-1].T)
+    layer.bias.copy_(weights[-1])
+    return torch.allclose(features @ weights, wanted, atol=1e-6)

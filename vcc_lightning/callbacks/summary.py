@@ -159,7 +159,8 @@ def _symbol_scores(module: Any) -> dict[str, Any]:
     scorer = Scorer(source.scoring_points, source.marginal, problem, representation.likelihood == "gaussian")
     generator = seeded_generator(source.seed, "reference starts")
     trained = scorer.trained(channel)
-    values = trained | scorer.references(channel, source.sample(SEARCH_POINTS, "reference"), generator)
+    hypotheses = source.sample(SEARCH_POINTS, "reference")
+    values = trained | scorer.references(channel, hypotheses, generator, module.trainer.strategy.root_device)
     if isinstance(source.marginal, PointCloud):
         # A small holdout would make data look unused by chance.
         rows = source.marginal.rows

@@ -152,7 +152,9 @@ def draw_use(axes: Axes, summary: Mapping[str, Any], colours: np.ndarray) -> Non
     data = np.arange(len(colours))
     axes.bar(data, summary["data_use"], color=colours)
     axes.hlines(summary["data_prior"], data - 0.45, data + 0.45, color="black", label="data prior μ")
-    axes.xaxis.set_major_locator(MaxNLocator(min(len(data) + 1, 13), integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(
+        MaxNLocator(min(len(data) + 1, 13 if len(data) < 100 else 7), integer=True, min_n_ticks=1)
+    )
     axes.set(title="Use of each datum", xlabel="datum", ylabel="share of hypotheses", xlim=(-0.6, len(data) - 0.4))
     axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
     axes.legend(loc="upper right", frameon=False)

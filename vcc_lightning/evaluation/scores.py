@@ -68,15 +68,17 @@ class Scorer:
         }
 
     @torch.no_grad()
-    def references(self, channel: SymbolChannel, hypotheses: Tensor, generator: torch.Generator) -> dict[str, Any]:
+    def references(
+        self, channel: SymbolChannel, hypotheses: Tensor, generator: torch.Generator, device: torch.device
+    ) -> dict[str, Any]:
         """The metrics of the best teacher for the trained learner, and of the best pair that EM finds on `hypotheses`.
 
-        The search takes nothing from `channel` but its standardizer.
+        The search takes nothing from `channel` but its standardizer. A large one runs on `device`.
         """
         problem, standardizer = self.problem, channel.standardizer
         fit: Any
         if self.is_gaussian:
-            fit = search_gaussians(standardizer(hypotheses), problem, generator)
+            fit = search_gaussians(standardizer(hypotheses), problem, generator, device)
             family, cost = "gaussian", lambda points: fit.learner.cost(standardizer(points)) + standardizer.log_volume
         else:
             features, learns = channel.features(hypotheses[:SEARCH_ROWS]), problem.learn_data_prior

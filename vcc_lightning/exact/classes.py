@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.exact.best_response import sampled_best_teacher
-from vcc_lightning.exact.em import kmeans_plus_plus
+from vcc_lightning.exact.starts import kmeans_plus_plus
 from vcc_lightning.objective import Objective
 
 SEARCH_ROWS = 10_000

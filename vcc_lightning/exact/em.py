@@ -3,16 +3,20 @@
 At ε = 1 and δ = 0 it is ordinary EM for a mixture with weights μ.
 """
 
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from vcc_lightning._utils.devices import float64_device
+from vcc_lightning._utils.terminal import log_progress
 from vcc_lightning.exact.best_response import log_teacher_from_potentials, sampled_best_teacher
 from vcc_lightning.exact.gaussians import Covariance, Gaussians, Mixtures, by_component, has_correlations, m_step
+from vcc_lightning.exact.starts import kmeans_plus_plus, merged_kmeans
 from vcc_lightning.objective import Objective, compute_terms
 
 # With δ > 0 a smaller ε makes each teacher step far dearer, and barely moves the learner.
@@ -20,7 +24,7 @@ _SMALLEST_COUPLED_EPSILON = 0.05
 _TEACHER_TOLERANCE = 1e-3
 _ROUNDS_PER_CHECK = 10
 _MIXTURE_ROUNDS = 100
-_SETTLED_NATS_PER_ROUND = 1e-5
+_SETTLED_NATS = 1e-5
 SEARCH_POINTS = 50_000
 _SCREENING_POINTS = 3_000
 _RANKING_POINTS = 10_000
@@ -30,6 +34,10 @@ _WORK_PER_POINT = 60_000
 _SPLIT_AND_MERGE_ROUNDS = 2
 # Starts run in groups that fit the processor's cache, which also bounds the memory.
 _GROUP_ENTRIES = 2**19
+# From this many coordinates in all the means, a few careful starts beat many random ones.
+_LARGE = 1_000
+_POINTS_PER_GAUSSIAN = 150
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -88,8 +96,10 @@ def init_from_teacher(teacher: Tensor, points: Tensor, problem: GaussianProblem)
     return GaussianFits.of(learner, log_prior, torch.zeros_like(log_prior), loss, loss < 0)
 
 
-def run_em(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:
-    """Run EM on `points` [N, D] until the loss of every start has settled, or for `rounds` rounds."""
+def run_em(
+    fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int, tolerance: float = _SETTLED_NATS
+) -> GaussianFits:
+    """Run EM on `points` [N, D] until no loss falls by `tolerance` nats in a round, or for `rounds` rounds."""
     delta = problem.acting_delta
     epsilon = max(problem.objective.epsilon, _SMALLEST_COUPLED_EPSILON if delta else 0.0)
     learner, log_prior, potentials = fits.learner, fits.log_data_prior, fits.potentials
@@ -103,7 +113,8 @@ def run_em(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, roun
         if done % _ROUNDS_PER_CHECK == 0 or done == rounds:
             log_teacher = response.log_teacher(cost)
             loss = compute_terms(log_teacher, -cost, log_prior, epsilon=problem.objective.epsilon, delta=delta).loss
-            settled = (previous_loss - loss).abs() < _SETTLED_NATS_PER_ROUND * _ROUNDS_PER_CHECK
+            settled = (previous_loss - loss).abs() < tolerance * _ROUNDS_PER_CHECK
+            _log.debug("round %d of EM on %d points", done, len(points))
             previous_loss = loss
             if done == rounds or bool(settled.all()):
                 break
@@ -132,12 +143,39 @@ def learner_step(teacher: Tensor, points: Tensor, problem: GaussianProblem) -> t
     return learner, problem.log_data_prior.expand(*teacher.shape[:-2], size)
 
 
-def search_gaussians(points: Tensor, problem: GaussianProblem, generator: torch.Generator) -> GaussianFits:
+def search_gaussians(
+    points: Tensor, problem: GaussianProblem, generator: torch.Generator, device: torch.device | str = "cpu"
+) -> GaussianFits:
     """The best single fit found for `points` [N, D], which are float64 and in random order.
 
     A fit with a Gaussian that has collapsed onto a few points loses to any other: only the variance floor keeps its
-    loss from -∞.
+    loss from -∞. A large search runs on `device`. The result is on the CPU.
     """
+    with log_progress("searching for Gaussians", delay=5):
+        if problem.gaussian_count * points.shape[1] < _LARGE:
+            return _search_many_starts(points, problem, generator)
+        device = float64_device(torch.device(device))
+        moved = replace(problem, log_data_prior=problem.log_data_prior.to(device))
+        return GaussianFits(
+            *(part.cpu() for part in vars(_search_few_starts(points.to(device), moved, generator)).values())
+        )
+
+
+def _search_few_starts(points: Tensor, problem: GaussianProblem, generator: torch.Generator) -> GaussianFits:
+    size, dimension = problem.gaussian_count, points.shape[1]
+    some, points = (
+        part.T.contiguous().T for part in (points[: max(_RANKING_POINTS, _POINTS_PER_GAUSSIAN * size)], points)
+    )
+    starts = min(_FEWEST_STARTS, max(1, _affordable_starts(dimension, problem) // 4))
+    fits = GaussianFits.join(
+        [init_from_teacher(merged_kmeans(some, size, generator)[None], some, problem) for _ in range(starts)]
+    )
+    if starts > 1:
+        fits = _run_em_and_rank(fits, some, problem, rounds=20)
+    return run_em(fits[:1], points, problem, rounds=300, tolerance=_SETTLED_NATS * dimension)[0]
+
+
+def _search_many_starts(points: Tensor, problem: GaussianProblem, generator: torch.Generator) -> GaussianFits:
     # Stored coordinate by coordinate, they need no copy in each round.
     few, more, points = (
         part.T.contiguous().T for part in (points[:_SCREENING_POINTS], points[:_RANKING_POINTS], points)
@@ -160,9 +198,12 @@ def search_gaussians(points: Tensor, problem: GaussianProblem, generator: torch.
 
 def number_of_starts(dimension: int, problem: GaussianProblem) -> int:
     """From 8 to 48: fewer for a large vocabulary or dimension, and for mixtures, which settle slowly."""
+    return min(_MOST_STARTS, max(_FEWEST_STARTS, _affordable_starts(dimension, problem)))
+
+
+def _affordable_starts(dimension: int, problem: GaussianProblem) -> int:
     each = 50 + (dimension**2 if has_correlations(problem.covariance) else dimension)
-    work = problem.gaussian_count * problem.components * each
-    return min(_MOST_STARTS, max(_FEWEST_STARTS, _WORK_PER_POINT // work))
+    return _WORK_PER_POINT // (problem.gaussian_count * problem.components * each)
 
 
 def _run_em_and_rank(fits: GaussianFits, points: Tensor, problem: GaussianProblem, *, rounds: int) -> GaussianFits:
@@ -192,17 +233,6 @@ def rank_fits(fits: GaussianFits, points: Tensor, problem: GaussianProblem) -> T
         is_collapsed[start] &= held < few
     order = fits.loss.argsort(stable=True)
     return order[is_collapsed.any(-1)[order].argsort(stable=True)]
-
-
-def kmeans_plus_plus(points: Tensor, size: int, generator: torch.Generator) -> Tensor:
-    """A hard teacher [K, N] that names the nearest of K centres, drawn apart as in k-means++."""
-    distances = []
-    nearest = torch.ones_like(points[:, 0])
-    for _ in range(size):
-        centre = points[torch.multinomial(nearest + 1e-30, 1, generator=generator)]
-        distances.append((points - centre).square().sum(1))
-        nearest = distances[0] if len(distances) == 1 else nearest.minimum(distances[-1])
-    return one_hot(torch.stack(distances).min(0).indices, size).T.to(points.dtype)
 
 
 def _split_and_merge(fit: GaussianFits, points: Tensor, generator: torch.Generator) -> Tensor:

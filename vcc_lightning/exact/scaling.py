@@ -172,7 +172,7 @@ def _extrapolate(changes: Tensor) -> Tensor:
 
 def _iterations_left(changes: Tensor, tolerance: float) -> int:
     """The number of iterations that the slowest member needs at its present rate, up to a cycle."""
-    earlier, last = changes[-2:].abs().amax((1, 2, 3)).tolist()
+    earlier, last = changes[-2:].abs().amax((1, 2, 3)).cpu().tolist()
     if not tolerance < last < earlier < math.inf:
         return _CYCLE
     return min(_CYCLE, max(2, math.ceil(math.log(tolerance / last) / math.log(last / earlier))))

@@ -72,7 +72,8 @@ def require_same_shapes(saved: Mapping[str, Any], own: Mapping[str, Any], source
     """Refuse the state dictionary `saved` unless it has the entries and the shapes of `own`."""
     for name in {**own, **saved}:
         theirs, ours = (_shape_text(state, name) for state in (saved, own))
-        if theirs != ours:
+        # A teacher takes on the skip connection of the state that it loads.
+        if theirs != ours and name != "channel.teacher.skip":
             raise InputError(
                 f"{source} holds agents of another shape: {name.partition('.')[2]} is {theirs} there and {ours} here. "
                 "Give the data, the vocabulary and the networks that it was trained with"

@@ -273,7 +273,7 @@ class CommunicationModule(AgentsModule):
                 self.source, self._latest, self._were_finite = source, source.sample(2, "trial"), torch.tensor(True)
 
     def start(self, *, is_resumed: bool) -> None:
-        """Run the warm start on the CPU of rank 0, so that it is the same whatever the devices are."""
+        """Run the warm start on rank 0 and, but for a large search, on its CPU, so that no device changes it."""
         if self.representation.learn_data_prior and self.delta:
             self.ranks.print(
                 "With a learned data prior, μ follows the teacher: model.delta does not change the optimum."
@@ -286,6 +286,7 @@ class CommunicationModule(AgentsModule):
             channel, recipe = self.channel, self.recipe
             if not channel.weight.is_cpu:
                 channel, recipe = deepcopy(channel).cpu(), deepcopy(recipe).cpu()
+            recipe.search_device = self.trainer.strategy.root_device
             if self.standardise and not self._trained:
                 channel.standardizer.fit(sample(SEARCH_POINTS), isotropic=self.representation.covariance == "spherical")
             with eval_mode(channel) if self._trained else nullcontext():

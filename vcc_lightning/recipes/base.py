@@ -41,6 +41,7 @@ class Recipe(nn.Module, ABC):
     """
 
     adam_betas: tuple[float, float]
+    search_device = torch.device("cpu")  # for a large search. The rest of `start` is on the CPU
 
     def __init__(self, objective: Objective, peaks: PeakRates) -> None:
         super().__init__()

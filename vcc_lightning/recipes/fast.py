@@ -4,8 +4,9 @@
 2. For a quarter of the steps the learner rests, and the teacher imitates the best response to it.
 3. The other steps minimise the objective itself, with both agents free.
 
-A teacher too small for that best response takes part in the search of step 1, and skips step 2. An agent
-that is trained already stays as it is in step 1, and a newcomer starts as the best response to it.
+A teacher too small for that best response takes part in the search of step 1, and skips step 2. In many coordinates
+imitation falls short by nats, so there a skip connection gives the teacher the best response at once. An agent that
+is trained already stays as it is in step 1, and a newcomer starts as the best response to it.
 """
 
 from collections.abc import Collection
@@ -18,9 +19,11 @@ from torch import Tensor, nn
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning.agents.base import Role
 from vcc_lightning.agents.channel import LogProbs, SymbolChannel
+from vcc_lightning.agents.teacher import MLPTeacher
 from vcc_lightning.exact.best_response import log_teacher_from_potentials, sampled_best_teacher
 from vcc_lightning.exact.em import SEARCH_POINTS, GaussianProblem, best_learner, search_gaussians
 from vcc_lightning.exact.gaussians import Gaussians, Mixtures, has_correlations
+from vcc_lightning.marginals import MANY_COORDINATES
 from vcc_lightning.objective import Objective
 from vcc_lightning.recipes.base import LearningRates, OneCycleRecipe, PeakRates, Sampler, one_cycle
 from vcc_lightning.recipes.warm_start import (
@@ -98,6 +101,10 @@ class FastRecipe(ImitatingRecipe):
             points = channel.standardizer(sample(max(SEARCH_POINTS, _MARGINAL_ENTRIES // points.shape[1])))
         # A narrow learner misses the Gaussians that it was given, so the exact teacher takes the learner as it is.
         self.exact_teacher.fit(channel.mixtures(), log_prior, points, self.problem.objective)
+        is_wide = points.shape[1] >= MANY_COORDINATES and self.exact_teacher.is_diagonal
+        if is_wide and self.imitation_steps and type(channel.teacher) is MLPTeacher:
+            channel.teacher.start_from(*self.exact_teacher.quadratic())
+            self.imitation_steps = 0
         self.peaks = PeakRates(
             self.peaks.teacher
             or teacher_rate(channel.teacher) / (input_scale(points) if is_small(channel.teacher) else 1),
@@ -134,7 +141,7 @@ class FastRecipe(ImitatingRecipe):
 
     def _search(self, channel: SymbolChannel, points: Tensor, generator: torch.Generator) -> tuple[Mixtures, Tensor]:
         """The best Gaussians and log μ that EM finds. A small teacher and a learned μ get their weights here."""
-        fit = search_gaussians(points, self.problem, generator)
+        fit = search_gaussians(points, self.problem, generator, self.search_device)
         if is_small(channel.teacher):
             fit = search_with_teacher(channel.teacher, fit, points, self.problem, generator)
         if self.problem.learn_data_prior:
@@ -177,6 +184,16 @@ class ExactTeacher(nn.Module):
     @property
     def epsilon(self) -> float:
         return max(self.solved_for.epsilon, SMALLEST_EPSILON)
+
+    @property
+    def is_diagonal(self) -> bool:
+        """Whether each datum has one Gaussian, without correlations."""
+        return self.spread.ndim == 2 and self.log_weights.shape[1] == 1
+
+    def quadratic(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The arguments of `MLPTeacher.start_from` that give this teacher, if it `is_diagonal`."""
+        offset = self.log_data_prior + (self.potentials - self.spread.log().sum(1) / 2) / self.epsilon
+        return offset - offset.max(), self.mean, (self.epsilon * self.spread).sqrt()
 
     def fit(self, learner: Mixtures, log_data_prior: Tensor, points: Tensor, objective: Objective) -> None:
         """Solve for the best response to `learner`, and measure its f_T on `points` [N, D], a large sample of ν."""

@@ -18,17 +18,17 @@ from vcc_lightning.exact.em import (
     GaussianFits,
     GaussianProblem,
     init_from_teacher,
-    kmeans_plus_plus,
     learner_step,
     number_of_starts,
     rank_fits,
 )
 from vcc_lightning.exact.gaussians import Mixtures, by_component
+from vcc_lightning.exact.starts import kmeans_plus_plus
 from vcc_lightning.objective import compute_terms
 from vcc_lightning.recipes.base import cosine, one_cycle
 
 _FITTING_STEPS = 1_500
-_SAMPLES_PER_DATUM = 64
+_SAMPLES_PER_DATUM, _SAMPLED_ENTRIES = 64, 2**17
 _INIT_POINTS = 2_000
 _PROBE_RATE = 1e-5
 _NATS_PER_STEP = 0.3
@@ -96,14 +96,15 @@ def learner_rate(learner: nn.Module, data: Tensor, mixtures: Mixtures, generator
 def _samples(learner: nn.Module, mixtures: Mixtures, generator: torch.Generator) -> Tensor:
     """Samples [S, K, D] of each datum's mixture, in the learner's precision and on its device."""
     gaussians = mixtures.components
-    noise = torch.randn(_SAMPLES_PER_DATUM, *gaussians.mean.shape, generator=generator, dtype=torch.float64)
+    count = min(_SAMPLES_PER_DATUM, max(2, _SAMPLED_ENTRIES // gaussians.mean.numel()))
+    noise = torch.randn(count, *gaussians.mean.shape, generator=generator, dtype=torch.float64)
     if gaussians.correlated:
         offsets = torch.einsum("kij,skj->ski", torch.linalg.cholesky(gaussians.spread), noise)
     else:
         offsets = gaussians.spread.sqrt() * noise
     samples = (gaussians.mean + offsets).unflatten(1, mixtures.log_weights.shape)
     if not mixtures.is_single:
-        chosen = torch.multinomial(mixtures.log_weights.exp(), _SAMPLES_PER_DATUM, True, generator=generator)
+        chosen = torch.multinomial(mixtures.log_weights.exp(), count, True, generator=generator)
         samples = samples.take_along_dim(chosen.T[..., None, None], 2)
     return samples.squeeze(2).to(next(learner.parameters()))
 
