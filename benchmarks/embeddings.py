@@ -61,7 +61,8 @@ def compare(case: str, tables: list[np.ndarray], size: int, steps: int) -> None:
     ratios = [own[0] / peer[0] for own, peer in turns]
     times = " against ".join(duration(statistics.median(turn[side][0] for turn in turns)) for side in (0, 1))
     print(
-        f"{case}, K = {size}, {steps:,} steps\n    {statistics.median(ratios):.1f} times scikit-learn's time ({min(ratios):.1f} to "
+        f"{case}, K = {size}, {steps:,} steps\n"
+        f"    {statistics.median(ratios):.1f} times scikit-learn's time ({min(ratios):.1f} to "
         f"{max(ratios):.1f}), where 12 are allowed: {times}\n    held-out loss less scikit-learn's, where +0.05 is "
         f"allowed: {', '.join(f'{own[1] - peer[1]:+.3f}' for own, peer in turns)}",
         flush=True,

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from vcc_lightning.runs.trainer import quiet_lightning
 
 _CONFIG = yaml.safe_load((Path(__file__).parents[1] / "configs/paper/gaussian5.yaml").read_text())
-_MIXTURE = _CONFIG["data"]["marginal"]["init_args"]
-_MEANS, _FACTORS = torch.tensor(_MIXTURE["means"]), torch.linalg.cholesky(torch.tensor(_MIXTURE["covariances"]))
+MIXTURE = _CONFIG["data"]["marginal"]["init_args"]
+_MEANS, _FACTORS = torch.tensor(MIXTURE["means"]), torch.linalg.cholesky(torch.tensor(MIXTURE["covariances"]))
 STEPS, BATCH, DATA, WIDTH = 20_000, 600, 10, 256
 
 

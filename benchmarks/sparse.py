@@ -17,14 +17,16 @@ _WORDS, _ALPHA, _DEPTH = 100_000, 2.5, 5
 _ACCURACY, _MOST_ITERATIONS = 1e-10, 3_000
 
 
-def zipf(words: int, exponent: float = 1.0) -> csr_array:
-    """Counts for 3 meanings to 10 words, with about 16 entries for a word, most of them among the common meanings."""
+def zipf(words: int, own: int = 2) -> csr_array:
+    """Counts for 3 meanings to 10 words. A word has `own` meanings by turns, and about 15 by Zipf's law.
+
+    With only one of their own, some rare meanings have too few words, and no plan has both marginals.
+    """
     random, meanings = np.random.default_rng(0), 3 * words // 10
-    chances = np.arange(1, meanings + 1) ** -exponent
-    rows = np.concatenate([np.arange(words), random.integers(words, size=16 * words)])
-    columns = np.concatenate(
-        [np.arange(words) % meanings, random.choice(meanings, 16 * words, p=chances / chances.sum())]
-    )
+    chances = 1 / np.arange(1, meanings + 1)
+    common = random.choice(meanings, 15 * words, p=chances / chances.sum())
+    rows = np.concatenate([*(random.permutation(words) for _ in range(own)), random.integers(words, size=len(common))])
+    columns = np.concatenate([np.arange(own * words) % meanings, common])
     return csr_array((random.zipf(2, len(rows)).astype(float), (rows, columns)), (words, meanings))
 
 
@@ -60,8 +62,8 @@ def _peak_megabytes(words: int) -> float:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
-def race(lexicon: csr_array) -> list[float]:
-    """Returns our seconds for `solve` and for `rsa`."""
+def race(lexicon: csr_array) -> list[Race]:
+    """Returns the races of `solve` and of `rsa`."""
     case = f"{lexicon.shape[0]:,} × {lexicon.shape[1]:,} with {lexicon.nnz:,} entries"
     answer, (plan, iterations) = vcc.solve(lexicon), scaling_loop(lexicon)
     assert answer.converged
@@ -72,20 +74,23 @@ def race(lexicon: csr_array) -> list[float]:
     assert abs(ours().learner - rsa_loop(lexicon)).max() < 1e-9
     levels = Race.of(lambda: ours().learner, partial(rsa_loop, lexicon), 3)
     levels.report(f"rsa to depth {_DEPTH} on the same", 1 / 3)
-    return [min(limit.ours), min(levels.ours)]
+    return [limit, levels]
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     usual, larger = race(zipf(_WORDS)), race(zipf(10 * _WORDS))
-    print("Ten times the entries take " + " and ".join(f"{b / a:.1f}×" for a, b in zip(usual, larger, strict=True)))
+    for name, (small, large) in zip(("solve", "rsa"), zip(usual, larger, strict=True), strict=True):
+        ours, theirs = min(large.ours) / min(small.ours), min(large.theirs) / min(small.theirs)
+        print(f"Ten times the entries take {name} {ours:.1f} times as long, and its loop {theirs:.1f} times")
     if sys.platform == "linux":
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             print(f"The process's peak at the usual size is {pool.submit(_peak_megabytes, _WORDS).result():,.0f} MB")
     lexicon = zipf(_WORDS)
     cases = {
-        "ν by Zipf's law": {"hypothesis_prior": 1 / np.arange(1, lexicon.shape[1] + 1)},
-        "ε = 2, δ = 1": {"epsilon": 2, "delta": 1},
+        "a bottleneck": partial(vcc.solve, zipf(_WORDS, own=1)),
+        "ν by Zipf's law": partial(vcc.solve, lexicon, hypothesis_prior=1 / np.arange(1, lexicon.shape[1] + 1)),
+        "ε = 2 and δ = 1": partial(vcc.solve, lexicon, epsilon=2, delta=1),
     }
-    for name, settings in cases.items():
-        print(f"solve with {name}, which has no peer\n    {duration(seconds(partial(vcc.solve, lexicon, **settings)))}")
+    for name, ours in cases.items():
+        print(f"solve with {name}, which has no peer\n    {duration(seconds(ours))}", flush=True)

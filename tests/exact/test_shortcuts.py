@@ -7,6 +7,7 @@ import numpy as np
 import ot
 import pytest
 import torch
+from helpers import random_game
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Independent, MultivariateNormal, Normal
@@ -135,3 +136,20 @@ def test_small_and_large_samples_are_the_means_plus_the_cholesky_factors_times_n
     expected = means[component] + (torch.linalg.cholesky(covariances)[component] @ noise)[..., 0]
     sample = vcc.GaussianMixture(means.tolist(), covariances.tolist(), [1, 3]).sample(count, generator.manual_seed(0))
     torch.testing.assert_close(sample, expected)
+
+
+@pytest.mark.parametrize("prior_at", ["every", "last"])
+@pytest.mark.parametrize("zeros", [0, 0.8])
+@pytest.mark.parametrize(("alpha", "depth"), [(1.0, 4), (2.5, 7), ([0.5, 3], 6), (40.0, 3)])
+def test_scaling_vectors_give_the_speech_acts_in_logs(alpha, depth, zeros, prior_at):
+    lexicon, priors = random_game(0, 60, 40, zeros)
+    settings = {"hypothesis_prior": priors["hypothesis_prior"], "data_costs": priors["data_prior"] * 30}
+    assert_as_in_logs(vcc.rsa, lexicon, alpha=alpha, depth=depth, prior_at=prior_at, **settings)
+
+
+def test_a_faint_entry_that_lasts_is_kept():
+    lexicon = np.array([[1, 1, 1e-14], [0, 1, 1], [1, 0, 1]])
+    quick, general = assert_as_in_logs(vcc.solve, lexicon)
+    assert (
+        quick.teacher[0, 2] == pytest.approx(general.teacher[0, 2].item(), rel=1e-9, abs=0) and quick.teacher[0, 2] > 0
+    )

@@ -64,9 +64,8 @@ def as_contexts(
                 codes[position] = _question(name, given["question"][name], lexicons[name], stack)
         questions = torch.from_numpy(codes).to(problem.matrix.device).expand(len(problem.matrix), -1, -1)
     log_prior = safe_log(batch["context_prior"]).log_softmax(1)
-    contexts = Contexts(
-        safe_log(batch["lexicon"]), log_prior, questions, batch.get("informativity"), batch.get("utility")
-    )
+    log_lexicons = safe_log(batch["lexicon"], has_zeros=not stack.extremes[0])
+    contexts = Contexts(log_lexicons, log_prior, questions, batch.get("informativity"), batch.get("utility"))
     return problem.over_contexts(names), contexts
 
 
@@ -126,7 +125,7 @@ def _stacked(option: str, members: list[Tensor], own_dimensions: int) -> Tensor:
 def _numbers(option: str, given: Mapping[Hashable, Any], names: Sequence[Hashable]) -> Tensor:
     """A number for each context, [..., Z]. One that is left out has 1."""
     values = [given.get(name, 1.0) for name in names]
-    if all(isinstance(value, int | float) and WEIGHT.allows(value) for value in values):
+    if all(isinstance(value, int | float) and WEIGHT.allows(value) for value in given.values()):
         return torch.from_numpy(np.array(values, dtype=np.float64))
     members = [as_setting(f"{option}[{name!r}]", value, WEIGHT) for name, value in zip(names, values, strict=True)]
     return _stacked(option, members, 0)

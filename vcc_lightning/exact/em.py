@@ -226,7 +226,7 @@ def rank_fits(fits: GaussianFits, points: Tensor, problem: GaussianProblem) -> T
     is_collapsed = fits.learner.components.on_floor(problem.variance_floor)
     sample = points[:_SCREENING_POINTS]
     few = max(min(0.4 * len(sample) / problem.gaussian_count, _FEW_POINTS), _FEWEST_POINTS)
-    for start in is_collapsed.any(-1).nonzero()[:, 0].tolist():
+    for start in is_collapsed.any(-1).cpu().nonzero()[:, 0].tolist():
         fit = fits[start]
         log_prior = (fit.log_data_prior.unsqueeze(-1) + fit.log_weights).reshape(-1, 1)
         held = (log_prior - fit.learner.components.cost(sample)).softmax(0).sum(1)

@@ -21,6 +21,7 @@ from vcc_lightning.exact.results import Solution, SpeechActs, TeacherResult
 from vcc_lightning.exact.scaling import FULL_PRECISION, TOLERANCE, ScalingProblem, sinkhorn_iterations
 from vcc_lightning.exact.sinkhorn import sinkhorn
 from vcc_lightning.exact.speech_acts import uses_prior
+from vcc_lightning.exact.zeros import connected_blocks
 from vcc_lightning.objective import (
     Terms,
     entropy,
@@ -40,6 +41,8 @@ _RESIDUAL = 10 * FULL_PRECISION
 _LASTING = 1e-11
 # In nats. A kernel's smaller entries are raised to the first, which is lost in any sum that is above the second.
 _LEAST_LOG, _LEAST_LOG_SUM = -600.0, -540.0
+# With fewer entries, looking at the range at each level would cost more than the log domain does.
+_ABSORBING_ENTRIES = 1_000
 
 
 class _Plan(NamedTuple):
@@ -59,9 +62,10 @@ def _limit_plan(
     if highest > _LARGEST or (lowest or highest) < _SMALLEST or _has_rare(priors):
         return None
     plan = _scale_kernel(layout, lexicon, *priors, None, has_zeros=not lowest, out=empty_like_huge_pages(lexicon))
-    if plan and not lowest and float(lexicon.sign().mul_(-_LASTING).add_(plan.values).min()) < 0:
-        return None
-    return plan
+    if not plan or lowest or float(lexicon.sign().mul_(-_LASTING).add_(plan.values).min()) >= 0:
+        return plan
+    # A faint entry lasts too if it closes a cycle of larger ones, as all do if those are connected.
+    return plan if connected_blocks(layout, plan.values > _LASTING).whole else None
 
 
 def _teacher_plan(
@@ -168,34 +172,40 @@ def linear_domain_speech_acts(problem: SolverInput, depth: int, prior_at: str) -
     tops = rows.max(problem.matrix)
     kernel = _scaled(problem.matrix, rows, 1 / tops)
     logs = torch.log(problem.matrix, out=empty_like_huge_pages(kernel)).sub_(rows.broadcast(tops.log()))
-    power = torch.ones_like(alpha)
-    log_sums = []
+    power, log_sums = torch.ones_like(alpha), [log_prior]
 
-    def log_normaliser(lines: Axis, crossing: Tensor) -> Tensor:
+    def log_totals(lines: Axis, crossing: Tensor) -> Tensor:
         # The crossing factors are scaled to sum to 1, which changes no agent.
-        log_sums.append(lines.dot(kernel, crossing.exp()).log_())
-        return log_sums[-1].neg()
+        log_sums.append(lines.dot(kernel, crossing.softmax(1)).log_())
+        return log_sums[-1]
 
-    def listener(of_columns: Tensor, level: int) -> tuple[Tensor, Tensor]:
-        of_columns = (of_columns + log_prior if uses_prior(prior_at, level, depth) else of_columns).log_softmax(1)
-        return log_normaliser(rows, of_columns), of_columns
+    def log_agent(of_rows: Tensor, of_columns: Tensor) -> Tensor:
+        entries = torch.addcmul(rows.broadcast(of_rows), logs, power.unsqueeze(2), out=empty_like_huge_pages(logs))
+        return entries.add_(columns.broadcast(of_columns))
 
-    heard = listener(torch.zeros_like(log_prior), 0)
+    def weighed(of_columns: Tensor, level: int) -> Tensor:
+        return log_prior - of_columns if uses_prior(prior_at, level, depth) else -of_columns
+
+    heard = weighed(torch.zeros_like(log_prior), 0)
+    of_words = log_totals(rows, heard)
     for level in range(1, depth + 1):
         if lowest != 1 or highest != 1:
+            if (
+                logs.numel() >= _ABSORBING_ENTRIES
+                and highest * float(torch.cat(log_sums[-2:], 1).min()) < _LEAST_LOG_SUM / 2
+            ):
+                # The factors have grown too far apart, so the listener becomes the lexicon.
+                logs = log_agent(-of_words, heard.log_softmax(1))
+                power, of_words = torch.ones_like(alpha), torch.zeros_like(of_words)
             power = power * alpha
             torch.mul(logs, power.unsqueeze(2), out=kernel).clamp_min_(_LEAST_LOG).exp_()
-        of_rows = torch.addcmul(log_data_prior, alpha, heard[0]).log_softmax(1)
-        spoken = of_rows, log_normaliser(columns, of_rows)
-        heard = listener(spoken[1], level)
-    if not float(torch.cat([*log_sums, log_prior], 1).min()) > _LEAST_LOG_SUM:
+        spoken = torch.addcmul(log_data_prior, alpha, of_words, value=-1)
+        heard = weighed(of_meanings := log_totals(columns, spoken), level)
+        of_words = log_totals(rows, heard)
+    if not float(torch.cat(log_sums, 1).min()) > _LEAST_LOG_SUM:
         return None
-
-    def agent(of_rows: Tensor, of_columns: Tensor) -> Tensor:
-        entries = torch.addcmul(rows.broadcast(of_rows), logs, power.unsqueeze(2), out=empty_like_huge_pages(logs))
-        return entries.add_(columns.broadcast(of_columns)).exp_()
-
-    teacher, learner = cache(lambda: agent(*spoken)), cache(lambda: agent(*heard))
+    teacher = cache(lambda: log_agent(spoken.log_softmax(1), -of_meanings).exp_())
+    learner = cache(lambda: log_agent(-of_words, heard.log_softmax(1)).exp_())
     plan = cache(lambda: _scaled(teacher(), columns, log_prior.exp()))
     residual = torch.zeros_like(alpha[:, 0])
     return SpeechActs(

@@ -169,10 +169,14 @@ class SolverInput:
         return (1 / epsilon.masked_fill(hard, 1)).masked_fill(hard, torch.inf), slack_of(epsilon, delta)
 
 
-def safe_log(weights: Tensor) -> Tensor:
+def safe_log(weights: Tensor, *, has_zeros: bool = False) -> Tensor:
     """log `weights`, with a gradient of 0 at a zero, which is part of the problem's form."""
     if not weights.requires_grad:
-        return weights.log()
+        if not has_zeros:
+            return weights.log()
+        # The log of 0 takes ten times as long as another, and log(½) / 0 is the same.
+        present = weights.sign()
+        return (1 - present).div_(2).add_(weights).log_().div_(present.abs_())
     zero = weights == 0
     return weights.masked_fill(zero, 1).log().masked_fill_(zero, -torch.inf)
 

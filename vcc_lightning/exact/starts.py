@@ -80,4 +80,6 @@ def _agglomerate(moments: Tensor, size: int) -> Tensor:
         costs[kept], costs[gone] = cost(moments[kept, None])[0], -torch.inf
         rises[kept] = rises[:, kept] = cost(moments + moments[kept]) - costs - costs[kept]
         rises[gone] = rises[:, gone] = rises[kept, kept] = torch.inf
-    return labels.unique(return_inverse=True)[1]
+    # In the order of their means, equal starts are numbered alike, so it does not matter which of them wins.
+    survivors, labels = labels.unique(return_inverse=True)
+    return (moments[survivors, 1] / moments[survivors, 0].clamp_min(1)).argsort().argsort()[labels]
