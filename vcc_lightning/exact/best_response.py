@@ -9,6 +9,7 @@ g = ε log u, which give the best teacher at new hypotheses too.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -56,6 +57,11 @@ class TeacherProblem:
         """The members whose teacher takes the best datum, [B]."""
         return self.alpha[:, 0].isinf()
 
+    @cached_property
+    def _alpha_extremes(self) -> list[float]:
+        # Read once, since each reading waits for a GPU.
+        return torch.stack(self.alpha.detach().aminmax()).cpu().tolist()
+
     def best_teacher(
         self, log_learner: Tensor, *, start: Tensor | None = None, tie: float = ROUNDED_TIE
     ) -> ScalingSolution:
@@ -64,14 +70,14 @@ class TeacherProblem:
         For the hard teacher, data within `tie` of the best share a hypothesis in proportion to μ.
         """
         columns, hard = self.layout.columns, self.hard[:, None, None]
-        gain = columns.subtract_max(log_learner)[0]
+        gain, (lowest, highest) = columns.subtract_max(log_learner)[0], self._alpha_extremes
         alpha = self.alpha.unsqueeze(-1).masked_fill(hard, 1)
-        if needs_grad(gain, alpha) or not bool(alpha.all()):
+        if needs_grad(gain, alpha) or lowest == 0:
             log_kernel = (neginf_to_zero(gain) * alpha).masked_fill_(gain.isneginf(), -torch.inf)
         else:
             log_kernel = into_huge_pages(torch.mul, gain, alpha)
         log_kernel = torch.threshold_(log_kernel, _VANISHED, -torch.inf)
-        if bool(hard.any()):
+        if highest == math.inf:
             best = gain >= -tie
             log_kernel = torch.where(hard, torch.zeros_like(gain).masked_fill(~best, -torch.inf), log_kernel)
             log_kernel = forbid_gradient(
@@ -93,7 +99,7 @@ class TeacherProblem:
         """The scaling problem. If the slack is under TIGHT, it is restated by blocks so that f_T = μ can hold."""
         layout, log_data_prior = self.layout, self.log_data_prior
         tight = slack.abs() < TIGHT
-        if self.blocks is not None and bool(tight.any()) and not self.blocks.whole:
+        if self.blocks is not None and not self.blocks.whole and bool(tight.any()):
             data_loads, hypothesis_loads = self.blocks.log_loads(log_data_prior, self.log_hypothesis_prior)
             log_data_prior = log_data_prior + data_loads.masked_fill(~tight, 0)
             crossing = ~self.blocks.inside(layout)

@@ -139,7 +139,8 @@ def sinkhorn_iterations(
         gain = least_gain ** (length / _CYCLE) if cycle > _GRACE * budget else 1
         going = (error > tolerance) & (error < before * gain)
         before = torch.fmin(error, before)
-        still = int(going.sum())
+        # All that the loop must know is read at once, since each reading waits for a GPU.
+        still, *last_two = torch.cat([going.sum().view(1), (changes[-2:].abs() * going).amax((1, 2, 3))]).cpu().tolist()
         if not still or cycle == 2 * budget:
             break
         # Copying the kernel costs about an iteration, so a few finished members are carried along.
@@ -150,7 +151,7 @@ def sinkhorn_iterations(
             equation = equation.of_members(kept)
             factors, before, changes = factors[kept], before[kept], changes.index_select(1, kept)
         start = _extrapolate(changes).exp_().mul_(factors)
-        length = _iterations_left(changes, tolerance)
+        length = _iterations_left(*last_two, tolerance=tolerance)
     parts.append((positions, factors, before, cycle))
     _, factors, error, cycle = parts[0]
     cycles = torch.full_like(error, cycle)
@@ -170,9 +171,8 @@ def _extrapolate(changes: Tensor) -> Tensor:
     return step.nan_to_num_().clamp_(-_LONGEST_EXTRAPOLATION, _LONGEST_EXTRAPOLATION)
 
 
-def _iterations_left(changes: Tensor, tolerance: float) -> int:
-    """The number of iterations that the slowest member needs at its present rate, up to a cycle."""
-    earlier, last = changes[-2:].abs().amax((1, 2, 3)).cpu().tolist()
+def _iterations_left(earlier: float, last: float, *, tolerance: float) -> int:
+    """The number of iterations that the slowest member needs at the rate of its last two, up to a cycle."""
     if not tolerance < last < earlier < math.inf:
         return _CYCLE
     return min(_CYCLE, max(2, math.ceil(math.log(tolerance / last) / math.log(last / earlier))))

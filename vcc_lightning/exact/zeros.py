@@ -10,6 +10,7 @@ are Python integers, so rounding cannot lose a rare datum or hypothesis.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ class Blocks:
     of_data: Tensor
     of_hypotheses: Tensor
 
-    @property
+    @cached_property
     def whole(self) -> bool:
         """Whether every member is a single block."""
         return not (self.of_data.any() or self.of_hypotheses.any())
