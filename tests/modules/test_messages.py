@@ -186,6 +186,15 @@ def test_a_table_of_labels_is_taught_predicted_and_resumed_by_its_labels(vcc_com
     assert (run.infer([[0, 1, 2]]).sample((200,))[..., 1] < 2).all()
 
 
+@pytest.mark.parametrize(
+    ("cell", "remark"), [("NA", "has 'NA' as a value"), ("#DIV/0!", "as a value"), ("CAT", "misspelt")]
+)
+def test_a_value_that_may_be_a_slip_is_named(vcc_command, cell, remark):
+    Path("pets.csv").write_text(f"legs,kind\n4,cat\n2,hen\n4,cat\n2,hen\n4,{cell}\n")
+    outcome = vcc_command("fit --config attributes --data.path pets.csv --model.estimator sample --trainer.max_steps 2")
+    assert outcome.status == 0 and remark in outcome.out and repr(cell) in outcome.out
+
+
 def test_single_symbols_are_latent_class_analysis():
     rng = np.random.default_rng(0)
     tables = np.array([[0.8, 0.1, 0.1], [0.1, 0.2, 0.7]])

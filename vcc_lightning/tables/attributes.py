@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from vcc_lightning.errors import InputError, format_labels, pluralize, require_at_most
+from vcc_lightning.tables.cells import MISSING
 from vcc_lightning.tables.doubts import is_row_numbers, misspellings
 from vcc_lightning.tables.points import ROW_NAMES, Points, describe_rows
 from vcc_lightning.tables.reading import Table
@@ -52,6 +53,10 @@ def select_attributes(
     for name, cells in labels.items() if known is None else ():
         for rare, usual in misspellings(cells.tolist(), None):
             description += f"\nThe column {name!r} has both {rare!r} and {usual!r}, as two values: is one misspelt?"
+        if odd := _placeholders(cells):
+            description += (
+                f"\nThe column {name!r} has {format_labels(odd)} as a value: if it is missing, empty those cells."
+            )
     doubts = table.doubts_about(list(labels), named=is_named)
     dropped = int((~complete).sum())
     return Points(codes, list(labels), np.flatnonzero(complete), dropped, table.source, description, doubts), values
@@ -81,6 +86,11 @@ def decode(codes: np.ndarray, values: list[list[str]], columns: list[str]) -> pd
     return pd.DataFrame(
         {name: np.array(own)[at.astype(int)] for name, own, at in zip(columns, values, codes.T, strict=True)}
     )
+
+
+def _placeholders(cells: pd.Series) -> list[str]:
+    """The values that may stand for a missing one: NA and its like, and a spreadsheet's errors."""
+    return [label for label in cells.unique() if label.casefold() in MISSING or re.fullmatch(r"#[A-Z/0]+[!?]", label)]
 
 
 def _counts_rows(name: str, cells: pd.Series) -> bool:
