@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import gaussian_problem, generator, largest_difference, normal, signal_at
+from processes import Forked
 from scipy.stats import norm
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
@@ -67,6 +68,12 @@ def test_the_skip_connection_is_resumed_and_passed_on(vcc_command, wide):
     assert largest_difference(unbroken, "logs/stopped/version_0") == 0
     newcomer = vcc_command(f"{WIDE} --model.init_from {unbroken} --model.frozen teacher").folder
     assert torch.equal(*(vcc.load(run).teach(wide).probs for run in (unbroken, newcomer)))
+
+
+def test_every_rank_gets_the_skip_connection(vcc_command, wide):
+    line = f"{WIDE} --model.delta 2 --trainer.precision 64-true --trainer.accelerator cpu"
+    Forked(f"{line} --name two", 2).succeed()
+    assert largest_difference(vcc_command(line).folder, "logs/two/version_0") < 1e-9
 
 
 def test_a_teacher_without_one_loads_over_a_teacher_with_one(vcc_command, wide):
