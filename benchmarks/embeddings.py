@@ -3,13 +3,10 @@
 `python -m benchmarks.embeddings FILE.npy K` does the same for the rows of an array.
 """
 
-import io
 import statistics
 import sys
-import tempfile
 import time
 import warnings
-from contextlib import chdir, redirect_stdout
 from itertools import product
 
 import numpy as np
@@ -17,7 +14,7 @@ import torch
 from sklearn.mixture import GaussianMixture
 
 import vcc_lightning as vcc
-from benchmarks.timing import duration
+from benchmarks.timing import duration, scratch_run
 
 _SEEDS, _STEPS = 3, (2_000, 250)  # the default, and a short run
 
@@ -30,7 +27,7 @@ def clusters(spread: float, seed: int) -> np.ndarray:
 
 def ours(training: np.ndarray, held_out: np.ndarray, size: int, seed: int, steps: int) -> tuple[float, float]:
     """The whole call's seconds, and the trained networks' loss on `held_out`."""
-    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+    with scratch_run():
         # The loss below counts the rows on which the network is not the best response.
         warnings.filterwarnings("ignore", "The network is more than")
         model, started = {"vocabulary_size": size, "learn_data_prior": True}, time.perf_counter()

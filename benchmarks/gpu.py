@@ -1,9 +1,6 @@
 """How much quicker a GPU is than this machine's CPU. tests/modules/test_gpu.py checks that their answers agree."""
 
-import io
 import sys
-import tempfile
-from contextlib import chdir, redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -11,7 +8,7 @@ import torch
 
 import vcc_lightning as vcc
 from benchmarks.embeddings import clusters
-from benchmarks.timing import Race
+from benchmarks.timing import Race, scratch_run
 
 _TURNS, _STEPS = 3, 500
 
@@ -22,7 +19,7 @@ def _solved(call: Any, lexicon: torch.Tensor) -> float:
 
 
 def _fitted(preset: str, settings: dict[str, Any], accelerator: str) -> None:
-    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+    with scratch_run():
         vcc.fit(preset, trainer={"accelerator": accelerator, "max_steps": _STEPS}, **settings)
 
 

@@ -1,13 +1,23 @@
 """Timing two things in turn, so that a change in the machine's load falls on both."""
 
+import io
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, redirect_stdout
 from dataclasses import dataclass
 
 _SHORTEST_TURN = 0.3
 # NumPy's and torch's threads spin for a while after their work, which would slow the other side.
 _PAUSE = 0.15
+
+
+@contextmanager
+def scratch_run() -> Iterator[None]:
+    """Throw away the files that a run writes, and what it prints."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+        yield
 
 
 def seconds(work: Callable[[], object]) -> float:

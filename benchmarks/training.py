@@ -1,17 +1,14 @@
 """Training on `gaussian5`, against the paper's recipe as a plain loop. Neither side's imports are timed."""
 
-import io
-import tempfile
 import time
 import warnings
-from contextlib import chdir, redirect_stdout
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
 import vcc_lightning as vcc
 from benchmarks import paper_loop
-from benchmarks.timing import Race
+from benchmarks.timing import Race, scratch_run
 from vcc_lightning.runs.trainer import quiet_lightning
 
 TARGET_CC = 0.085
@@ -41,7 +38,7 @@ class Stopwatch(Callback):
 
 def _fit(preset: str, seed: int, **trainer: int) -> tuple[Stopwatch, float]:
     """A run with all that it logs and writes, and its whole time."""
-    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+    with scratch_run():
         watch = Stopwatch()
         vcc.fit(preset, seed=seed, trainer={"callbacks": [watch], "accelerator": "cpu", **trainer})
         return watch, watch.now

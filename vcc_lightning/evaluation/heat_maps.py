@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from vcc_lightning.evaluation.solutions import settings_text, short_label
 from vcc_lightning.exact.results import Solution, SpeechActs
-from vcc_lightning.tables.lexicon import matrix_and_labels, to_dense
+from vcc_lightning.tables.lexicon import labels_of, matrix_of, to_dense
 
 _MOST_LINES = 40
 _MOST_NUMBERED = 10
@@ -26,7 +26,7 @@ _TITLES = {
 def heat_maps(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> Figure:
     """Draw both agents and both plans of an exact `result`, whose matrices have labels."""
     panels = {title: getattr(result, name) for name, title in _TITLES.items()}
-    return _two_by_two(panels, matrix_and_labels(result.teacher_plan)[0], settings_text(settings))
+    return _two_by_two(panels, matrix_of(result.teacher_plan), settings_text(settings))
 
 
 def plan_maps(trained: Sequence[pd.DataFrame], exact: Sequence[pd.DataFrame], title: str) -> Figure:
@@ -41,7 +41,7 @@ def plan_maps(trained: Sequence[pd.DataFrame], exact: Sequence[pd.DataFrame], ti
 
 def _two_by_two(panels: Mapping[str, pd.DataFrame | pd.Series], plan: Any, title: str) -> Figure:
     """Draw four panels, of which each row shares a colour scale. A large labelled lexicon is cut down by `plan`."""
-    sides = matrix_and_labels(next(iter(panels.values())))[1]
+    sides = labels_of(next(iter(panels.values())))
     is_plain = _MOST_NUMBERED < max(plan.shape) <= _MOST_UNLABELLED and all(map(_is_numbering, sides))
     rows, columns = (np.arange(count) for count in plan.shape) if is_plain else _likeliest(plan)
     data, hypotheses = (
@@ -55,7 +55,7 @@ def _two_by_two(panels: Mapping[str, pd.DataFrame | pd.Series], plan: Any, title
         figsize=(2 * width + 1.6 + margins[0], 2 * height + 1.2 + margins[1]), dpi=120, layout="constrained"
     )
     grid = figure.subplots(2, 2, sharex=True, sharey=True)
-    tables = {name: to_dense(matrix_and_labels(table)[0][np.ix_(rows, columns)]) for name, table in panels.items()}
+    tables = {name: to_dense(matrix_of(table)[np.ix_(rows, columns)]) for name, table in panels.items()}
     for pair, names in zip(grid, (list(tables)[:2], list(tables)[2:]), strict=True):
         top = max(tables[name].max() for name in names)
         for axes, name in zip(pair, names, strict=True):

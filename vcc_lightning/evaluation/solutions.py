@@ -12,7 +12,7 @@ import pandas as pd
 from vcc_lightning._utils.terminal import format_table, wrap_text
 from vcc_lightning.errors import pluralize
 from vcc_lightning.exact.results import ContextSpeechActs, Solution, SpeechActs
-from vcc_lightning.tables.lexicon import matrix_and_labels, to_dense
+from vcc_lightning.tables.lexicon import labels_of, matrix_of, to_dense
 
 MATRICES = ("teacher", "learner", "teacher_plan", "learner_plan")
 CONTEXT_TABLES = ("context_posterior", "teachers")
@@ -22,7 +22,7 @@ _LISTED_LINES, _LISTED_ENTRIES = 12, 4
 
 
 def solution_text(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> str:
-    data, hypotheses = matrix_and_labels(result.teacher)[0].shape
+    data, hypotheses = map(len, labels_of(result.teacher))
     parts = [
         f"{data:,} data, {hypotheses:,} hypotheses; {settings_text(settings)}",
         _table("Teacher q(d|h)", result.teacher, result.teacher_plan, "hypothesis"),
@@ -57,7 +57,7 @@ def solution_json(result: Solution | SpeechActs, settings: Mapping[str, Any], no
             np.asarray(result.context_posterior).tolist(),
         )
         values["teachers"] = {name: np.asarray(table).tolist() for name, table in result.teachers.items()}
-    labels = dict(zip(("data", "hypotheses"), map(list, matrix_and_labels(result.teacher)[1]), strict=True))
+    labels = dict(zip(("data", "hypotheses"), map(list, labels_of(result.teacher)), strict=True))
     if is_sparse := isinstance(result.teacher, pd.Series):
         cells = pd.Series(result.teacher).index.codes
         labels |= {name: codes.tolist() for name, codes in zip(("rows", "columns"), cells, strict=True)}
@@ -89,7 +89,7 @@ def _verdict(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> str:
 
 def _table(title: str, table: pd.DataFrame | pd.Series, plan: pd.DataFrame | pd.Series, given: str) -> str:
     """The whole table if it fits, or else the top entries for each of the likeliest values of `given`."""
-    matrix, sides = matrix_and_labels(table)
+    matrix, sides = matrix_of(table), labels_of(table)
     if len(sides[0]) <= _MOST_ROWS and len(sides[1]) <= _WIDTH // 8:
         cells = (
             pd.DataFrame(to_dense(matrix), *map(list, sides))
@@ -101,7 +101,7 @@ def _table(title: str, table: pd.DataFrame | pd.Series, plan: pd.DataFrame | pd.
         if len(text.partition("\n")[0]) <= _WIDTH:
             return f"{title}: each {'row' if given == 'datum' else 'column'} sums to 1\n{text}"
     lines, (own, crossing) = (matrix, sides) if given == "datum" else (matrix.T, sides[::-1])
-    mass = matrix_and_labels(plan)[0].sum(int(given == "datum"))
+    mass = matrix_of(plan).sum(int(given == "datum"))
     chosen = np.argsort(-mass.round(12), kind="stable")[:_LISTED_LINES]
     names = [short_label(label) for label in own[chosen]]
     kind = "data" if given == "datum" else "hypotheses"

@@ -299,7 +299,7 @@ def _fields(
     layout = problem.layout
 
     def matrix(entries: Tensor) -> Any:
-        return converter.lazy(lambda: converter.from_entries(layout, entries))
+        return converter.lazy_matrix(layout, lambda: entries)
 
     for group, convert in ((matrices, matrix), (numbers, converter.to_scalar)):
         fields |= {name: convert(values + zero if zero.requires_grad else values) for name, values in group.items()}

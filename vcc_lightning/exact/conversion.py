@@ -374,11 +374,11 @@ class Converter:
         frame.attrs.update({_BATCH_MARK: True} if self.batch else {})
         return frame
 
-    def from_entries(self, layout: Layout, entries: Tensor) -> Any:
-        """The matrices that `layout` stores as `entries`, in the caller's own form."""
-        if self.pattern:
-            return self.pattern.rebuild(self.to_array(entries[:, 0]))
-        return self.to_matrix(layout.unpack(entries))
+    def lazy_matrix(self, layout: Layout, entries: Callable[[], Tensor]) -> Any:
+        """A `lazy` field for the matrices that `layout` stores as `entries()`, in the caller's own form."""
+        if pattern := self.pattern:
+            return self.lazy(lambda: pattern.rebuild(self.to_array(entries()[:, 0])))
+        return self.lazy(lambda: self.to_matrix(layout.unpack(entries())))
 
     def to_scalar(self, values: Tensor) -> Any:
         """A number for each member, [B], in the batch's shape. Outside torch, a single one is a Python number."""

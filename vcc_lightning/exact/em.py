@@ -163,9 +163,7 @@ def search_gaussians(
 
 def _search_few_starts(points: Tensor, problem: GaussianProblem, generator: torch.Generator) -> GaussianFits:
     size, dimension = problem.gaussian_count, points.shape[1]
-    some, points = (
-        part.T.contiguous().T for part in (points[: max(_RANKING_POINTS, _POINTS_PER_GAUSSIAN * size)], points)
-    )
+    some, points = map(_by_coordinate, (points[: max(_RANKING_POINTS, _POINTS_PER_GAUSSIAN * size)], points))
     starts = min(_FEWEST_STARTS, max(1, _affordable_starts(dimension, problem) // 4))
     fits = GaussianFits.join(
         [init_from_teacher(merged_kmeans(some, size, generator)[None], some, problem) for _ in range(starts)]
@@ -176,10 +174,7 @@ def _search_few_starts(points: Tensor, problem: GaussianProblem, generator: torc
 
 
 def _search_many_starts(points: Tensor, problem: GaussianProblem, generator: torch.Generator) -> GaussianFits:
-    # Stored coordinate by coordinate, they need no copy in each round.
-    few, more, points = (
-        part.T.contiguous().T for part in (points[:_SCREENING_POINTS], points[:_RANKING_POINTS], points)
-    )
+    few, more, points = map(_by_coordinate, (points[:_SCREENING_POINTS], points[:_RANKING_POINTS], points))
     size = problem.gaussian_count
     starts = number_of_starts(points.shape[1], problem)
 
@@ -194,6 +189,11 @@ def _search_many_starts(points: Tensor, problem: GaussianProblem, generator: tor
         fits = _ranked(GaussianFits.join([fits, rivals]), few, problem)
     fits = _run_em_and_rank(fits[: max(2, starts // 12)], more, problem, rounds=200)
     return run_em(fits[:1], points, problem, rounds=10 * starts)[0]
+
+
+def _by_coordinate(points: Tensor) -> Tensor:
+    """`points` [N, D], stored so that no round of EM must copy them."""
+    return points.T.contiguous().T
 
 
 def number_of_starts(dimension: int, problem: GaussianProblem) -> int:

@@ -133,8 +133,8 @@ def linear_domain_limit(problem: SolverInput) -> Solution | None:
     learner = cache(lambda: _scaled(plan.values, layout.rows, 1 / plan.data_marginal))
     return Solution(
         **fields,
-        learner=converter.lazy(lambda: converter.from_entries(layout, learner())),
-        learner_plan=converter.lazy(lambda: converter.from_entries(layout, _scaled(learner(), layout.rows, priors[0]))),
+        learner=converter.lazy_matrix(layout, learner),
+        learner_plan=converter.lazy_matrix(layout, lambda: _scaled(learner(), layout.rows, priors[0])),
         cc=converter.lazy(lambda: converter.to_scalar(terms().cc(entropy(priors[1].log())))),
         # The two plans differ only by a factor in each row.
         plan_gap=fields["residual"],
@@ -209,12 +209,10 @@ def linear_domain_speech_acts(problem: SolverInput, depth: int, prior_at: str) -
     plan = cache(lambda: _scaled(teacher(), columns, log_prior.exp()))
     residual = torch.zeros_like(alpha[:, 0])
     return SpeechActs(
-        teacher=converter.lazy(lambda: converter.from_entries(layout, teacher())),
-        learner=converter.lazy(lambda: converter.from_entries(layout, learner())),
-        teacher_plan=converter.lazy(lambda: converter.from_entries(layout, plan())),
-        learner_plan=converter.lazy(
-            lambda: converter.from_entries(layout, _scaled(learner(), rows, log_data_prior.exp()))
-        ),
+        teacher=converter.lazy_matrix(layout, teacher),
+        learner=converter.lazy_matrix(layout, learner),
+        teacher_plan=converter.lazy_matrix(layout, plan),
+        learner_plan=converter.lazy_matrix(layout, lambda: _scaled(learner(), rows, log_data_prior.exp())),
         success=converter.lazy(lambda: converter.to_scalar(success(plan(), learner()))),
         converged=converter.lazy(lambda: converter.to_scalar(residual == 0)),
         residual=converter.lazy(lambda: converter.to_scalar(residual)),
@@ -256,10 +254,8 @@ def _teachers_fields(
 
     fields = {
         **{name: term(name) for name in Terms._fields},
-        "teacher": converter.lazy(
-            lambda: converter.from_entries(layout, _scaled(plan.values, layout.columns, 1 / priors[1]))
-        ),
-        "teacher_plan": converter.lazy(lambda: converter.from_entries(layout, plan.values)),
+        "teacher": converter.lazy_matrix(layout, lambda: _scaled(plan.values, layout.columns, 1 / priors[1])),
+        "teacher_plan": converter.lazy_matrix(layout, lambda: plan.values),
         "residual": converter.to_scalar(plan.residual),
         "converged": converter.to_scalar(plan.residual <= TOLERANCE),
     }

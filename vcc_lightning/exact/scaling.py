@@ -134,13 +134,14 @@ def sinkhorn_iterations(
         # A common factor changes no teacher.
         logs = logs.div_(logs.sum(-1, keepdim=True)).add_(SMALLEST).log_()
         changes = logs.diff(dim=0)
-        error = changes[-1].abs().amax(2, keepdim=True)
+        errors = changes[-2:].abs().amax(3, keepdim=True)
+        error = errors[-1]
         factors = torch.where(error < before, iterates[-1], factors)
         gain = least_gain ** (length / _CYCLE) if cycle > _GRACE * budget else 1
         going = (error > tolerance) & (error < before * gain)
         before = torch.fmin(error, before)
         # All that the loop must know is read at once, since each reading waits for a GPU.
-        still, *last_two = torch.cat([going.sum().view(1), (changes[-2:].abs() * going).amax((1, 2, 3))]).cpu().tolist()
+        still, *last_two = torch.cat([going.sum().view(1), (errors * going).amax((1, 2, 3))]).cpu().tolist()
         if not still or cycle == 2 * budget:
             break
         # Copying the kernel costs about an iteration, so a few finished members are carried along.

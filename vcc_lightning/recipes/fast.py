@@ -5,8 +5,8 @@
 3. The other steps minimise the objective itself, with both agents free.
 
 A teacher too small for that best response takes part in the search of step 1, and skips step 2. In many coordinates
-imitation falls short by nats, so there a skip connection gives the teacher the best response at once. An agent that
-is trained already stays as it is in step 1, and a newcomer starts as the best response to it.
+a skip connection gives the teacher the best response at once, in place of step 2. An agent that is trained already
+stays as it is in step 1, and a newcomer starts as the best response to it.
 """
 
 from collections.abc import Collection

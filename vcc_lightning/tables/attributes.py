@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from vcc_lightning.errors import InputError, format_labels, pluralize, require_at_most
-from vcc_lightning.tables.cells import MISSING
+from vcc_lightning.tables.cells import MISSING, SPREADSHEET_ERROR
 from vcc_lightning.tables.doubts import is_row_numbers, misspellings
 from vcc_lightning.tables.points import ROW_NAMES, Points, describe_rows
 from vcc_lightning.tables.reading import Table
@@ -90,7 +90,7 @@ def decode(codes: np.ndarray, values: list[list[str]], columns: list[str]) -> pd
 
 def _placeholders(cells: pd.Series) -> list[str]:
     """The values that may stand for a missing one: NA and its like, and a spreadsheet's errors."""
-    return [label for label in cells.unique() if label.casefold() in MISSING or re.fullmatch(r"#[A-Z/0]+[!?]", label)]
+    return [label for label in cells.unique() if label.casefold() in MISSING or SPREADSHEET_ERROR.fullmatch(label)]
 
 
 def _counts_rows(name: str, cells: pd.Series) -> bool:

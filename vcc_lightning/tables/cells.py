@@ -22,6 +22,7 @@ MOST_CELLS = 10**8
 # The solver holds about ten float64 copies of a lexicon.
 MOST_LEXICON_CELLS = 5 * 10**7
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none"))
+SPREADSHEET_ERROR = re.compile(r"#([A-Z/0_]+[!?]|N/A)")
 _TRUTH = {"true": True, "false": False}
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf|infinity)")
 _LEADING_ZERO = re.compile(r"0\d+")

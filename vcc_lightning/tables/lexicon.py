@@ -114,17 +114,22 @@ def open_lexicon(
         for total in describe_totals(weights) if stated and not refused else ():
             _warn(f"{table.source}: {total}, but is read like them")
     kinds = ("data", "hypotheses") if names else ("rows", "columns")
-    sides = zip(kinds, matrix_and_labels(weights)[1], strict=True)
+    sides = zip(kinds, labels_of(weights), strict=True)
     rows, columns = (f"{len(side):,} {kind} ({format_labels(list(side), 3)})" for kind, side in sides)
     left_out = [f"the {'columns' if others[1:] else 'column'} {format_labels(others)}"] if others else []
     return LexiconFile(weights, table.describe(f"{rows} and {columns}, {form},", *left_out), doubts)
 
 
-def matrix_and_labels(weights: pd.DataFrame | pd.Series) -> tuple[Any, list[pd.Index]]:
-    """The weights [K, N] and the labels of both sides. A long Series gives a sparse array."""
+def labels_of(weights: pd.DataFrame | pd.Series) -> list[pd.Index]:
+    """The data and the hypotheses of a wide DataFrame or a long Series."""
+    return weights.axes if isinstance(weights, pd.DataFrame) else weights.index.levels
+
+
+def matrix_of(weights: pd.DataFrame | pd.Series) -> Any:
+    """The weights [K, N]. A long Series gives a sparse array."""
     if isinstance(weights, pd.DataFrame):
-        return weights.to_numpy(), weights.axes
-    return csr_array((weights.to_numpy(), weights.index.codes), weights.index.levshape), weights.index.levels
+        return weights.to_numpy()
+    return csr_array((weights.to_numpy(), weights.index.codes), weights.index.levshape)
 
 
 def to_dense(part: Any) -> np.ndarray:
@@ -133,7 +138,7 @@ def to_dense(part: Any) -> np.ndarray:
 
 def describe_totals(weights: pd.DataFrame | pd.Series, *, named_only: bool = False) -> Iterator[str]:
     """Yield a clause for each outer row or column of `weights` that is the total of the others."""
-    numbers, sides = matrix_and_labels(weights)
+    numbers, sides = matrix_of(weights), labels_of(weights)
     for name, side, lines in zip(("row", "column"), map(list, sides), (numbers, numbers.T), strict=True):
         if issparse(lines):
             # Sums are all that is compared, so the inner lines can stand as one.

@@ -17,6 +17,7 @@ from vcc_lightning.tables.cells import (
     MISSING,
     MOST_CELLS,
     SNIFFED_ROWS,
+    SPREADSHEET_ERROR,
     WHITESPACE,
     Record,
     Records,
@@ -32,7 +33,6 @@ from vcc_lightning.tables.workbooks import WORKBOOKS, sheet_records
 from vcc_lightning.tables.writing import unescape
 
 _CHUNK_CELLS = 500_000
-_SPREADSHEET_ERROR = re.compile(r"#([A-Z/0_]+[!?]|N/A)")
 _WITH_SHEET = re.compile(r"(.*\.xls[xm]):(.+)", re.IGNORECASE)
 # Given the header: the positions of the columns that are kept as they are written.
 TextColumns = Callable[[list[str]], list[int]]
@@ -318,7 +318,7 @@ def _body(rows: Iterator[Record], header: _Header, source: str, word: str, recor
     passed = {"comment": list[int](), "remark": list[int]()}
     for line, cells in rows:
         if start or unnamed or len(cells) != end or not cells[-1] or cells[0][:1] == "#":
-            error = _SPREADSHEET_ERROR.fullmatch(cells[0].strip())
+            error = SPREADSHEET_ERROR.fullmatch(cells[0].strip())
             if error and error[0] != "#N/A" and not records.doubts:
                 records.doubts.append(f"{source}, {word} {line} starts with a spreadsheet's error, {error[0]}")
             is_comment = _is_comment(cells) and (len(cells) != end or not any(map(str.strip, cells[1:])))
