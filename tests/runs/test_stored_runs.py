@@ -26,7 +26,7 @@ def is_lexicon(name):
 def assert_answers(agents, name, when):
     # The one run in float32 may round differently on another processor.
     tolerance = 1e-5 if name.endswith("/mixture") else 1e-8
-    for question, answer in answers(agents, is_lexicon(name)).items():
+    for question, answer in answers(agents, Path(name).name).items():
         np.testing.assert_allclose(answer, expected(name)[when][question], rtol=0, atol=tolerance)
 
 

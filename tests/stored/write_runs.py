@@ -2,8 +2,8 @@
 
     PYTHONPATH=RELEASE:tests/support python tests/stored/write_runs.py FOLDER [RUN...]
 
-Commit 2ac7695 wrote `runs_1/` so, with checkpoints in format 1, and `runs_2/` has format 2.
-Never rewrite a folder: give a new format a new one.
+Commit 2ac7695 wrote `runs_1/` so, with checkpoints in format 1, and 68f6381 wrote `runs_2/` in format 2.
+Never rewrite a run: give a new format a new folder.
 """
 
 import json
@@ -32,6 +32,17 @@ STUDY = {"size": 3, "repeats": 2, "noise_scales": [0.05, 0.1]}
 OWN = {"vocabulary_size": 3, "teacher": "own_classes.NoisyTeacher", "learner": "own_classes.LaplaceLearner"}
 OWN_ON_A_LEXICON = {"teacher": "own_classes.NearestCentre", "learner": "own_classes.TableLearner", "rounds": 2}
 PAPER = NARROW | {"recipe": "paper", "rounds": 2}
+WIDE = (np.random.default_rng(0).normal(size=(60, 16)) + 3 * (np.arange(60) % 2)[:, None]).round(3)
+PICTURES = np.random.default_rng(0).random((40, 1, 5, 5)).round(2)
+CONVOLUTIONS = {
+    role: {"class_path": f"vcc_lightning.Conv{role.title()}", "init_args": {"channels": 2, "width": 6}}
+    for role in ("teacher", "learner")
+}
+RECURRENT = {
+    role: {"class_path": f"vcc_lightning.GRU{role.title()}", "init_args": {"width": 6}}
+    for role in ("teacher", "learner")
+}
+SMALL_BATCH = {"data": {"batch_size": 32}, "trainer": DOUBLE}
 # The step at which each is stopped, its preset and its settings.
 RUNS = {
     "mixture": (None, "gaussian3", {"model": NARROW | {"epsilon": 0.8}, "trainer": {"max_steps": 60}}),
@@ -56,6 +67,19 @@ RUNS = {
         {"data": STUDY, "model": NARROW | {"minimisation": "joint"}, "trainer": DOUBLE},
     ),
 }
+# Each kind of datum that 68f6381 had is stored twice: finished, and stopped halfway.
+KINDS = {
+    "vectors": ("points", {"table": POINTS, "model": NARROW | {"data_dimension": 1, "delta": 2}}),
+    "images": ("digits", {"table": PICTURES, "model": CONVOLUTIONS | {"data_dimension": 2}}),
+    "classes": ("attributes", {"model": NARROW | {"message_length": 1, "delta": 2}}),
+    "messages_summed": ("attributes", {"model": NARROW | {"delta": 2}}),
+    "messages_drawn": ("attributes", {"model": NARROW | {"message_length": 7}}),
+    "messages_drawn_delta": ("attributes", {"model": RECURRENT | {"estimator": "sample", "delta": 2}}),
+    "skip_connection": ("points", {"table": WIDE, "model": NARROW | {"vocabulary_size": 2}}),
+}
+for kind, (kind_preset, kind_settings) in KINDS.items():
+    RUNS[kind] = None, kind_preset, kind_settings | SMALL_BATCH
+    RUNS[f"{kind}_stopped"] = 30, kind_preset, kind_settings | SMALL_BATCH
 
 
 class StopAt(Callback):
@@ -67,8 +91,14 @@ class StopAt(Callback):
             signal.raise_signal(signal.SIGTERM)
 
 
-def answers(run, is_lexicon):
-    if is_lexicon:
+def answers(run, name):
+    kind = name.removesuffix("_stopped")
+    if kind in KINDS:
+        is_table = "table" in KINDS[kind][1]
+        choice = run.teach(np.array(KINDS[kind][1]["table"])[:2] if is_table else [["red", "star", "tiny"]])
+        belief = run.infer(choice.mode)
+        return {"teach": choice.log_prob(choice.mode).tolist(), "infer": belief.entropy().tolist()}
+    if RUNS[name][1] in ("discrete", "perturbation"):
         return {"teach": run.teach([0, 1, 2]).probs.tolist(), "infer": run.infer([0, 1]).probs.tolist()}
     belief = run.infer([0, 1])
     rows = np.array([[0.5, 0.25, 10], [2, -1, 20]])[:, : belief.event_shape[0]].tolist()
@@ -78,15 +108,14 @@ def answers(run, is_lexicon):
 
 def write(name, out):
     stop, preset, settings = RUNS[name]
-    is_lexicon = preset in ("discrete", "perturbation")
     unbroken = vcc.fit(preset, **settings)
     with suppress(RuntimeError):
         vcc.fit(preset, **settings | {"trainer": settings.get("trainer", {}) | {"callbacks": StopAt(stop)}})
     folder = unbroken.folder.with_name("version_1")
     shutil.copytree(folder, out / name, ignore=shutil.ignore_patterns("events.*", "*.png", "exact_*"))
     expected = {
-        "as_stored": answers(vcc.load(folder), is_lexicon),
-        "at_the_end": answers(unbroken, is_lexicon),
+        "as_stored": answers(vcc.load(folder), name),
+        "at_the_end": answers(unbroken, name),
         "summary": unbroken.summary,
     }
     (out / name / "expected.json").write_text(json.dumps(expected) + "\n")
