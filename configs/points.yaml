@@ -3,3 +3,4 @@ task: points
 name: points
 model:
   vocabulary_size: 5
+  stop_early: true

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import rel_entr
 from scipy.stats import entropy
 
-from vcc_lightning.agents.channel import LogProbs
+from vcc_lightning.channels.estimates import LogProbs
 from vcc_lightning.metrics import ObjectiveMetric
 from vcc_lightning.objective import Objective, compute_terms
 

@@ -21,16 +21,19 @@ if TYPE_CHECKING:
         MLPTeacher,
         Teacher,
     )
+    from vcc_lightning.agents.likelihoods import Likelihood
     from vcc_lightning.calibration.api import calibrate
     from vcc_lightning.callbacks.annealing import Anneal
     from vcc_lightning.callbacks.checkpointing import SafeStop
     from vcc_lightning.callbacks.figures import CodeFigure
     from vcc_lightning.callbacks.plans import PerturbationMetrics, PlanDistance
     from vcc_lightning.callbacks.summary import Summary
+    from vcc_lightning.channels import Channel, Messages, Symbols, Vectors
     from vcc_lightning.datamodules.lexicon import LexiconDataModule
     from vcc_lightning.datamodules.points import MixtureDataModule, PointsDataModule
     from vcc_lightning.exact.api import best_teacher, rsa, solve
     from vcc_lightning.exact.teaching import teach
+    from vcc_lightning.language import language_metrics
     from vcc_lightning.marginals import GaussianMixture, Marginal
     from vcc_lightning.modules.communication import CommunicationModule
     from vcc_lightning.modules.lexicon import LexiconModule
@@ -40,6 +43,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Anneal",
     "CategoricalLearner",
+    "Channel",
     "CodeFigure",
     "CommunicationModule",
     "ConvLearner",
@@ -51,9 +55,11 @@ __all__ = [
     "Learner",
     "LexiconDataModule",
     "LexiconModule",
+    "Likelihood",
     "MLPLearner",
     "MLPTeacher",
     "Marginal",
+    "Messages",
     "MixtureDataModule",
     "MixtureLearner",
     "PerturbationMetrics",
@@ -61,10 +67,13 @@ __all__ = [
     "PointsDataModule",
     "SafeStop",
     "Summary",
+    "Symbols",
     "Teacher",
+    "Vectors",
     "best_teacher",
     "calibrate",
     "fit",
+    "language_metrics",
     "load",
     "rsa",
     "solve",
@@ -83,16 +92,19 @@ _EXPORTS = {
     ),
     "agents.convolutional": ("ConvLearner", "ConvTeacher"),
     "agents.recurrent": ("GRULearner", "GRUTeacher"),
+    "agents.likelihoods": ("Likelihood",),
     "calibration.api": ("calibrate",),
     "callbacks.annealing": ("Anneal",),
     "callbacks.checkpointing": ("SafeStop",),
     "callbacks.figures": ("CodeFigure",),
     "callbacks.plans": ("PerturbationMetrics", "PlanDistance"),
     "callbacks.summary": ("Summary",),
+    "channels": ("Channel", "Messages", "Symbols", "Vectors"),
     "datamodules.lexicon": ("LexiconDataModule",),
     "datamodules.points": ("MixtureDataModule", "PointsDataModule"),
     "exact.api": ("best_teacher", "rsa", "solve"),
     "exact.teaching": ("teach",),
+    "language": ("language_metrics",),
     "marginals": ("GaussianMixture", "Marginal"),
     "modules.communication": ("CommunicationModule",),
     "modules.lexicon": ("LexiconModule",),

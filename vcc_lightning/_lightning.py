@@ -68,3 +68,8 @@ def without_lightnings_signals(trainer: Any) -> Iterator[None]:
         yield
     finally:
         del connector.register_signal_handlers, loop._broadcast_sigterm_tensor
+
+
+def is_running(module: LightningModule) -> bool:
+    """Whether a Trainer is at work on `module`. Its `trainer` raises if none is attached."""
+    return module._trainer is not None and module._trainer.state.status == "running"

@@ -70,6 +70,7 @@ class GaussianMixture(Marginal):
         self._factors = torch.stack(
             [_cholesky(f"covariances[{i}]", matrix, dimension) for i, matrix in enumerate(covariances)]
         )
+        weights = weights.cpu().tolist() if isinstance(weights, Tensor) else weights
         shares = normalised_weights("the mixture's weights", weights, len(means), of="component")
         self._weights = torch.tensor(shares, dtype=torch.float64)
 
@@ -102,7 +103,7 @@ class PointCloud(Marginal):
 
 def _finite(name: str, values: list, shape: tuple[int, ...]) -> Tensor:
     try:
-        tensor = torch.as_tensor(values, dtype=torch.float64)
+        tensor = torch.as_tensor(values.cpu() if isinstance(values, Tensor) else values, dtype=torch.float64)
     except ValueError:
         tensor = None
     if tensor is None or tensor.shape != shape:
@@ -128,7 +129,7 @@ def log_densities(distributions: Distribution, points: Tensor) -> Tensor:
 
     For the built-in families this is several times quicker than torch's `log_prob`.
     """
-    if type(distributions) is Independent and type(distributions.base_dist) is Categorical:
+    if isinstance(distributions, Independent) and type(distributions.base_dist) is Categorical:
         logits = distributions.base_dist.logits
         # 0 · -∞ would be NaN.
         return logits.flatten(1).clamp_min(-1e30) @ one_hot(points.long(), logits.shape[-1]).flatten(1).T.to(

@@ -13,8 +13,11 @@ from torchmetrics import Metric
 
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.seeding import seeded_generator
-from vcc_lightning.agents.channel import Channel, Estimates
 from vcc_lightning.agents.ensemble import Ensemble
+from vcc_lightning.agents.likelihoods import ContrastiveLikelihood
+from vcc_lightning.channels.base import Channel
+from vcc_lightning.channels.estimates import Draws, Estimates
+from vcc_lightning.marginals import Marginal
 from vcc_lightning.objective import Objective, entropy, plan_gap, success
 
 # A datum that is not summed over is drawn so often for each hypothesis in a final score, and once during a fit.
@@ -55,6 +58,13 @@ METRICS = {
     "success": MetricInfo("chance of success", is_printed=True),
     "topographic_similarity": MetricInfo("topographic similarity"),
     "positional_disentanglement": MetricInfo("positional disentanglement"),
+    "bag_of_symbols_disentanglement": MetricInfo("bag-of-symbols disentanglement"),
+    "normalised_mutual_information": MetricInfo("normalised mutual information with the labels"),
+    "mean_length": MetricInfo("mean length of a message", form=".2f"),
+    "distinct_messages": MetricInfo("distinct messages", form=".1f"),
+    "accuracy": MetricInfo("accuracy", {"accuracy_bound": "bound for any agents"}),
+    "r_squared": MetricInfo("R² of what the learner recovers", {"residual_kmeans_r_squared": "residual k-means"}),
+    "initial_loss": MetricInfo("loss before the first gradient step (nats)"),
     "seconds": MetricInfo("seconds", form=".1f"),
 }
 
@@ -78,11 +88,16 @@ def lexicon_metrics(ensemble: Ensemble, log_teacher: Tensor, log_learner: Tensor
     }
 
 
-def scoring_noise(channel: Channel, count: int, draws: int, batch: int, rank: int = 0) -> Tensor | None:
-    """The noise for a batch that is scored. It is the same at every validation, so that they can be compared."""
-    if channel.scores_exactly:
-        return None
-    return channel.noise(count, draws, seeded_generator(0, "scoring", batch, rank))
+def scoring_draws(channel: Channel, draws: int = SCORING_DRAWS) -> int:
+    """`draws`, or 0 if the channel's scores are exact sums."""
+    return 0 if channel.scores_exactly else draws
+
+
+def hits(channel: Channel, hypotheses: Tensor, generator: torch.Generator) -> Tensor:
+    """In the games of `hypotheses` [N, D], whether the likeliest datum makes the target the likeliest candidate, [N]."""
+    assert isinstance(channel.likelihood, ContrastiveLikelihood)
+    heard = channel.transmit(channel.likeliest(hypotheses)[None], channel.noise(len(hypotheses), 1, generator))[0]
+    return channel.likelihood.hits(channel.learner, heard, channel.standardized(hypotheses))
 
 
 class ObjectiveMetric(Metric):
@@ -99,23 +114,53 @@ class ObjectiveMetric(Metric):
     density_count: Tensor
     log_density: Tensor
     success: Tensor
+    accuracy: Tensor
 
-    def __init__(self, objective: Objective, *, over_ranks: bool = False, with_success: bool = False) -> None:
+    def __init__(self, objective: Objective, *, over_ranks: bool = False) -> None:
         super().__init__(sync_on_compute=over_ranks)
-        self.objective, self.with_success = objective, with_success
-        for name in ("count", "distortion", "rate", "density_count", "log_density", "success"):
+        self.objective, self.extras = objective, list[str]()  # the metrics that only some likelihoods have
+        self.draw_variances: Any = 0  # summed over the hypotheses, for the loss and the success. On one rank only
+        for name in ("count", "distortion", "rate", "data_mass", "density_count", "log_density", "success", "accuracy"):
             self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("data_mass", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+
+    def score(
+        self,
+        channel: Channel,
+        hypotheses: Tensor,
+        marginal: Marginal | None = None,
+        *,
+        draws: int = SCORING_DRAWS,
+        key: tuple[int, int] = (0, 0),
+    ) -> None:
+        """Add a batch of `hypotheses` [N, D] from `marginal`, with so many `draws` for each, or by exact sums at 0.
+
+        The draws depend on `key` alone, which is the batch's number and the rank. So validations can be compared.
+        """
+        likelihood, generator = channel.likelihood, seeded_generator(0, "scoring", *key)
+        self.extras = ["success"] if likelihood.value_counts or not likelihood.has_density else []
+        for part in channel.in_parts(hypotheses, draws):
+            estimates = channel(part, channel.noise(len(part), draws, generator) if draws else None)
+            self.update(
+                estimates, len(part), marginal.log_density(part.cpu()) if marginal and likelihood.has_density else None
+            )
+            if draws > 1 and isinstance(found := self.latest, Draws):
+                losses = self.objective.loss(-found.log_learner, found.rates, found.marginal_terms().to(found.rates))
+                self.draw_variances += torch.stack([losses, found.log_learner.exp()]).var(1).sum(1) / draws
+            if not likelihood.has_density:
+                self.extras, self.accuracy = (
+                    ["success", "accuracy"],
+                    self.accuracy + hits(channel, part, generator).sum().to(self.count),
+                )
 
     def update(self, estimates: Estimates, count: int, log_density: Tensor | None = None) -> None:
-        """Add a batch of `count` hypotheses. `log_density` is log ν(h) on them, where it is known."""
+        """Add the `estimates` for `count` hypotheses. `log_density` is log ν(h) on those, where it is known."""
         self.latest = estimates.in_float64()
         parts = self.latest.expectations()
         self.count += count
         self.distortion += count * parts.distortion
         self.rate += count * parts.rate
         self.data_mass = self.data_mass + count * parts.data_marginal
-        if self.with_success:
+        if self.extras:
             self.success += count * self.latest.success()
         if log_density is not None:
             self.density_count += count
@@ -126,7 +171,7 @@ class ObjectiveMetric(Metric):
         # An estimate from draws may fall below 0.
         marginal_kl = self.latest.marginal_kl(self.data_marginal).clamp_min(0)
         terms = self.objective.terms(self.distortion / self.count, self.rate / self.count, marginal_kl)
-        values = terms._asdict() | ({"success": self.success / self.count} if self.with_success else {})
+        values = terms._asdict() | {name: getattr(self, name) / self.count for name in self.extras}
         if self.density_count < self.count:
             return values
         # H(ν) is estimated on the same points, so most of the sampling error cancels.

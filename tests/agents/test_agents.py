@@ -7,15 +7,17 @@ from helpers import COVARIANCES, generator, normal
 from own_classes import LaplaceLearner, NearestCentre
 from torch import nn
 
-from vcc_lightning import GaussianLearner, MixtureLearner, MLPTeacher
-from vcc_lightning.agents.channel import SymbolChannel
-from vcc_lightning.exact.gaussians import m_step
+from vcc_lightning import GaussianLearner, MixtureLearner, MLPTeacher, Symbols
+from vcc_lightning.agents.likelihoods import GaussianLikelihood
+from vcc_lightning.classical.gaussians import m_step
 from vcc_lightning.recipes.warm_start import fit_learner
 
 
 def pair_of(teacher, learner, size, dimension):
-    uniform = torch.zeros(size, dtype=torch.float64)
-    return SymbolChannel(teacher.double(), learner.double(), (dimension,), uniform, learn_prior=False)
+    channel, likelihood = Symbols(size), GaussianLikelihood()
+    likelihood.shape = (dimension,)
+    channel.connect(teacher.double(), learner.double(), likelihood, None)
+    return channel
 
 
 def some_meanings(size, dimension, covariance, components=1):
@@ -43,7 +45,7 @@ def test_every_pair_gives_normalised_distributions_in_the_datas_units(teacher, l
 
     assert (log_teacher.exp().sum(0) - 1).abs().max() < 1e-12
     assert (log_learner.exp().sum(1) * 0.1**2 * scale.prod()).tolist() == pytest.approx([1, 1, 1], abs=3e-3)
-    torch.testing.assert_close(channel.infer(channel.data).log_prob(grid[:, None]).T, log_learner)
+    torch.testing.assert_close(channel.infer(channel.all_data()).log_prob(grid[:, None]).T, log_learner)
     (log_teacher.mean() + log_learner.mean()).backward()
     assert all(weight.grad.isfinite().all() for weight in channel.parameters() if weight.requires_grad)
 
@@ -75,8 +77,8 @@ def test_gaussians_are_written_into_the_learner_exactly(family, components, cova
 def test_a_learner_that_cannot_be_written_to_is_fitted_by_steps():
     mixtures = some_meanings(4, 2, "diagonal")
     channel = pair_of(MLPTeacher(2, 4), LaplaceLearner(4, 2, "diagonal"), 4, 2)
-    fit_learner(channel.learner, channel.data, mixtures, generator())
-    belief, gaussians = channel.learner(channel.data).base_dist, mixtures.components
+    fit_learner(channel, mixtures, generator())
+    belief, gaussians = channel.learner(channel.all_data()).base_dist, mixtures.components
     # The likeliest Laplace for a Gaussian has its median, and its mean absolute deviation as the scale.
     np.testing.assert_allclose(belief.loc.detach(), gaussians.mean, atol=0.05)
     np.testing.assert_allclose(belief.scale.detach(), (2 / np.pi * gaussians.spread).sqrt(), rtol=0.05)

@@ -1,6 +1,6 @@
 import pytest
 
-from vcc_lightning.evaluation.scores import score_notes
+from vcc_lightning.evaluation.symbols import score_notes
 
 GOOD = {
     "loss": 4.0,

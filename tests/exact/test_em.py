@@ -9,8 +9,8 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 import vcc_lightning as vcc
-from vcc_lightning.exact.em import init_from_teacher, run_em, search_gaussians
-from vcc_lightning.exact.gaussians import best_gaussians
+from vcc_lightning.classical.em import init_from_teacher, run_em, search_gaussians
+from vcc_lightning.classical.gaussians import best_gaussians
 
 
 def random_teacher(size, count):

@@ -19,7 +19,6 @@ from torch.distributions import Categorical, Independent
 from torch.utils.data import DataLoader
 
 import vcc_lightning as vcc
-from vcc_lightning.evaluation.language import PositionalDisentanglement, TopographicSimilarity
 
 pytestmark = [pytest.mark.filterwarnings(IGNORED), pytest.mark.usefixtures("no_figures")]
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -230,19 +229,3 @@ def test_bad_input_is_refused_before_anything_is_written(vcc_command, flags, cau
     PETS.assign(name=list("abcdefghijkl")).to_csv("named.csv", index=False)
     outcome = vcc_command(f"{FIT} {flags}")
     assert outcome.status == 2 and cause in outcome.err and not Path("logs").exists()
-
-
-@pytest.mark.parametrize(
-    ("speak", "similarity", "disentanglement"),
-    [
-        (lambda rows: (rows.flip(1) + 1) % 3, 1, 1),
-        # Each position alone says nothing. Of the 36 pairs, 18 are 1 apart and then 2, and 18 are 2 apart and then 1.
-        (lambda rows: torch.stack([rows.sum(1), rows[:, 0] - rows[:, 1]], 1) % 3, -1, 0),
-        (lambda rows: torch.zeros_like(rows), math.nan, math.nan),
-    ],
-)
-def test_the_measures_of_structure_on_known_languages(speak, similarity, disentanglement):
-    for metric, wanted in ((TopographicSimilarity(), similarity), (PositionalDisentanglement(), disentanglement)):
-        for rows in MESSAGES.split(4):
-            metric.update(rows, speak(rows))
-        assert float(metric.compute()) == pytest.approx(wanted, abs=1e-9, nan_ok=True)

@@ -10,8 +10,8 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 import vcc_lightning as vcc
-from vcc_lightning.exact.em import search_gaussians
-from vcc_lightning.exact.gaussians import Gaussians, Mixtures
+from vcc_lightning.classical.em import search_gaussians
+from vcc_lightning.classical.gaussians import Gaussians, Mixtures
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 WIDE = "fit --config points --data.path wide.npy --model.vocabulary_size 8 --trainer.max_steps 30"

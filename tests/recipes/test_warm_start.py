@@ -14,10 +14,10 @@ from scipy.stats import multivariate_normal
 from sklearn.mixture import GaussianMixture
 
 import vcc_lightning as vcc
-from vcc_lightning.evaluation.scores import data_in_use, distinct_data
+from vcc_lightning.evaluation.symbols import data_in_use, distinct_data
 from vcc_lightning.exact.best_response import sampled_best_teacher
-from vcc_lightning.exact.em import init_from_teacher, run_em, search_gaussians
-from vcc_lightning.exact.gaussians import m_step
+from vcc_lightning.classical.em import init_from_teacher, run_em, search_gaussians
+from vcc_lightning.classical.gaussians import m_step
 from vcc_lightning.objective import compute_terms
 from vcc_lightning.recipes.warm_start import fit_learner, search_with_teacher
 
@@ -62,7 +62,7 @@ def test_a_learner_that_takes_steps_sees_each_datums_components_by_their_weights
     points = torch.arange(4.0).repeat_interleave(sizes)[:, None] / 2 + normal(200, 1) / 100
     meanings = m_step(points, torch.eye(4).repeat_interleave(sizes, 1).double(), 2, "diagonal", 1e-6)
     learner = LaplaceLearner(2, 1, "diagonal").double()
-    fit_learner(learner, torch.arange(2), meanings, generator())
+    fit_learner(vcc.CommunicationModule(2, learner=learner, hypothesis_shape=[1]).channel, meanings, generator())
     # The likeliest Laplace has the median, which lies in the heavier component.
     assert learner(torch.arange(2)).mean[:, 0].tolist() == pytest.approx([0, 1.5], abs=0.01)
 

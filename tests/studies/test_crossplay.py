@@ -9,7 +9,7 @@ import torch
 from helpers import SMALL, STORED, normal
 
 import vcc_lightning as vcc
-from vcc_lightning.agents.channel import LogProbs
+from vcc_lightning.channels.estimates import LogProbs
 from vcc_lightning.evaluation.crossplay import CrossplayAgents, crossplay_losses
 from vcc_lightning.objective import compute_terms
 

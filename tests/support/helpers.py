@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from vcc_lightning import GaussianMixture
 from vcc_lightning.callbacks import figures, plans
-from vcc_lightning.exact.em import GaussianProblem
+from vcc_lightning.classical.em import GaussianProblem
 from vcc_lightning.objective import Objective
 from vcc_lightning.runs.configs import read_config
 

@@ -21,19 +21,15 @@ _MOST_LAYERS, _MOST_UNITS = 1_000, 50_000
 
 
 class Agent(nn.Module, ABC):
-    """A conditional distribution."""
-
-    @abstractmethod
-    def forward(self, context: Tensor) -> Distribution:
-        """One distribution for each of the contexts in the first dimension."""
+    """A conditional distribution: `forward` gives one distribution for each context of a batch."""
 
 
 class Teacher(Agent):
     """The base class of networks for q(d|h). A run builds one as `cls(dimension, vocabulary_size, **init_args)`.
 
-    It sees hypotheses in standardised units. On a lexicon they are one-hot, so `dimension` is their number. If they
-    are not rows, it is their shape. If the data are vectors, `vocabulary_size` is their dimension. If they
-    are messages, it has their `length`.
+    `dimension` is the number of a hypothesis's coordinates, or its shape if it is not a row. On a lexicon the
+    hypotheses are one-hot, so `dimension` is their number. `vocabulary_size` is K, or J for vectors.
+    `vocabulary_size.channel` is the channel, and `vocabulary_size.length` is the length of a message.
 
     Examples:
         >>> class LinearTeacher(vcc.Teacher):
@@ -57,7 +53,8 @@ class Learner(Agent):
     """The base class of networks for p(h|d). A run builds one as `cls(vocabulary_size, dimension, covariance, ...)`.
 
     On a lexicon it is built as `cls(vocabulary_size, hypotheses, ...)`, where `hypotheses` is their number. The first
-    two arguments are as for a Teacher. Under another likelihood than the Gaussian, `covariance` is its name.
+    two arguments are as for a Teacher. Under another likelihood than the Gaussian, `covariance` is the likelihood's
+    name. Under the contrastive one, `forward(data, candidates)` returns scores [B, N].
 
     Examples:
         >>> from torch.distributions import Independent, Laplace
@@ -73,12 +70,20 @@ class Learner(Agent):
         torch.Size([3, 2])
     """
 
-    # The Gaussians that start a learner, and those that it is compared with, keep this much variance.
+    # The Gaussians of the warm start and of the reference keep this much variance.
     variance_floor: float = DEFAULT_VARIANCE_FLOOR
 
     @abstractmethod
     def forward(self, context: Tensor) -> Distribution:
         """Map data, which are indices [B], vectors [B, J] or messages [B, L], to B distributions over hypotheses."""
+
+
+def trainable_parameters(network: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in network.parameters() if weight.requires_grad]
+
+
+def has_frozen_parameters(network: nn.Module) -> bool:
+    return not all(weight.requires_grad for weight in network.parameters())
 
 
 def partner_of(role: Role) -> Role:
@@ -121,10 +126,10 @@ def data_dependent_init_(layers: list[nn.Module], inputs: Tensor) -> Tensor:
     """Shift and scale each unit to mean 0 and variance 1 over `inputs`, and return the layers' output.
 
     At torch's own initial weights, each layer makes the inputs look more alike, until deep layers cannot
-    separate them.
+    separate them. A frozen layer stays as it is.
     """
     for layer in layers:
-        if isinstance(layer, nn.Linear) and len(inputs) > 1:
+        if isinstance(layer, nn.Linear) and len(inputs) > 1 and not has_frozen_parameters(layer):
             deviation, mean = torch.std_mean(layer(inputs), 0)
             deviation = deviation.clamp_min(1e-2)
             layer.weight /= deviation.unsqueeze(-1)

@@ -1,14 +1,16 @@
 """A teacher and a learner for images."""
 
+import math
 from itertools import pairwise
 
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from vcc_lightning._utils.resources import require_memory
-from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR
+from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, mlp
+from vcc_lightning.agents.formats import Dimension, shape_of
 from vcc_lightning.agents.learner import NetworkLearner
-from vcc_lightning.agents.spaces import Dimension, Family, reshaped, shape_of
+from vcc_lightning.agents.standardizer import reshaped
 from vcc_lightning.agents.teacher import NetworkTeacher
 from vcc_lightning.errors import InputError, require_at_most, require_positive
 
@@ -23,7 +25,7 @@ class ConvTeacher(NetworkTeacher):
 
     Args:
         dimension: The shape of an image, [C, H, W] or [H, W].
-        vocabulary_size: K, the number of data. A run whose data are vectors passes their dimension.
+        vocabulary_size: K, the number of symbols, or a channel such as `vcc.Vectors(2)`.
         channels: The number of channels of the first convolution.
         width: The number of units in the hidden linear layer.
 
@@ -36,25 +38,22 @@ class ConvTeacher(NetworkTeacher):
     def __init__(self, dimension: Dimension, vocabulary_size: int, channels: int = 32, width: int = 256) -> None:
         super().__init__(vocabulary_size, is_linear=False)
         shapes = _feature_maps(dimension, channels, width, "teacher")
-        self._image, layers = shapes[0], list[nn.Module]()
-        for (fan_in, *_), (fan_out, *_) in pairwise(shapes):
-            layers += [nn.Conv2d(fan_in, fan_out, 3, stride=2, padding=1), nn.SiLU()]
-        features = shapes[-1][0] * shapes[-1][1] * shapes[-1][2]
-        self.network = nn.Sequential(
-            *layers, nn.Flatten(), nn.Linear(features, width), nn.SiLU(), nn.Linear(width, self.output_count)
-        )
+        self._image, self.network = shapes[0], _encoder(shapes, width, self.output_count)
 
-    def forward(self, context: Tensor) -> Distribution:
-        return self._choice(context.reshape(-1, *self._image))
+    def _shaped(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, self._image)
 
 
 class ConvLearner(NetworkLearner):
     """p(h|d) for images: the mirror image of ConvTeacher, with transposed convolutions.
 
+    Under the contrastive likelihood, it embeds each candidate with the layers of a ConvTeacher.
+
     Args:
-        vocabulary_size: K, the number of data. A run whose data are vectors passes their dimension.
+        vocabulary_size: K, the number of symbols, or a channel such as `vcc.Vectors(2)`.
         dimension: The shape of an image, [C, H, W] or [H, W].
-        covariance: "bernoulli", or for a Gaussian "diagonal" or "spherical" (one variance for all pixels and data).
+        covariance: "bernoulli", "contrastive", or for a Gaussian "diagonal" or "spherical" (one variance for all
+            pixels and data).
         channels: The number of channels before the last convolution.
         width: The number of units in the hidden linear layer.
         variance_floor: Added to a Gaussian's variances, as a share of the hypotheses' own variance.
@@ -69,7 +68,7 @@ class ConvLearner(NetworkLearner):
         self,
         vocabulary_size: int,
         dimension: Dimension,
-        covariance: Family,
+        covariance: str,
         channels: int = 32,
         width: int = 256,
         variance_floor: float = DEFAULT_VARIANCE_FLOOR,
@@ -77,11 +76,17 @@ class ConvLearner(NetworkLearner):
         if covariance in ("full", "tied", "categorical"):
             raise InputError(f"ConvLearner's belief cannot be {covariance}: use bernoulli, diagonal or spherical")
         super().__init__(vocabulary_size, dimension, covariance, variance_floor, is_tied=covariance == "spherical")
+        self._shape = shape_of(dimension)
+        if not self.likelihood.has_density:
+            inputs, outputs = self.format.learner_inputs, self.output_count
+            self.network = mlp(inputs, outputs, depth=3, width=width, owner="learner", smooth=True)
+            self.candidate_network = image_embedding(dimension, outputs, channels, width)
+            return
         image, *shapes = _feature_maps(dimension, channels, width, "learner")
-        shapes = [*reversed(shapes), (image[0] * self.output_count // self.dimension, *image[1:])]
+        shapes = [*reversed(shapes), (image[0] * self.output_count // math.prod(image), *image[1:])]
         features = shapes[0][0] * shapes[0][1] * shapes[0][2]
         layers = [
-            nn.Linear(self.input_count, width),
+            nn.Linear(self.format.learner_inputs, width),
             nn.SiLU(),
             nn.Linear(width, features),
             nn.Unflatten(-1, shapes[0]),
@@ -89,10 +94,26 @@ class ConvLearner(NetworkLearner):
         for (fan_in, *_), (fan_out, rows, columns) in pairwise(shapes):
             # An even kernel gives an even side, and an odd one an odd side.
             layers += [nn.SiLU(), nn.ConvTranspose2d(fan_in, fan_out, (4 - rows % 2, 4 - columns % 2), 2, 1)]
-        self.network, self._shape = nn.Sequential(*layers, nn.Flatten()), shape_of(dimension)
+        self.network = nn.Sequential(*layers, nn.Flatten())
 
-    def forward(self, context: Tensor) -> Distribution:
-        return reshaped(self._belief(self._outputs(context)), self._shape)
+    def _belief(self, outputs: Tensor) -> Distribution:
+        return reshaped(super()._belief(outputs), self._shape)
+
+
+def image_embedding(dimension: Dimension, outputs: int, channels: int = 32, width: int = 256) -> nn.Module:
+    """A learner's network from candidates that are images of the shape `dimension` to `outputs` numbers each."""
+    shapes = _feature_maps(dimension, channels, width, "learner")
+    return nn.Sequential(nn.Flatten(), nn.Unflatten(1, shapes[0]), *_encoder(shapes, width, outputs))
+
+
+def _encoder(shapes: list[tuple[int, int, int]], width: int, outputs: int) -> nn.Sequential:
+    """Strided convolutions through the feature maps of those `shapes`, and then two linear layers."""
+    layers: list[nn.Module] = []
+    for (fan_in, *_), (fan_out, *_) in pairwise(shapes):
+        layers += [nn.Conv2d(fan_in, fan_out, 3, stride=2, padding=1), nn.SiLU()]
+    return nn.Sequential(
+        *layers, nn.Flatten(), nn.Linear(math.prod(shapes[-1]), width), nn.SiLU(), nn.Linear(width, outputs)
+    )
 
 
 def _feature_maps(dimension: Dimension, channels: int, width: int, owner: str) -> list[tuple[int, int, int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,7 @@ def all_contexts(role: Role, count: int, like: Tensor) -> Tensor:
 class StackedAgent(nn.Module):
     """B copies of one agent with their own weights, run as one batch. It returns logits [B, choices, contexts]."""
 
-    def __init__(self, agents: Sequence[Agent], role: Role, contexts: int) -> None:
+    def __init__(self, agents: Sequence[Agent], role: Role, contexts: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.role, self.contexts, self.is_mlp = role, contexts, is_mlp(agents[0])
         # In a tuple, so that its own weights are neither trained nor saved.
@@ -44,6 +45,9 @@ class StackedAgent(nn.Module):
         # Torch keeps dots for submodules.
         for name, weight in weights.items():
             self.register_parameter(name.replace(".", "/"), nn.Parameter(weight.detach(), weight.requires_grad))
+        if not weights:
+            # A hand-written agent still needs something that shows its number of members, precision and device.
+            self.anchor = nn.Parameter(torch.empty(len(agents), 0, dtype=dtype), requires_grad=False)
         for name, buffer in buffers.items():
             self.register_buffer(name.replace(".", "/"), buffer)
 
@@ -124,12 +128,11 @@ class Ensemble(nn.Module):
                 torch.default_generator.manual_seed(seed)
                 teachers.append(make("teacher", hypotheses, data))
                 learners.append(make("learner", data, hypotheses))
-        _require_output_shape(teachers[0], "teacher", hypotheses, data)
-        _require_output_shape(learners[0], "learner", data, hypotheses)
-        self.teacher, self.learner = (
-            StackedAgent(teachers, "teacher", hypotheses),
-            StackedAgent(learners, "learner", data),
-        )
+        like = next(chain(teachers[0].parameters(), learners[0].parameters()), log_data_prior)
+        _require_output_shape(teachers[0], "teacher", hypotheses, data, like)
+        _require_output_shape(learners[0], "learner", data, hypotheses, like)
+        self.teacher = StackedAgent(teachers, "teacher", hypotheses, like.dtype)
+        self.learner = StackedAgent(learners, "learner", data, like.dtype)
 
     def __len__(self) -> int:
         return len(next(self.parameters()))
@@ -184,14 +187,11 @@ def require_ensemble_fits(make: AgentFactory, members: int, data: int, hypothese
 
 
 @torch.no_grad()
-def _require_output_shape(agent: Agent, role: Role, contexts: int, choices: int) -> None:
+def _require_output_shape(agent: Agent, role: Role, contexts: int, choices: int, like: Tensor) -> None:
     """Refuse a user's agent of the wrong shape, which broadcasting could turn into a wrong loss."""
     if is_mlp(agent):
         return
-    name, weights = type(agent).__name__, [weight for weight in agent.parameters() if weight.requires_grad]
-    if not weights:
-        raise InputError(f"{name} has no parameters to train")
-    choice = agent(all_contexts(role, contexts, weights[0]))
+    name, choice = type(agent).__name__, agent.eval()(all_contexts(role, contexts, like))
     if not isinstance(choice, Categorical) or choice.logits.shape != (contexts, choices):
         raise InputError(
             f"on this lexicon {name} must return a Categorical with logits [{contexts}, {choices}]; got {choice!r:.80}"

@@ -1,14 +1,17 @@
 """The built-in learners: a softmax over finitely many hypotheses, and a network's belief under a likelihood."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
-from torch.distributions import Bernoulli, Categorical, Distribution, Independent, MultivariateNormal, Normal
+from torch.distributions import Categorical, Distribution
 
-from vcc_lightning._utils.resources import require_memory
 from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Learner, data_dependent_init_, mlp
-from vcc_lightning.agents.spaces import Dimension, Family, Messages, Vectors, shape_of, size_of
+from vcc_lightning.agents.formats import DataFormat, Dimension, format_of, size_of
+from vcc_lightning.agents.likelihoods import likelihood_of
+from vcc_lightning.classical.gaussians import Gaussians, Mixtures
 from vcc_lightning.errors import require_positive
-from vcc_lightning.exact.gaussians import Gaussians, Mixtures, has_correlations
 
 _MANY_DATA = 64
 
@@ -39,65 +42,73 @@ class CategoricalLearner(Learner):
 
 
 class NetworkLearner(Learner):
-    """A learner whose `network` maps a datum to the parameters of a belief over rows [D].
+    """A learner whose `network` maps a datum to the parameters that the likelihood turns into p(h|d).
 
-    If it `is_tied`, the Gaussian's covariance is a weight of its own, and does not depend on the datum.
+    If it `is_tied`, the belief's spread is the parameter `tied_spread`, and does not depend on the datum. Under the
+    contrastive likelihood, `network` embeds the datum and `candidate_network` each candidate. A score is their product.
     """
 
     network: nn.Sequential
-    identity: Tensor
-    below_diagonal: Tensor
+    candidate_network: nn.Module
+    format: DataFormat
 
     def __init__(
-        self, data: int, dimension: Dimension, family: Family, variance_floor: float, *, is_tied: bool
+        self, vocabulary_size: int, dimension: Dimension, family: str, variance_floor: float, *, is_tied: bool = False
     ) -> None:
         super().__init__()
         require_positive("the learner's variance_floor", variance_floor)
-        self.dimension, self.covariance, self.variance_floor = size_of(dimension), family, variance_floor
-        self.reads_vectors, self.input_count = isinstance(data, Vectors), data * getattr(data, "length", 1)
-        self._attributes = shape_of(dimension)[0]
-        self.register_buffer("identity", torch.eye(0 if self.reads_vectors else data), persistent=False)
-        # A covariance matrix is U diag(variances) Uᵀ, where U has ones on its diagonal and these below.
-        rows = self.dimension if family in ("full", "tied") else 0
-        require_memory(16 * rows**2, f"a {family} covariance", "set model.covariance to diagonal or spherical")
-        self.register_buffer("below_diagonal", torch.tril_indices(rows, rows, -1), persistent=False)
-        self.variance_count = {"spherical": 1, "bernoulli": 0, "categorical": 0}.get(family, self.dimension)
-        spread_size = self.variance_count + self.below_diagonal.shape[1]
-        self.tied_spread = nn.Parameter(torch.zeros(spread_size)) if is_tied and spread_size else None
-        self.output_count = self.dimension + (0 if is_tied else spread_size)
+        # Not as a submodule, since the channel holds the learner.
+        vars(self)["format"] = format_of(vocabulary_size)
+        self.likelihood: Any = likelihood_of(family)
+        self.dimension, self.variance_floor = dimension, variance_floor
+        tied = self.likelihood.spread_count(dimension) if is_tied or self.likelihood.shares_spread else 0
+        self.tied_spread = nn.Parameter(torch.zeros(tied)) if tied else None
+        self.output_count = self.likelihood.output_count(dimension) - tied
 
-    def _outputs(self, context: Tensor) -> Tensor:
-        inputs = context if self.reads_vectors else self.identity[context].flatten(1)
+    def forward(self, context: Tensor, candidates: Tensor | None = None) -> Distribution:
+        if candidates is None:
+            return self._belief(self._outputs(context))
+        return Categorical(logits=self.game_scores(context[None], candidates[None])[0], validate_args=False)
+
+    def game_scores(self, data: Tensor, candidates: Tensor) -> Tensor:
+        """The scores [G, B, N] in G games, each with B `data` [G, B, ...] and N `candidates` [G, N, ...]."""
+        heard = self._outputs(data.flatten(0, 1)).unflatten(0, data.shape[:2])
+        seen = self.candidate_network(candidates.flatten(0, 1)).to(heard.dtype).unflatten(0, candidates.shape[:2])
+        with torch.autocast(heard.device.type, enabled=False):
+            return heard @ seen.mT
+
+    def _embed_candidates_with(self, make_network: Callable[[], nn.Module]) -> None:
+        if not self.likelihood.has_density:
+            self.candidate_network = make_network()
+
+    def _candidate_mlp(self, depth: int, width: int) -> nn.Module:
+        inputs = size_of(self.dimension)
+        layers = mlp(inputs, self.output_count, depth=depth, width=width, owner="learner", smooth=True)
+        return nn.Sequential(nn.Flatten(), *layers)
+
+    def _inputs(self, data: Tensor) -> Tensor:
+        return self.format.encode(data).to(next(self.parameters()).dtype)
+
+    def _outputs(self, data: Tensor) -> Tensor:
+        inputs = self._inputs(data)
         # The cast takes the belief out of mixed precision.
         return self.network(inputs).to(inputs.dtype)
 
     def _belief(self, outputs: Tensor) -> Distribution:
-        if self.covariance == "categorical":
-            values = Categorical(logits=outputs.unflatten(-1, (self._attributes, -1)), validate_args=False)
-            return Independent(values, 1, validate_args=False)
-        if self.covariance == "bernoulli":
-            return Independent(Bernoulli(logits=outputs, validate_args=False), 1, validate_args=False)
-        mean, spread = outputs.tensor_split([self.dimension], -1)
         if self.tied_spread is not None:
-            spread = self.tied_spread.expand(*mean.shape[:-1], -1)
-        log_variance, shear = spread.tensor_split([self.variance_count], -1)
-        deviation = (log_variance.exp() + self.variance_floor).sqrt().expand_as(mean)
-        if not has_correlations(self.covariance):
-            return Independent(Normal(mean, deviation, validate_args=False), 1, validate_args=False)
-        unit = torch.diag_embed(torch.ones_like(mean))
-        unit[..., self.below_diagonal[0], self.below_diagonal[1]] = shear
-        return MultivariateNormal(mean, scale_tril=unit * deviation.unsqueeze(-2), validate_args=False)
+            outputs = torch.cat([outputs, self.tied_spread.expand(*outputs.shape[:-1], -1)], -1)
+        return self.likelihood.distribution(outputs, self.dimension, self.variance_floor)
 
 
 class MLPLearner(NetworkLearner):
     """p(h|d) from a multilayer perceptron that reads one-hot symbols or a vector, under any likelihood.
 
     Args:
-        vocabulary_size: K, the number of data. A run whose data are vectors passes their dimension.
+        vocabulary_size: K, the number of symbols, or a channel such as `vcc.Vectors(2)`.
         dimension: D, the number of coordinates of a hypothesis, or its shape.
-        covariance: "bernoulli", "categorical", or for a Gaussian "diagonal", "full", "tied" (one full matrix for all
-            data) or "spherical".
-        depth: The number of linear layers. On vectors, 1 is a linear learner, whose variances do not depend on them.
+        covariance: "bernoulli", "categorical", "contrastive", or for a Gaussian "diagonal", "full", "tied" (one full
+            matrix for all data) or "spherical".
+        depth: The number of linear layers. 1 is a linear learner, whose variances do not depend on a vector datum.
         width: The number of units in each hidden layer.
         variance_floor: Added to every variance, as a share of the hypotheses' own variance. It keeps a
             datum from shrinking onto a few repeated points.
@@ -112,18 +123,18 @@ class MLPLearner(NetworkLearner):
         self,
         vocabulary_size: int,
         dimension: Dimension,
-        covariance: Family,
+        covariance: str,
         depth: int = 3,
         width: int = 256,
         variance_floor: float = DEFAULT_VARIANCE_FLOOR,
     ) -> None:
-        is_tied = covariance == "tied" or (depth == 1 and isinstance(vocabulary_size, Vectors))
-        super().__init__(vocabulary_size, dimension, covariance, variance_floor, is_tied=is_tied)
-        outputs, smooth = self._head_size(self.output_count), isinstance(vocabulary_size, Vectors | Messages)
-        self.network = mlp(self.input_count, outputs, depth=depth, width=width, owner="learner", smooth=smooth)
-
-    def forward(self, context: Tensor) -> Distribution:
-        return self._belief(self._outputs(context))
+        data = format_of(vocabulary_size)
+        super().__init__(
+            vocabulary_size, dimension, covariance, variance_floor, is_tied=depth == 1 and data.is_continuous
+        )
+        inputs, outputs = data.learner_inputs, self._head_size(self.output_count)
+        self.network = mlp(inputs, outputs, depth=depth, width=width, owner="learner", smooth=data.is_smooth)
+        self._embed_candidates_with(lambda: self._candidate_mlp(depth, width))
 
     def _head_size(self, outputs: int) -> int:
         """The number of the network's outputs for a datum, if one belief takes `outputs`."""
@@ -151,25 +162,25 @@ class GaussianLearner(MLPLearner):
 
     @torch.no_grad()
     def assign(self, mixtures: Mixtures) -> bool:
-        """Fit the output layer to `mixtures` by least squares. Returns whether it now gives them exactly."""
+        """Fit the output layer to `mixtures` by least squares. Returns whether the fit is exact."""
         *hidden, last = self.network
         assert isinstance(last, nn.Linear)
-        gaussians = mixtures.components
+        gaussians, inputs = mixtures.components, torch.eye(self.format.size).to(last.weight)
         spread = self._spread_outputs(gaussians)
         if self.tied_spread is not None:
             self.tied_spread.copy_(spread[0])
         outputs = gaussians.mean if self.tied_spread is not None else torch.cat([gaussians.mean, spread], -1)
         wanted = self._head(outputs, mixtures.log_weights)
 
-        is_exact = _least_squares_(last, data_dependent_init_(hidden, self.identity), wanted)
-        if is_exact or not _MANY_DATA < len(self.identity) <= last.in_features:
+        is_exact = _least_squares_(last, data_dependent_init_(hidden, inputs), wanted)
+        if is_exact or not _MANY_DATA < len(inputs) <= last.in_features:
             return is_exact
         # Random features are nearly dependent if there are hardly more than data, so each datum gets its own unit.
         for layer in hidden:
             if isinstance(layer, nn.Linear):
                 nn.init.eye_(layer.weight)
                 layer.bias.zero_()
-        return _least_squares_(last, self.network[:-1](self.identity), wanted)
+        return _least_squares_(last, self.network[:-1](inputs), wanted)
 
     def _head(self, outputs: Tensor, log_weights: Tensor) -> Tensor:
         """The network's outputs for all the data, given the `outputs` for each Gaussian."""
@@ -179,16 +190,17 @@ class GaussianLearner(MLPLearner):
         if gaussians.correlated:
             factor = torch.linalg.cholesky(gaussians.spread)
             deviation = factor.diagonal(dim1=-2, dim2=-1)
-            rows, columns = self.below_diagonal.cpu()
+            rows, columns = torch.tril_indices(*factor.shape[-2:], -1)
             variance, shear = deviation.square(), (factor / deviation.unsqueeze(-2))[:, rows, columns]
         else:
-            variance, shear = gaussians.spread[:, : self.variance_count], gaussians.spread[:, :0]
+            variance = gaussians.spread[:, : self.likelihood.variance_count(self.dimension)]
+            shear = variance[:, :0]
         above_floor = (variance - self.variance_floor).clamp_min(self.variance_floor / 100)
         return torch.cat([above_floor.log(), shear], -1)
 
 
 def _least_squares_(layer: nn.Linear, inputs: Tensor, wanted: Tensor) -> bool:
-    """Fit `layer` to give `wanted` [K, outputs] on `inputs` [K, width]. Returns whether it does so exactly."""
+    """Fit `layer` to give `wanted` [K, outputs] on `inputs` [K, width]. Returns whether the fit is exact."""
     features = torch.cat([inputs, torch.ones_like(inputs[:, :1])], -1).cpu().double()
     # Directions weaker than this would need weights so large that the first step undid the fit.
     weights = torch.linalg.pinv(features, rtol=1e-3) @ wanted

@@ -5,9 +5,10 @@ from torch import Tensor
 from torch.distributions import Categorical, MixtureSameFamily
 
 from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, MOST_GAUSSIANS
+from vcc_lightning.agents.formats import Dimension, format_of
 from vcc_lightning.agents.learner import GaussianLearner
-from vcc_lightning.agents.spaces import Dimension, Family
-from vcc_lightning.errors import require_at_most, require_positive
+from vcc_lightning.agents.likelihoods import likelihood_of
+from vcc_lightning.errors import InputError, require_at_most, require_positive
 
 
 class MixtureLearner(GaussianLearner):
@@ -32,7 +33,7 @@ class MixtureLearner(GaussianLearner):
         self,
         vocabulary_size: int,
         dimension: Dimension,
-        covariance: Family,
+        covariance: str,
         components: int = 3,
         depth: int = 3,
         width: int = 256,
@@ -40,12 +41,16 @@ class MixtureLearner(GaussianLearner):
     ) -> None:
         require_positive("the learner's components", components)
         require_at_most(
-            "model.vocabulary_size × model.learner.components", vocabulary_size * components, MOST_GAUSSIANS
+            "model.vocabulary_size × model.learner.components",
+            format_of(vocabulary_size).size * components,
+            MOST_GAUSSIANS,
         )
+        if not likelihood_of(covariance).has_density:
+            raise InputError("a MixtureLearner gives densities, and model.likelihood contrastive needs scores")
         self.components = components
         super().__init__(vocabulary_size, dimension, covariance, depth, width, variance_floor)
 
-    def forward(self, context: Tensor) -> MixtureSameFamily:
+    def forward(self, context: Tensor, candidates: Tensor | None = None) -> MixtureSameFamily:
         head = self._outputs(context).unflatten(-1, (self.components, -1))
         weights = Categorical(logits=head[..., 0], validate_args=False)
         return MixtureSameFamily(weights, self._belief(head[..., 1:]), validate_args=False)

@@ -47,7 +47,7 @@ class Anneal(AgentsCallback):
             raise InputError(f"more than one Anneal sets {self.name}")
         if stage == "fit":
             self._length = self._length if trainer.global_step else self.steps
-            setattr(module, self.name, self.end)
+            module.set_weight(self.name, self.end)  # type: ignore[operator]
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._length = self._length or math.ceil(_USUAL_SHARE * module.total_steps)

@@ -3,49 +3,31 @@
 import json
 import math
 import platform
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from vcc_lightning import __version__
 from vcc_lightning._utils.files import FORMAT_VERSION, require_known_format, write_json
-from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning._utils.terminal import echo, wrap_text
 from vcc_lightning.agents.base import ROLES, eval_mode
-from vcc_lightning.agents.messages import MessageChannel
 from vcc_lightning.callbacks.base import FolderCallback, cached_reference, exact_reference
-from vcc_lightning.datamodules.hypotheses import numbered_coordinates
 from vcc_lightning.errors import InputError, RunError
-from vcc_lightning.evaluation.message_scores import (
-    attribute_bound,
-    attribute_notes,
-    message_notes,
-    message_scores,
-    message_table,
-    spoken_hypotheses,
-)
+from vcc_lightning.evaluation.choice import evaluator_for
 from vcc_lightning.evaluation.perturbation import perturbation_trends
 from vcc_lightning.evaluation.plans import ensemble_notes, ensemble_table, member_means
-from vcc_lightning.evaluation.predictions import prediction_table
-from vcc_lightning.evaluation.scores import Scorer, score_notes, score_table
-from vcc_lightning.evaluation.vector_scores import vector_notes, vector_scores, vector_table
-from vcc_lightning.exact.em import SEARCH_POINTS
-from vcc_lightning.marginals import PointCloud
 from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
 from vcc_lightning.tables.writing import write_csv, write_labelled
 
-SUMMARY_FILE, MEMBERS_FILE, LANGUAGE_FILE = "summary.json", "members.csv", "language.csv"
+SUMMARY_FILE, MEMBERS_FILE = "summary.json", "members.csv"
 
 
 class Summary(FolderCallback):
-    """Scores the agents beside the exact references when the fit ends, prints the result and writes summary.json.
+    """Scores the agents beside their references when the fit ends, prints the result and writes summary.json.
 
     `values` then holds the same, on every rank. On a lexicon it also writes the plans and members.csv, and for
     messages language.csv.
@@ -62,6 +44,19 @@ class Summary(FolderCallback):
 
     values: dict[str, Any] | None = None
 
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        super().setup(trainer, module, stage)
+        module.is_summarised = True  # type: ignore[assignment]
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if module.initial_terms != {}:
+            return
+        if not isinstance(module, LexiconModule):
+            module.initial_terms = module.ranks.run_on_rank_zero(lambda: evaluator_for(module).initial_terms())
+        elif module.takes_gradient_step:
+            terms = module.ensemble.terms(*module.ensemble.log_probs())._asdict()
+            module.initial_terms = {name: float(module.all_gather_members(own).mean()) for name, own in terms.items()}
+
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         if isinstance(module, LexiconModule):
             *log_probs, stopped_at = map(
@@ -72,24 +67,11 @@ class Summary(FolderCallback):
             self.values = module.ranks.run_on_rank_zero(lambda: self._of_channel(module))
 
     def _of_channel(self, module: CommunicationModule) -> dict[str, Any]:
-        values = _checked(module, module.source.seed, channel_scores(module))
-        if isinstance(module.channel, MessageChannel):
-            table, notes = message_table(values), list(message_notes(values))
-            self._write_language(module)
-        elif module.has_symbols:
-            table, notes = score_table(values), score_notes(values, delta=module.delta)
-        else:
-            table, notes = vector_table(values), list(vector_notes(values, module))
-        return self._write(values, table, [*notes, *(attribute_notes(values) if module.attribute_values else ())])
-
-    def _write_language(self, module: CommunicationModule) -> None:
-        hypotheses, source = spoken_hypotheses(module), module.source
-        with torch.no_grad(), eval_mode(module.channel):
-            choices = module.channel.predictions(hypotheses)
-        is_row = len(source.shape) == 1
-        names = source.coordinates or numbered_coordinates(source.dimension) if is_row else None
-        identifiers = pd.DataFrame() if is_row else pd.DataFrame({"image": range(len(hypotheses))})
-        write_csv(prediction_table(module, choices, hypotheses, names, identifiers), self.folder / LANGUAGE_FILE)
+        evaluator, values = evaluator_for(module), _checked(module, module.source.seed, channel_scores(module))
+        with eval_mode(module.channel):
+            for name, table in evaluator.tables().items():
+                write_csv(table, self.folder / name)
+        return self._write(values, evaluator.table(values), evaluator.notes(values))
 
     def _of_ensemble(self, module: LexiconModule, log_probs: list[Tensor], stopped_at: Tensor) -> dict[str, Any]:
         reference, schedule, steps = exact_reference(module), module.schedule, module.global_step
@@ -108,6 +90,7 @@ class Summary(FolderCallback):
             "solved_by_least_squares": list(schedule.solved),
             "rounds": None if module.is_joint or module.frozen else schedule.rounds_completed(steps),
             "converged": bool(stopped_at.all()) if module.has_stopping_rule else None,
+            "initial_loss": _initial_loss(module, float(members["loss"].mean())),
             "references_converged": reference.converged,
             "perturbation": perturbation_trends(members),
         }
@@ -128,6 +111,11 @@ class Summary(FolderCallback):
             unfinished=int((stopped_at == 0).sum()),
             distance_after=reference.distance_after,
         )
+        if module.initial_terms:
+            start = f"{values['initial_loss']:z.6f}"
+            remarks.append(f"The loss was {start} before the first gradient step, and is {values['loss']:z.6f} now.")
+        elif module.initial_terms == {}:
+            remarks.append("No gradient step was taken: least squares on the networks' last layers did all the work.")
         return self._write(values, ensemble_table(values), remarks)
 
     def _write(self, values: dict[str, Any], table: str, remarks: list[str]) -> dict[str, Any]:
@@ -142,32 +130,18 @@ def channel_scores(module: CommunicationModule) -> dict[str, Any]:
 
     def scored() -> dict[str, Any]:
         echo("Scoring, and searching for the reference…")
-        source = module.source
-        drawn = message_scores if isinstance(module.channel, MessageChannel) else vector_scores
-        values = _symbol_scores(module) if module.has_symbols else drawn(module)
-        values |= attribute_bound(module) if module.attribute_values else {}
-        values |= {"scored_on": source.scored_on, "scored_points": len(source.scoring_points)}
-        return values | ({"dropped_rows": source.dropped_rows} if isinstance(source.marginal, PointCloud) else {})
+        return evaluator_for(module).scores()
 
     with eval_mode(module.channel):
         return cached_reference(module, scored)
 
 
-def _symbol_scores(module: Any) -> dict[str, Any]:
-    source, channel, representation = module.source, module.channel, module.representation
-    problem = representation.problem(module.objective, channel)
-    scorer = Scorer(source.scoring_points, source.marginal, problem, representation.likelihood == "gaussian")
-    generator = seeded_generator(source.seed, "reference starts")
-    trained = scorer.trained(channel)
-    hypotheses = source.sample(SEARCH_POINTS, "reference")
-    values = trained | scorer.references(channel, hypotheses, generator, module.trainer.strategy.root_device)
-    if isinstance(source.marginal, PointCloud):
-        # A small holdout would make data look unused by chance.
-        rows = source.marginal.rows
-        fitted = trained if rows is scorer.points else replace(scorer, points=rows).trained(channel)
-        values |= {f"training_{name}": fitted[name] for name in ("loss", "mutual_information")}
-        values |= {name: fitted[name] for name in ("data_use", "distinct_data")}
-    return values
+def _initial_loss(module: LexiconModule, final_loss: float) -> float | None:
+    """The loss before the first gradient step, at the final ε and δ. Without such a step it is the `final_loss`."""
+    terms: Any = module.initial_terms
+    if not terms:
+        return None if terms is None else final_loss
+    return float(module.objective.loss(terms["distortion"], terms["rate"], terms["marginal_kl"]))
 
 
 def read_summary(path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
+from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from vcc_lightning._lightning import batches_taken, ranks_of
@@ -160,7 +161,9 @@ def unsplit_loader(batches: Any, load: Callable[[Any], Any] | None = None) -> Da
 
 def path_or_table(given: Any) -> tuple[str | None, Any]:
     """What was given as `path`, as a file's name and a table, of which one is None."""
-    return (os.fspath(given), None) if isinstance(given, str | os.PathLike) else (None, given)
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given), None
+    return None, given.detach().cpu() if isinstance(given, Tensor) else given
 
 
 def checksum(values: np.ndarray) -> str:

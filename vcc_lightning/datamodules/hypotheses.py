@@ -1,33 +1,25 @@
-"""Sources of hypotheses that are points: the base class of the built-in DataModules, and a user's own loader."""
+"""Sources of hypotheses that are points, and the base class of the built-in DataModules for them."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vcc_lightning._lightning import batches_taken, data_source
-from vcc_lightning._utils.devices import float64_device
-from vcc_lightning._utils.seeding import derived_seed, global_seed, seed_torch, seeded_generator
+from vcc_lightning._lightning import batches_taken
+from vcc_lightning._utils.seeding import derived_seed, seed_torch, seeded_generator
 from vcc_lightning.datamodules.base import SeededDataModule, unsplit_loader
-from vcc_lightning.datamodules.lexicon import LexiconDataModule
 from vcc_lightning.errors import InputError, require_at_most, require_positive
 from vcc_lightning.marginals import Marginal, PointCloud
 from vcc_lightning.tables.images import Hypotheses, as_rows, loaded, split
 
 _ENTRIES_AHEAD = 50_000
 _LARGEST_BATCH = 10_000_000
-# A loader may have no end, so its sample stops at the first of these.
-_MOST_BATCHES, _MOST_ENTRIES = 2_000, 10_000_000
 # Images are read from the disk, so that a sample of them takes the same memory however many there are.
 _SAMPLED_IMAGES, _SAMPLED_PIXELS = 2_000, 4_000_000
 
@@ -41,7 +33,10 @@ class HypothesisSource:
     extremes: tuple[float, float]  # the lowest and the highest value
     coordinates: list[str] | None  # their names, if they have any
     scoring_points: Hypotheses  # those of the summary
+    scoring_labels: Tensor | None = None  # their classes, if they have any
     scored_on: str  # what they are, in words
+    observation_shape: tuple[int, ...] | None = None  # if the teacher sees something else, which then ends each row
+    batch_size: int
     batches_per_pass: int | None
     dropped_rows = 0
     attribute_values: list[list[str]] | None = None  # the labels that its numbers stand for, if any
@@ -50,6 +45,10 @@ class HypothesisSource:
     def dimension(self) -> int:
         """D, the number of coordinates of a hypothesis."""
         return math.prod(self.shape)
+
+    def highest_values(self) -> Tensor:
+        """Each coordinate's highest value, [D]."""
+        return self.sample(10**6, "values").amax(0)
 
     def require_trainable(self, vocabulary_size: int, *, must_vary: bool) -> None:
         """Refuse too few hypotheses for that many data, and if each `must_vary`, a constant coordinate."""
@@ -69,29 +68,31 @@ class HypothesisSource:
 class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
     """The base of the DataModules for points. Every rank draws a whole batch, and keeps its shard."""
 
+    _game = 1  # under the contrastive likelihood, the rows of one game, which must stay together
+
     def __init__(self, batch_size: int) -> None:
         super().__init__()
         require_positive("data.batch_size", batch_size)
         require_at_most("data.batch_size", batch_size, _LARGEST_BATCH)
         self.batch_size = batch_size
 
+    def serve(self, module: Any) -> None:
+        self._game = getattr(getattr(module, "likelihood", None), "candidates", 1)
+
     def batch(self, number: int) -> Hypotheses:
         """The whole training batch with that number, [N, D]."""
         return self.marginal.sample(self.batch_size, seeded_generator(self.seed, "step", number))
 
     def batches(self, first: int) -> Iterator[Tensor]:
-        ranks, ahead = self.ranks, max(1, _ENTRIES_AHEAD // (self.batch_size * self.dimension))
-        shards = (loaded(whole[ranks.shard(len(whole))]) for whole in map(self.batch, count(first)))
+        ahead = max(1, _ENTRIES_AHEAD // (self.batch_size * self.dimension))
+        shards = (loaded(self._shard(whole, self._game)) for whole in map(self.batch, count(first)))
         ahead = 1 if len(self.shape) > 1 else ahead
         while True:
-            # Drawn one after another, they take a third of the time that they take between steps.
+            # Drawn one after another, batches take a third of the time that they take between steps.
             yield from list(islice(shards, min(ahead, self.batches_per_pass or ahead) if self.counts_epochs else ahead))
 
     def scoring_in_words(self) -> str:
         return f"{len(self.scoring_points):,} {self.scored_on}"
-
-    def transfer_batch_to_device(self, batch: Tensor, device: torch.device, dataloader_idx: int) -> Tensor:
-        return super().transfer_batch_to_device(batch, float64_device(device), dataloader_idx)
 
     def on_after_batch_transfer(self, batch: Tensor, dataloader_idx: int) -> Tensor:
         if self.trainer and self.trainer.training:
@@ -102,17 +103,23 @@ class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
 
     @abstractmethod
     def predicted_hypotheses(self) -> Hypotheses:
-        """Those of `predict_dataloader`, [N, D]."""
+        """The hypotheses of `predict_dataloader`, [N, D]."""
 
     def predict_dataloader(self) -> DataLoader:
-        return self.in_batches(self.predicted_hypotheses())
+        return self.in_batches(self.predicted_hypotheses(), game=1)
 
     def val_dataloader(self) -> DataLoader:
         self.require_loaded()
         return self.in_batches(self.scoring_points)
 
-    def in_batches(self, points: Hypotheses) -> DataLoader:
-        return unsplit_loader(split(points[self.ranks.shard(len(points))]), loaded)
+    def in_batches(self, points: Hypotheses, game: int | None = None) -> DataLoader:
+        game = game or self._game
+        return unsplit_loader(split(self._shard(points, game), game), loaded)
+
+    def _shard(self, points: Hypotheses, game: int) -> Hypotheses:
+        """This rank's whole games of `points`."""
+        games = self.ranks.shard(len(points) // game)
+        return points[games.start * game : games.stop * game]
 
 
 def require_spread(
@@ -120,7 +127,7 @@ def require_spread(
 ) -> None:
     """Refuse `rows` [N, D] that are too few or too alike to train on. `source` and `where` name them in errors.
 
-    `names` are those of the columns, and None for the pixels of images.
+    `names` are the columns' names, and None for the pixels of images.
     """
     # A sample settles it for nearly every large table, without a sort of all its rows.
     if all(len(np.unique(part.numpy(), axis=0)) < vocabulary_size for part in (rows[:10_000], rows)):
@@ -147,84 +154,3 @@ def extremes_of(hypotheses: Tensor) -> tuple[float, float]:
 
 def numbered_coordinates(dimension: int) -> list[str]:
     return [f"h{index + 1}" for index in range(dimension)]
-
-
-def hypotheses_in(batch: Any, shape: tuple[int, ...] | None = None) -> Tensor:
-    """The hypotheses [N, *shape] of a batch, which is a tensor, or a tuple or list whose first item is one."""
-    hypotheses = batch[0] if isinstance(batch, tuple | list) and batch else batch
-    if not isinstance(hypotheses, Tensor):
-        raise InputError(
-            f"a batch must be a tensor, or a tuple or list whose first item is one; got {type(hypotheses).__name__}"
-        )
-    if hypotheses.ndim < 2 or not hypotheses.numel() or shape not in (None, hypotheses.shape[1:]):
-        wanted = ", ".join(map(str, shape or "D"))
-        raise InputError(f"a batch of hypotheses must have shape [N, {wanted}]; got {list(hypotheses.shape)}")
-    return hypotheses
-
-
-def require_finite(hypotheses: Tensor, name: str) -> None:
-    # A finite sum settles it in a fifth of the time.
-    if not math.isfinite(hypotheses.detach().sum()) and not hypotheses.isfinite().all():
-        index = (~hypotheses.isfinite()).nonzero()[0].tolist()
-        raise InputError(f"{name}{index} is {hypotheses[tuple(index)]}: no value may be NaN or infinite")
-
-
-def builtin_datamodule(trainer: Trainer, stage: str) -> HypothesisDataModule | None:
-    """The DataModule that feeds the Trainer's `stage`, if it is one of ours."""
-    given = data_source(trainer, stage)
-    if given is None:
-        raise InputError(f"the Trainer has no hypotheses to {stage} on: give it a DataLoader or a DataModule")
-    if isinstance(given.instance, LexiconDataModule):
-        raise InputError("a LexiconDataModule goes with a LexiconModule, and not with a CommunicationModule")
-    return given.instance if isinstance(given.instance, HypothesisDataModule) else None
-
-
-class LoaderSource(HypothesisSource):
-    """A sample from one pass over the user's loader, taken before Lightning splits it over the ranks."""
-
-    coordinates = None
-    marginal: PointCloud
-
-    def __init__(self, trainer: Trainer, stage: str) -> None:
-        self.seed, loaders = global_seed(), _loaders(data_source(trainer, stage))
-        if stage == "fit" and len(loaders) > 1:
-            raise InputError(f"training takes one loader, and got {len(loaders)}: join their data with ConcatDataset")
-        rows, self.batches_per_pass = _read(loaders[0], _MOST_BATCHES if stage == "fit" else 1)
-        self.marginal, self.shape, self.extremes = PointCloud(rows.flatten(1)), tuple(rows.shape[1:]), extremes_of(rows)
-        self._validation = data_source(trainer, "val")
-        self.scored_on = "validation rows" if self._validation else "rows"
-
-    @cached_property
-    def scoring_points(self) -> Tensor:  # type: ignore[override]
-        if not self._validation:
-            return self.marginal.rows
-        return _read(_loaders(self._validation)[0], _MOST_BATCHES)[0].flatten(1)
-
-    def require_trainable(self, vocabulary_size: int, *, must_vary: bool) -> None:
-        names = numbered_coordinates(self.dimension) if len(self.shape) == 1 else None
-        require_spread(self.marginal.rows, names, vocabulary_size, "the training loader", must_vary=must_vary)
-
-
-def _loaders(source: Any) -> list[Any]:
-    loaders = source.dataloader()
-    return (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened
-
-
-def _read(loader: Any, most_batches: int) -> tuple[Tensor, int | None]:
-    """The hypotheses [N, ...] of `loader` in float64, and its number of batches if it came to an end."""
-    if isinstance(loader, Iterator):
-        raise InputError("a loader that can be read only once has no sample to spare: use a DataLoader")
-    parts: list[Tensor] = []
-    entries = 0
-    # A shuffled loader draws numbers, and the run must not depend on whether it was read.
-    with isolate_rng():
-        for batch in loader:
-            hypotheses = hypotheses_in(batch, tuple(parts[0].shape[1:]) if parts else None)
-            require_finite(hypotheses, "batch")
-            parts.append(hypotheses.detach().to("cpu", copy=True).double())
-            entries += hypotheses.numel()
-            if len(parts) == most_batches or entries >= _MOST_ENTRIES:
-                return torch.cat(parts), None
-    if not parts:
-        raise InputError("the loader has no batches")
-    return torch.cat(parts), len(parts)

@@ -1,6 +1,5 @@
 """The DataModules for CommunicationModule: fresh points from a distribution, a table's rows, or images."""
 
-import math
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -14,16 +13,16 @@ from vcc_lightning._utils.files import atomic_write
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.datamodules.base import PathOrTable, checksum, path_or_table
 from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, extremes_of, numbered_coordinates, require_spread
-from vcc_lightning.errors import InputError, require_one_of
+from vcc_lightning.errors import InputError, require_one_of, require_positive
 from vcc_lightning.marginals import Marginal, PointCloud
 from vcc_lightning.tables.attributes import bundled_attributes, select_attributes
 from vcc_lightning.tables.images import Hypotheses, Images, array_images, bundled_digits, open_images
-from vcc_lightning.tables.points import select_points
+from vcc_lightning.tables.points import has_only_text, select_points
 from vcc_lightning.tables.reading import as_table, read_table
 from vcc_lightning.tables.writing import write_csv
 
 _SCORING_POINTS = 100_000
-Bundled = Literal["digits", "attributes"]
+Bundled = Literal["digits", "attributes", "triples", "zipf"]
 
 
 class MixtureDataModule(HypothesisDataModule):
@@ -82,7 +81,10 @@ class PointsDataModule(HypothesisDataModule):
             messages about attributes, it is a share of the distinct combinations.
         batch_size: The number of rows in each batch. They are drawn with replacement, unless the run counts epochs.
         bundled: The data to use if there is no path. "digits" are scikit-learn's, and "attributes" are all
-            combinations of 3 attributes of 4 values.
+            combinations of 3 attributes of 4 values. "triples" are those of 3 attributes of 10 values, and "zipf" are
+            30 meanings whose frequencies follow Zipf's law.
+        image_size: Resizes a folder's pictures so that the shorter side has that many pixels, and crops their middle
+            square. Without it, they must all have one size.
 
     Examples:
         >>> data = vcc.PointsDataModule(torch.randn(200, 3).numpy(), holdout=0.25)
@@ -93,8 +95,9 @@ class PointsDataModule(HypothesisDataModule):
     """
 
     marginal: PointCloud
-    _is_categorical = _splits_combinations = False
-    _known_values: list[list[str]] | None = None  # those of a trained module
+    _takes_attributes: bool | None = False  # None stands for: if the table has text
+    _sends_messages = False
+    _known_values: list[list[str]] | None = None  # a trained module's, or those that were declared to it
     identifiers: pd.DataFrame  # of each hypothesis: its position in the input, and any file's name
 
     def __init__(
@@ -104,11 +107,17 @@ class PointsDataModule(HypothesisDataModule):
         holdout: float = 0.1,
         batch_size: int = 600,
         bundled: Bundled | None = None,
+        image_size: int | None = None,
     ) -> None:
         super().__init__(batch_size)
         if not 0 <= holdout < 1:
             raise InputError(f"data.holdout is a share, at least 0 and below 1; got {holdout}")
         self.path, table = path_or_table(path)
+        self.image_size = image_size
+        if image_size is not None:
+            require_positive("data.image_size", image_size)
+            if self.path is None or Path(self.path).is_file():
+                raise InputError("data.image_size is for a folder of pictures")
         if bundled is not None:
             require_one_of("data.bundled", bundled, get_args(Bundled))
         self.bundled, self.table = (
@@ -120,14 +129,25 @@ class PointsDataModule(HypothesisDataModule):
         self.columns, self.holdout = None if columns is None else [str(column) for column in columns], holdout
 
     def serve(self, module: Any) -> None:
-        settings = getattr(module, "hparams", {})
-        is_categorical = settings.get("likelihood") == "categorical"
-        reading = is_categorical, is_categorical and (settings.get("message_length") or 1) > 1
+        super().serve(module)
+        takes_attributes = getattr(getattr(module, "likelihood", None), "takes_attributes", False)
         self._known_values = getattr(module, "attribute_values", None)
-        has_changed = reading != (self._is_categorical, self._splits_combinations)
-        self._is_categorical, self._splits_combinations = reading
+        # A trained module reads a table as it did in training.
+        is_known = self._known_values is not None or getattr(module, "is_built", False)
+        takes_attributes = self._known_values is not None if takes_attributes is None and is_known else takes_attributes
+        reading = takes_attributes, bool(getattr(getattr(module, "channel", None), "length", None))
+        has_changed = reading != (self._takes_attributes, self._sends_messages)
+        self._takes_attributes, self._sends_messages = reading
         if hasattr(self, "seed") and (has_changed or self._known_values not in (None, self.attribute_values)):
             self.load(self.seed)
+
+    @property
+    def batches_per_pass(self) -> int | None:  # type: ignore[override]
+        """A last batch that is too short for one game does not count."""
+        if not hasattr(self, "marginal"):
+            return None
+        whole, left = divmod(len(self.marginal.rows), self.batch_size)
+        return whole + (left >= self._game)
 
     def load(self, seed: int) -> None:
         images = self._images()
@@ -141,14 +161,14 @@ class PointsDataModule(HypothesisDataModule):
         rows = self._rows
         self.marginal, self.scoring_points, self.scored_on = PointCloud(rows), rows, "rows"
         if share:
-            is_by_combination = self._splits_combinations and isinstance(rows, Tensor)
+            is_by_combination = self._sends_messages and self.attribute_values is not None
             groups = torch.unique(rows, dim=0, return_inverse=True)[1] if is_by_combination else torch.arange(len(rows))
             order = torch.randperm(int(groups.max()) + 1, generator=seeded_generator(self.seed, "holdout"))
             held, kept = order.tensor_split([max(1, round(share * len(order)))])
             if is_by_combination:
                 held, kept = torch.isin(groups, held), torch.isin(groups, kept)
             self.marginal, self.scoring_points, self.scored_on = PointCloud(rows[kept]), rows[held], "held-out rows"
-        self.batches_per_pass = math.ceil(len(self.marginal.rows) / self.batch_size)
+        self.scoring_labels = getattr(self.scoring_points, "labels", None)
         self._pass: tuple[int, Tensor] | None = None  # the latest epoch, and the order of its rows
 
     def require_trainable(self, vocabulary_size: int, *, must_vary: bool) -> None:
@@ -198,7 +218,7 @@ class PointsDataModule(HypothesisDataModule):
             raise InputError("the points task needs a table: add --data.path FILE")
         if self.path is None:
             return bundled_digits() if self.bundled == "digits" else None
-        return open_images(Path(self.path))
+        return open_images(Path(self.path), self.image_size)
 
     def _take_images(self, images: Images) -> str:
         if self.columns is not None:
@@ -212,10 +232,15 @@ class PointsDataModule(HypothesisDataModule):
     def _take_table(self) -> str:
         table = self.table
         if table is None and self.path is None:
-            table = as_table(bundled_attributes(), "the built-in table")
+            table = as_table(bundled_attributes(str(self.bundled)), "the built-in table")
         elif table is None:
-            table = read_table(Path(str(self.path)), lambda header: list(range(len(header) * self._is_categorical)))
-        if self._is_categorical:
+            table = read_table(
+                Path(str(self.path)), lambda header: list(range(len(header) * bool(self._takes_attributes)))
+            )
+        if self._takes_attributes is None and has_only_text(table, self.columns):
+            self._takes_attributes = True
+            return self._take_table()
+        if self._takes_attributes:
             points, self.attribute_values = select_attributes(table, self.columns, self._known_values)
         else:
             points, self.attribute_values = select_points(table, self.columns), None

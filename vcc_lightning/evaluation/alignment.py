@@ -1,19 +1,19 @@
 """Cross-play where data are vectors or messages: aligning one pair's data with another's, in a way that keeps μ."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.linalg import orthogonal_procrustes
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from vcc_lightning.agents.channel import Channel
-from vcc_lightning.agents.messages import MessageChannel
+from vcc_lightning.channels.base import Channel
 from vcc_lightning.evaluation.crossplay import CrossplayLosses
-from vcc_lightning.metrics import SCORING_DRAWS, ObjectiveMetric, scoring_noise
+from vcc_lightning.metrics import ObjectiveMetric, scoring_draws
 from vcc_lightning.objective import Objective
 from vcc_lightning.tables.images import Hypotheses, row_batches
 
@@ -43,25 +43,31 @@ def aligned_losses(channels: Sequence[Channel], objectives: Sequence[Objective],
     return CrossplayLosses(losses[0], losses[1], descriptions, ("As they are", "After aligning the data"))
 
 
-def _draw(channel: Channel, points: Hypotheses, draws: int) -> Tensor:
-    """The teacher's data, [S, N, ...]."""
-    generator = torch.Generator().manual_seed(0)
-    return torch.cat(
-        [channel(rows, channel.noise(len(rows), draws, generator)).data for rows in row_batches(points)], 1
+def _parts(channel: Channel, points: Hypotheses, draws: int) -> Iterator[Tensor]:
+    return (
+        part for rows in row_batches(points, channel.likelihood.candidates) for part in channel.in_parts(rows, draws)
     )
+
+
+def _draw(channel: Channel, points: Hypotheses, draws: int) -> Tensor:
+    """The teacher's data as the learner hears them, [S, N, ...]."""
+    generator, data = torch.Generator().manual_seed(0), []
+    for rows in _parts(channel, points, draws):
+        noise = channel.noise(len(rows), draws, generator)
+        data.append(channel.transmit(channel.draw(rows, noise), noise))
+    return torch.cat(data, 1)
 
 
 def _self_play(channel: Channel, objective: Objective, points: Hypotheses) -> float:
     metric = ObjectiveMetric(objective)
-    for number, batch in enumerate(row_batches(points)):
-        for part in batch.split(channel.rows_at_once) if channel.scores_exactly else [batch]:
-            metric.update(channel(part, scoring_noise(channel, len(part), SCORING_DRAWS, number)), len(part))
+    for number, batch in enumerate(row_batches(points, channel.likelihood.candidates)):
+        metric.score(channel, batch, draws=scoring_draws(channel), key=(number, 0))
     return float(metric.compute()["loss"])
 
 
 def _distortion(channel: Channel, points: Hypotheses, data: Tensor) -> float:
     first, total = 0, 0.0
-    for rows in row_batches(points):
+    for rows in _parts(channel, points, len(data)):
         total -= float(channel.log_learner_of(rows, data[:, first : first + len(rows)]).double().mean(0).sum())
         first += len(rows)
     return total / first
@@ -69,16 +75,18 @@ def _distortion(channel: Channel, points: Hypotheses, data: Tensor) -> float:
 
 def _align(channel: Any, own: Tensor, wanted: Tensor) -> _Alignment:
     """The map that brings the data `own` closest to `wanted`, both [S, N, ...], of the same hypotheses."""
-    if not isinstance(channel, MessageChannel):
-        # Orthogonal Procrustes.
-        left, _, right = torch.linalg.svd(own.double().mean(0).T @ wanted.double().mean(0))
-        rotation = torch.eye(len(left)).double() if own is wanted else left @ right
+    if channel.is_continuous:
+        found = orthogonal_procrustes(own.double().mean(0), wanted.double().mean(0))[0]
+        rotation = torch.from_numpy(np.eye(len(found)) if own is wanted else found)
         return _Alignment(lambda data: data.double() @ rotation, rotation.tolist())
-    length, size = channel.length, channel.vocabulary_size
+    length, size = channel.length, channel.size
     positions, symbols = np.arange(length), np.tile(np.arange(size), (length, 1))
     if own is not wanted:
-        chances = [one_hot(data, size).double().mean(0) for data in (wanted, own)]
+        chances: Any = [sum(one_hot(draw, size).double() for draw in data) / len(data) for data in (wanted, own)]
         together = torch.einsum("njb,nia->jiab", *(part - part.mean(0) for part in chances)).numpy()
+        if channel.end_probability:
+            # μ is kept only if each position, and the symbol that ends a message, stay where they are.
+            together[np.arange(length), np.arange(length), 0, 0] += 1e3 * own.numel()
         best = {pair: linear_sum_assignment(together[pair], maximize=True) for pair in product(range(length), repeat=2)}
         merits = np.reshape([together[pair][match].sum() for pair, match in best.items()], (length, length))
         positions = linear_sum_assignment(merits, maximize=True)[1]

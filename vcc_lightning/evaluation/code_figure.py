@@ -13,8 +13,9 @@ from matplotlib.patches import Ellipse
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from vcc_lightning.agents.channel import Standardizer, SymbolChannel
-from vcc_lightning.exact.gaussians import Gaussians
+from vcc_lightning.agents.standardizer import Standardizer
+from vcc_lightning.channels.symbols import Symbols
+from vcc_lightning.classical.gaussians import Gaussians
 
 _GRID = 250
 _MOST_NUMBERED = 30
@@ -37,9 +38,8 @@ class Projection:
         if len(coordinates) == 2:
             return cls(standardizer, standardizer.scale.diag(), standardizer.centre, coordinates)
         standard = standardizer(hypotheses)
-        variances, directions = torch.linalg.eigh(standard.T.cov())
-        matrix = directions[:, [-1, -2]]
-        shares = (variances[[-1, -2]] / variances.sum()).tolist()
+        _, lengths, directions = torch.linalg.svd(standard - standard.mean(0), full_matrices=False)
+        matrix, shares = directions[:2].T, (lengths[:2].square() / lengths.square().sum()).tolist()
         labels = [f"principal component {rank} ({share:.0%} of variance)" for rank, share in enumerate(shares, 1)]
         return cls(standardizer, matrix, -standard.mean(0) @ matrix, labels)
 
@@ -53,13 +53,11 @@ class Projection:
 
 
 @torch.no_grad()
-def code_figure(
-    channel: SymbolChannel, hypotheses: Tensor, coordinates: list[str], summary: Mapping[str, Any]
-) -> Figure:
+def code_figure(channel: Symbols, hypotheses: Tensor, coordinates: list[str], summary: Mapping[str, Any]) -> Figure:
     """Draw the teacher, the learner and the use of each datum, over a sample [N, D] of `hypotheses`."""
     figure = Figure(figsize=(13, 4.4), dpi=120, layout="constrained")
     teacher_axes, learner_axes, use_axes = figure.subplots(1, 3, width_ratios=(1, 1, 0.8))
-    colours = datum_colours(len(channel.data))
+    colours = datum_colours(channel.size)
     if len(coordinates) == 1:
         _draw_line(teacher_axes, learner_axes, channel, hypotheses, colours)
         labels = coordinates
@@ -89,7 +87,7 @@ def datum_colours(count: int) -> np.ndarray:
 
 
 def _draw_teacher(
-    axes: Axes, channel: SymbolChannel, hypotheses: Tensor, projection: Projection, colours: np.ndarray
+    axes: Axes, channel: Symbols, hypotheses: Tensor, projection: Projection, colours: np.ndarray
 ) -> None:
     """Colour each hypothesis by q(d|h), so that a blend shows where the teacher is unsure."""
     shades = (channel.predictions(hypotheses).numpy() @ colours).clip(0, 1)
@@ -105,14 +103,14 @@ def _draw_teacher(
 
 
 def _draw_learner(
-    axes: Axes, channel: SymbolChannel, hypotheses: Tensor, projection: Projection, colours: np.ndarray
+    axes: Axes, channel: Symbols, hypotheses: Tensor, projection: Projection, colours: np.ndarray
 ) -> None:
     x, y = projection.project(hypotheses).T
     axes.scatter(x, y, color=_GREY, s=_dot_size(hypotheses), alpha=0.5, linewidths=0)
     mixtures = channel.mixtures()
     means, covariances = projection.project_gaussians(mixtures.components)
     weights = mixtures.log_weights.exp().numpy()
-    data, drawn = np.arange(weights.size) // channel.components, weights.ravel() > _FAINTEST_COMPONENT
+    data, drawn = np.arange(weights.size) // weights.shape[1], weights.ravel() > _FAINTEST_COMPONENT
     # A datum's heaviest component has the full line.
     strengths = (weights / weights.max(1, keepdims=True)).ravel()
     for index in np.flatnonzero(drawn):
@@ -135,11 +133,11 @@ def _number_data(axes: Axes, means: np.ndarray, data: np.ndarray) -> None:
 
 
 def _draw_line(
-    teacher_axes: Axes, learner_axes: Axes, channel: SymbolChannel, hypotheses: Tensor, colours: np.ndarray
+    teacher_axes: Axes, learner_axes: Axes, channel: Symbols, hypotheses: Tensor, colours: np.ndarray
 ) -> None:
     low, high = hypotheses.min().item(), hypotheses.max().item()
     grid = torch.linspace(low, high, 4 * _GRID, dtype=torch.float64).unsqueeze(1)
-    log_teacher, log_learner, log_prior = channel(grid)
+    log_teacher, log_learner, log_prior = channel.log_teacher(grid), channel.log_learner(grid), channel.log_data_prior
     learner_axes.hist(hypotheses[:, 0], bins=50, density=True, color=_GREY, alpha=0.4)
     for datum, colour in enumerate(colours):
         teacher_axes.plot(grid, log_teacher[datum].exp(), color=colour)

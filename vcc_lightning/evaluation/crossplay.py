@@ -18,9 +18,9 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from vcc_lightning._utils.terminal import wrap_text
-from vcc_lightning.agents.channel import LogProbs
+from vcc_lightning.channels.estimates import LogProbs
 from vcc_lightning.errors import format_range
-from vcc_lightning.evaluation.scores import NOTABLE_NATS
+from vcc_lightning.evaluation.base import NOTABLE_NATS
 from vcc_lightning.objective import Expectations, expectations, terms_from_expectations
 
 _MOST_NUMBERED = 12

@@ -11,45 +11,44 @@ from matplotlib.ticker import MaxNLocator
 from scipy.stats import norm
 from torch import Tensor
 
-from vcc_lightning.agents.channel import SymbolChannel
-from vcc_lightning.agents.vectors import VectorChannel
-from vcc_lightning.evaluation.code_figure import Projection, datum_colours, draw_use
-from vcc_lightning.evaluation.scores import SILENT_NATS
-
-_SIDE = 8
-_DOTS: dict[str, Any] = {"s": 5, "linewidths": 0}
-_GREY = "0.6"
+from vcc_lightning.channels.base import SILENT_NATS, Channel
+from vcc_lightning.evaluation.code_figure import datum_colours, draw_use
+from vcc_lightning.evaluation.recovery_figure import DOTS, GREY, SIDE, are_images, draw_clouds, draw_images
 
 
 @torch.no_grad()
-def vector_figure(
-    channel: VectorChannel, hypotheses: Tensor, coordinates: list[str], summary: Mapping[str, Any]
-) -> Figure:
+def vector_figure(channel: Channel, hypotheses: Tensor, coordinates: list[str], summary: Mapping[str, Any]) -> Figure:
     """Draw what the learner recovers of `hypotheses` [N, D], its samples, f_T against μ, and each dimension's rate."""
     figure = Figure(figsize=(11, 9.5), dpi=110, layout="constrained")
     (recovered_axes, sample_axes), (data_axes, rate_axes) = figure.subplots(2, 2)
     generator = torch.Generator().manual_seed(0)
-    data = channel(hypotheses, channel.noise(len(hypotheses), 1, generator)).data[0]
+    data = torch.cat(
+        [channel.draw(part, channel.noise(len(part), 1, generator))[0] for part in channel.in_parts(hypotheses, 1)]
+    )
     from_prior = torch.randn(data.shape, generator=generator).to(data)
-    if _are_images(channel.shape):
-        shown, limits = hypotheses[: _SIDE**2 // 2], (float(hypotheses.min()), float(hypotheses.max()))
+    if are_images(channel.shape):
+        shown, limits = hypotheses[: SIDE**2 // 2], (float(hypotheses.min()), float(hypotheses.max()))
         recovered = channel.infer(data[: len(shown)]).mean
-        _draw_images(recovered_axes, torch.stack([channel.shaped(shown), recovered.double()], 1).flatten(0, 1), limits)
-        _draw_images(sample_axes, channel.infer(from_prior[: _SIDE**2]).mean, limits)
+        draw_images(
+            recovered_axes,
+            torch.stack([shown.unflatten(1, channel.shape), recovered.double()], 1).flatten(0, 1),
+            limits,
+        )
+        draw_images(sample_axes, channel.infer(from_prior[: SIDE**2]).mean, limits)
         titles = "Each hypothesis, and to its right what the learner recovers", "The learner's means for data from μ"
     else:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             belief = channel.infer(data)
-            clouds = belief.mode if channel.value_counts else belief.mean, channel.infer(from_prior).sample()
+            clouds = belief.mode if channel.likelihood.value_counts else belief.mean, channel.infer(from_prior).sample()
         for axes, cloud, label in zip((recovered_axes, sample_axes), clouds, ("recovered", "samples"), strict=True):
-            _draw_clouds(axes, channel, hypotheses, cloud.flatten(1).double(), label, coordinates)
+            draw_clouds(axes, channel, hypotheses, cloud.flatten(1).double(), label, coordinates)
         titles = "Hypotheses, and what the learner recovers", "The learner's samples for data from μ"
     recovered_axes.set_title(titles[0])
     sample_axes.set_title(titles[1])
     rates = np.array(summary["dimension_rates"])
     _draw_data(data_axes, data.numpy(), np.sort(np.argsort(-rates)[:2]))
-    rate_axes.bar(np.arange(len(rates)), rates, color=np.where(rates > SILENT_NATS, "C0", _GREY))
+    rate_axes.bar(np.arange(len(rates)), rates, color=np.where(rates > SILENT_NATS, "C0", GREY))
     rate_axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     used = f"{summary['active_dimensions']} of {len(rates)} in use"
     rate_axes.set(title=f"The rate of each dimension: {used}", xlabel="dimension", ylabel="nats")
@@ -59,13 +58,13 @@ def vector_figure(
 
 
 @torch.no_grad()
-def meanings_figure(channel: SymbolChannel, hypotheses: Tensor, summary: Mapping[str, Any]) -> Figure:
+def meanings_figure(channel: Channel, hypotheses: Tensor, summary: Mapping[str, Any]) -> Figure:
     """Draw the learner's mean for each symbol, on the scale of `hypotheses` [N, D], and the use of each."""
     figure = Figure(figsize=(11, 4.8), dpi=120, layout="constrained")
     mean_axes, use_axes = figure.subplots(1, 2, width_ratios=(1.3, 1))
-    means, limits = channel.infer(channel.data).mean, (float(hypotheses.min()), float(hypotheses.max()))
-    if _are_images(channel.shape):
-        _draw_images(mean_axes, means[: _SIDE**2], limits, is_numbered=True)
+    means, limits = channel.infer(channel.all_data()).mean, (float(hypotheses.min()), float(hypotheses.max()))
+    if are_images(channel.shape):
+        draw_images(mean_axes, means[: SIDE**2], limits, list(map(str, range(len(means)))))
     else:
         figure.colorbar(mean_axes.imshow(means.flatten(1), aspect="auto", vmin=limits[0], vmax=limits[1]))
         mean_axes.set(xlabel="coordinate", ylabel="datum")
@@ -79,53 +78,13 @@ def meanings_figure(channel: SymbolChannel, hypotheses: Tensor, summary: Mapping
     return figure
 
 
-def _are_images(shape: tuple[int, ...]) -> bool:
-    return len(shape) in (2, 3)
-
-
-def _draw_images(axes: Axes, images: Tensor, limits: tuple[float, float], *, is_numbered: bool = False) -> None:
-    """Draw `images` [N, C, H, W] or [N, H, W] in rows. Unless there are three channels, their mean is drawn."""
-    images = images if images.ndim == 4 else images.unsqueeze(1)
-    images = images.movedim(-1, 1) if images.shape[-1] in (1, 3, 4) and images.shape[1] > 4 else images
-    images = images if images.shape[1] == 3 else images.mean(1, keepdim=True).expand(-1, 3, -1, -1)
-    pixels = ((images - limits[0]) / ((limits[1] - limits[0]) or 1)).clamp(0, 1).permute(0, 2, 3, 1).numpy()
-    columns = min(_SIDE, int(np.ceil(np.sqrt(len(pixels) / 4))) * 2)
-    for position, picture in enumerate(pixels):
-        row, column = divmod(position, columns)
-        axes.imshow(picture, extent=(column, column + 0.9, row + 0.9, row), interpolation="nearest")
-        if is_numbered:
-            axes.text(column + 0.03, row + 0.03, str(position), va="top", color="C1", weight="bold")
-    axes.set(xlim=(0, columns), ylim=(row + 1, 0), aspect=pixels.shape[1] / pixels.shape[2])
-    axes.set_axis_off()
-
-
-def _draw_clouds(
-    axes: Axes, channel: VectorChannel, hypotheses: Tensor, cloud: Tensor, label: str, coordinates: list[str]
-) -> None:
-    """Draw `cloud` [N, D] over `hypotheses` [N, D]."""
-    labels = coordinates
-    if len(coordinates) == 1:
-        bins = np.histogram_bin_edges(hypotheses, 60).tolist()
-        axes.hist(hypotheses[:, 0], bins, color=_GREY, label="hypotheses")
-        axes.hist(cloud[:, 0], bins, histtype="step", color="C0", label=label)
-    else:
-        projection = Projection.through(channel.standardizer, hypotheses, coordinates)
-        labels = projection.labels
-        axes.scatter(*projection.project(hypotheses).T, color=_GREY, label="hypotheses", **_DOTS)
-        axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
-        axes.scatter(*projection.project(cloud).T, color="C0", alpha=0.6, label=label, **_DOTS)
-    for axis, text in zip((axes.xaxis, axes.yaxis), labels, strict=False):
-        axis.set_label_text(text, parse_math=False)
-    axes.legend(frameon=False, markerscale=3)
-
-
 def _draw_data(axes: Axes, data: np.ndarray, dimensions: np.ndarray) -> None:
-    """Draw those `dimensions` of the teacher's `data` [N, J]."""
+    """Draw one or two `dimensions` of the teacher's `data` [N, J]."""
     if len(dimensions) == 1:
         axes.hist(data[:, 0], 60, density=True, color="C1", alpha=0.6, label="f_T")
         axes.plot(grid := np.linspace(-4, 4, 200), norm.pdf(grid), color="black", label="μ")
     else:
-        axes.scatter(*data[:, dimensions].T, color="C1", alpha=0.6, label="f_T", **_DOTS)
+        axes.scatter(*data[:, dimensions].T, color="C1", alpha=0.6, label="f_T", **DOTS)
         circles = np.exp(2j * np.pi * np.linspace(0, 1, 100))[:, None] * [1, 2, 3]
         axes.plot(circles.real, circles.imag, color="black", linewidth=0.8, label=["μ, at 1, 2 and 3 s.d.", "_", "_"])
         axes.set(ylabel=f"dimension {dimensions[1]}", aspect="equal", adjustable="datalim")

@@ -2,5 +2,5 @@
 
 `api` and `teaching` have the public functions. `conversion`, `contexts` and `problem` turn their arguments into a
 float64 batch. `alternation`, `speech_acts` and `best_response` reduce it to the problem in `scaling`, and `sinkhorn`
-solves that. `em` does the same for Gaussians.
+solves that problem.
 """

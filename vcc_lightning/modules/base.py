@@ -21,10 +21,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from vcc_lightning._lightning import ranks_of
+from vcc_lightning._lightning import is_running, ranks_of
 from vcc_lightning._utils.devices import float64_device, has_float64
 from vcc_lightning._utils.distributed import Ranks
-from vcc_lightning.agents.base import ROLES, Learner, Role, Teacher
+from vcc_lightning._utils.recorded import RecordsArguments
+from vcc_lightning.agents.base import ROLES, Learner, Role, Teacher, trainable_parameters
 from vcc_lightning.errors import InputError, RunError, require_one_of, require_positive
 from vcc_lightning.modules.checkpoints import (
     CHECKPOINT_FORMAT,
@@ -37,8 +38,10 @@ from vcc_lightning.modules.checkpoints import (
     same_description,
     to_plain,
     upgrade,
+    with_own_names,
 )
 from vcc_lightning.modules.optimizers import RecipeScheduler, rebind_optimizer, scheduler_config
+from vcc_lightning.modules.tools import is_tuner, refresh_weight_averages
 from vcc_lightning.objective import Objective
 from vcc_lightning.recipes import RecipeName
 from vcc_lightning.recipes.base import PeakRates
@@ -49,10 +52,11 @@ _BASES = {"teacher": Teacher, "learner": Learner, "optimizer": Optimizer, "lr_sc
 class AgentsModule(LightningModule, ABC):
     """The base of both modules. Its agents are built once the data or a checkpoint have given their shapes."""
 
-    shares_weights: ClassVar[bool]  # whether all ranks train the same ones
+    shares_weights: ClassVar[bool]  # whether all ranks train the same weights
     is_on_lexicon: ClassVar[bool]
-    usual_steps: ClassVar[int]  # the schedules' length, in a run whose own is not known
-    fixed_settings: ClassVar[tuple[str, ...]]  # those that must be a checkpoint's, if it is to be loaded
+    usual_steps: ClassVar[int]  # the schedules' length, where the run's length is not known
+    fixed_settings: ClassVar[tuple[str, ...]]  # the settings that must equal those of a checkpoint that is loaded
+    replaceable: ClassVar[tuple[str, ...]] = ROLES  # the arguments that may be objects which no checkpoint can hold
 
     def __init__(
         self,
@@ -68,28 +72,33 @@ class AgentsModule(LightningModule, ABC):
         lr_scheduler: LRSchedulerCallable | None,
         init_from: str | None,
         frozen: Role | None,
+        warm_start_ready: bool,
     ) -> None:
         super().__init__()
         self.objective = Objective(epsilon, delta)
         self._initial_objective = self.objective.as_dict()
-        self._peaks = PeakRates(*to_plain([teacher_learning_rate, learner_learning_rate], "model"))
-        for role, rate in self._peaks._asdict().items():
-            if rate is not None:
-                require_positive(f"model.{role}_learning_rate", rate)
-                if optimizer is not None:
-                    raise InputError(f"model.{role}_learning_rate is for the recipe: give model.optimizer its own lr")
         require_one_of("model.recipe", recipe, get_args(RecipeName))
         if frozen is not None:
             require_one_of("model.frozen", frozen, ROLES)
             if init_from is None:
                 raise InputError(f"model.frozen needs model.init_from, the run whose {frozen} is to stay fixed")
+        self.recipe_name: Any = recipe
         self.init_from, self.frozen = None if init_from is None else Path(init_from).expanduser(), frozen
         self._factories = {"teacher": teacher, "learner": learner, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
         self.save_hyperparameters(ignore=[role for role in ROLES if isinstance(self._factories[role], nn.Module)])
         self._make_hyperparameters_plain()
+        self.teacher_learning_rate, self.learner_learning_rate = teacher_learning_rate, learner_learning_rate
+        # The agents that only the optimiser may change.
+        self.ready = [role for role in ROLES if isinstance(self._factories[role], nn.Module) and not warm_start_ready]
+        self._set_by_hand: set[str] = set()  # ε or δ, if the user has set it since the last step
 
         self.ranks, self.is_built, self.is_logged_step = Ranks(), False, False
         self.last_good_checkpoint: str | None = None  # for the message, should the loss turn NaN
+        # The terms of the loss before the first gradient step: empty until a Summary takes them, and None if none will.
+        self.initial_terms: dict[str, float] | None = None
+        self.is_summarised = False  # whether the Trainer has a Summary
+        # Lightning's Tuner takes trial steps, and then restores the weights that the start gave.
+        self.is_tuning = self._has_unused_start = False
         self._trained: tuple[Role, ...] = ()  # the agents whose weights are not random
         # A stock LightningCLI makes its --optimizer before there are agents, and torch refuses an empty one.
         self._placeholder = nn.Parameter(torch.empty(0))
@@ -101,8 +110,8 @@ class AgentsModule(LightningModule, ABC):
 
     @epsilon.setter
     def epsilon(self, value: float) -> None:
-        self.objective.epsilon = value
-        self.hparams.update(self.objective.as_dict())
+        self.set_weight("epsilon", value)
+        self._set_by_hand.add("epsilon")
 
     @property
     def delta(self) -> float:
@@ -111,8 +120,30 @@ class AgentsModule(LightningModule, ABC):
 
     @delta.setter
     def delta(self, value: float) -> None:
-        self.objective.delta = value
-        self.hparams.update(self.objective.as_dict())
+        self.set_weight("delta", value)
+        self._set_by_hand.add("delta")
+
+    @property
+    def teacher_learning_rate(self) -> float | None:
+        """The teacher's peak learning rate, if it is not left to the recipe."""
+        return self.hparams.get("teacher_learning_rate")
+
+    @teacher_learning_rate.setter
+    def teacher_learning_rate(self, rate: float | None) -> None:
+        self._set_rate("teacher", rate)
+
+    @property
+    def learner_learning_rate(self) -> float | None:
+        """The learner's peak learning rate, if it is not left to the recipe."""
+        return self.hparams.get("learner_learning_rate")
+
+    @learner_learning_rate.setter
+    def learner_learning_rate(self, rate: float | None) -> None:
+        self._set_rate("learner", rate)
+
+    @property
+    def given_peaks(self) -> PeakRates:
+        return PeakRates(self.teacher_learning_rate, self.learner_learning_rate)
 
     @property
     def hparams_initial(self) -> AttributeDict:
@@ -160,19 +191,37 @@ class AgentsModule(LightningModule, ABC):
             raise InputError(f"on several devices the strategy must be ddp; got {type(trainer.strategy).__name__}")
         self.ranks = ranks_of(trainer.strategy)
         self._is_started, self._finite = False, torch.tensor(True)
+        self.is_tuning = stage == "fit" and any(map(is_tuner, cast(Any, trainer).callbacks))
         vars(self).pop("known_steps", None)
 
     @abstractmethod
     def start(self, *, is_resumed: bool) -> None:
         """Prepare for a fit's first step, once any checkpoint is loaded."""
 
+    def reschedule(self) -> None:
+        """Fit the schedules of a start that was made for the Tuner to the run that follows."""
+
     def on_fit_start(self) -> None:
-        if not self._is_started:
-            self._is_started = True
-            is_resumed = bool(self.trainer.ckpt_path or (self.trainer.global_step and self._trained))
-            self.load_initial_agents()
-            self.start(is_resumed=is_resumed)
-            self._trained = ROLES
+        self._start_once()
+        if self._has_unused_start:
+            vars(self).pop("known_steps", None)
+            self.reschedule()
+        self.is_tuning, self._has_unused_start, self._finite = False, False, torch.tensor(True)
+
+    def _start_once(self) -> None:
+        if self._is_started:
+            return
+        self._is_started, trainer = True, self.trainer
+        is_resumed = bool(trainer.ckpt_path or (trainer.global_step and self._trained))
+        self.load_initial_agents()
+        self.start(is_resumed=is_resumed or self._has_unused_start)
+        if not is_resumed:
+            self.initial_terms = {} if self.is_summarised else None
+            refresh_weight_averages(trainer, self)
+        self._trained, self._has_unused_start = ROLES, not is_resumed and (self.is_tuning or self._has_unused_start)
+
+    def teardown(self, stage: str) -> None:
+        self.is_summarised = False
 
     def on_validation_start(self) -> None:
         self.load_initial_agents()
@@ -208,14 +257,13 @@ class AgentsModule(LightningModule, ABC):
 
     def configure_optimizers(self) -> Any:
         # Lightning calls this hook first, and the warm start is what finds the recipe's rates.
-        AgentsModule.on_fit_start(self)
+        self._start_once()
         if self._factories["optimizer"] is None:
             # Lightning cannot clip a fused optimiser's gradients under mixed precision.
             fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
             optimizer = self.recipe_optimizer(fused=fused)
         else:
-            weights = [weight for weight in self.parameters() if weight.requires_grad]
-            optimizer = self.factory("optimizer", OptimizerCallable)(weights)
+            optimizer = self.factory("optimizer", OptimizerCallable)(trainable_parameters(self))
         if self._factories["lr_scheduler"] is not None:
             scheduler = self.factory("lr_scheduler", LRSchedulerCallable)(optimizer)
         elif self._factories["optimizer"] is None:
@@ -238,7 +286,8 @@ class AgentsModule(LightningModule, ABC):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         # The answer is read only on logged steps, to spare a GPU the wait.
-        self._finite = self._finite & outputs["loss"].isfinite()
+        self._finite = self._finite & outputs["loss"].isfinite() if outputs else self._finite
+        self._set_by_hand.clear()
         if self.is_logged_step:
             self._require_finite(bool(self._finite))
 
@@ -256,8 +305,8 @@ class AgentsModule(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = CHECKPOINT_FORMAT
-        checkpoint["initial_objective"] = self._initial_objective
-        checkpoint["unsaved_agents"] = [role for role in ROLES if role not in self.hparams]
+        checkpoint["initial_objective"], checkpoint["initial_terms"] = self._initial_objective, self.initial_terms
+        checkpoint["unsaved_agents"] = [name for name in self.replaceable if name not in self.hparams]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade(checkpoint, "the checkpoint")
@@ -269,9 +318,10 @@ class AgentsModule(LightningModule, ABC):
                     f"model.{name} is {self.hparams[name]}, but the checkpoint was trained with {saved[name]}"
                 )
         # The script that began a run resumes it at the values that it had reached. Other values are the user's wish.
-        self._initial_objective = checkpoint["initial_objective"]
+        self._initial_objective, self.initial_terms = checkpoint["initial_objective"], checkpoint.get("initial_terms")
         for name, value in self.objective.as_dict().items():
-            setattr(self, name, saved[name] if value == self._initial_objective[name] else value)
+            if value == self._initial_objective[name] and name not in self._set_by_hand:
+                self.set_weight(name, saved[name])
 
     @abstractmethod
     def fit_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -280,10 +330,10 @@ class AgentsModule(LightningModule, ABC):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if not self.is_built:
             self._require_own_kind({"state_dict": state_dict}, "the state")
-        state_dict = self.fit_state(state_dict)
+        state_dict = with_own_names(self.fit_state(with_own_names(state_dict, {})), self.state_dict())
         if strict:
             require_same_shapes(state_dict, self.state_dict(), "the checkpoint")
-        self._trained = ROLES
+        self._trained, self._has_unused_start = ROLES, self._has_unused_start and is_running(self)
         return super().load_state_dict(state_dict, strict, assign)
 
     @classmethod
@@ -340,12 +390,32 @@ class AgentsModule(LightningModule, ABC):
         rates = {"teacher_learning_rate": groups[0]["lr"], "learner_learning_rate": groups[len(groups) > 1]["lr"]}
         return {f"train/{name}": value for name, value in (self.objective.as_dict() | rates).items()}
 
+    def set_weight(self, name: str, value: float) -> None:
+        """Set "epsilon" or "delta" as a schedule does. Unlike a value set by hand, a checkpoint may replace it."""
+        setattr(self.objective, name, value)
+        self.hparams.update(self.objective.as_dict())
+
+    def _set_rate(self, role: Role, rate: float | None) -> None:
+        name = f"{role}_learning_rate"
+        if (rate := to_plain(rate, f"model.{name}")) is not None:
+            require_positive(f"model.{name}", rate)
+            if self._factories["optimizer"] is not None:
+                raise InputError(f"model.{name} is for the recipe: give model.optimizer its own lr")
+        if rate is not None or name in self.hparams:
+            self.hparams[name] = rate
+
     def _make_hyperparameters_plain(self) -> None:
         """Objects, Paths or NumPy numbers among them would break `weights_only` loading."""
         values = dict(self.hparams) | self.objective.as_dict()
         for name, base in _BASES.items():
             if values.get(name) is not None and (described := describe_factory(values.pop(name), base)):
                 values[name] = described
+        for name in ("channel", "likelihood"):
+            if isinstance(values.get(name), RecordsArguments):
+                given = values.pop(name)
+                # A class that cannot be imported is passed again to load_from_checkpoint, as a ready agent is.
+                with suppress(InputError):
+                    values[name] = to_plain(given, name)
         for name, value in values.items():
             # A subclass answers for its own arguments.
             with suppress(InputError):
@@ -378,7 +448,8 @@ class AgentsModule(LightningModule, ABC):
             raise InputError(f"{source} is that of a {other}, and does not fit a {cls.__name__}")
 
     def _require_finite(self, finite: bool) -> None:
-        if self.ranks.all_reduce_any(not finite):
+        # A search for a learning rate is meant to go too far.
+        if not self.is_tuning and self.ranks.all_reduce_any(not finite):
             kept = f" The last good checkpoint is {self.last_good_checkpoint}." if self.last_good_checkpoint else ""
             rates = "model.teacher_learning_rate and model.learner_learning_rate"
             raise RunError(

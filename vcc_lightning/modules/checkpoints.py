@@ -4,8 +4,9 @@ import inspect
 import os
 import sys
 import zipfile
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -18,18 +19,21 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from vcc_lightning._utils.files import require_known_format
+from vcc_lightning._utils.recorded import RecordsArguments
 from vcc_lightning._utils.terminal import echo
+from vcc_lightning.channels.flags import channel_from_flags
 from vcc_lightning.errors import InputError, require_distinct
 from vcc_lightning.tables.lexicon import read_numbers
 
 # A change to what a checkpoint holds needs a new number, and a step in `upgrade`.
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 _RENAMED_IN_FORMAT_2 = {
     "pair.units.": "channel.standardizer.",
     "pair.": "channel.",
     "recipe.guide.": "recipe.exact_teacher.",
 }
+_COMPILED = "_orig_mod."
 _DATAMODULES = {"mixture": "MixtureDataModule", "points": "PointsDataModule", "lexicon": "LexiconDataModule"}
 
 
@@ -62,6 +66,8 @@ def upgrade(checkpoint: Any, source: Path | str) -> None:
             raise InputError(f"{source} is not a whole vcc_lightning checkpoint: it has no {entry}")
     if is_first:
         _from_format_1(checkpoint)
+    if checkpoint["format_version"] == 2:
+        _from_format_2(checkpoint)
 
 
 def is_on_lexicon(checkpoint: Mapping[str, Any]) -> bool:
@@ -72,8 +78,7 @@ def require_same_shapes(saved: Mapping[str, Any], own: Mapping[str, Any], source
     """Refuse the state dictionary `saved` unless it has the entries and the shapes of `own`."""
     for name in {**own, **saved}:
         theirs, ours = (_shape_text(state, name) for state in (saved, own))
-        # A teacher takes on the skip connection of the state that it loads.
-        if theirs != ours and name != "channel.teacher.skip":
+        if theirs != ours:
             raise InputError(
                 f"{source} holds agents of another shape: {name.partition('.')[2]} is {theirs} there and {ours} here. "
                 "Give the data, the vocabulary and the networks that it was trained with"
@@ -110,6 +115,27 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
         loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"] = steps
 
 
+def _from_format_2(checkpoint: dict[str, Any]) -> None:
+    """Upgrade from format 2, which did not say what the weights mean, and kept attributes' values apart."""
+    checkpoint["format_version"], settings = 3, checkpoint["hyper_parameters"]
+    if not is_on_lexicon(checkpoint):
+        likelihood = settings.get("likelihood", "gaussian")
+        family = settings.get("covariance", "diagonal") if likelihood == "gaussian" else likelihood
+        checkpoint["meaning"] = {
+            "channel": channel_from_flags(settings).meaning,
+            "likelihood": likelihood,
+            "family": family,
+        }
+        if values := checkpoint.get("attribute_values"):
+            settings["attribute_values"] = values
+
+
+def with_own_names(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The state dictionary `saved` under the names of `own`, which differ where only one side has a compiled agent."""
+    names = {name.replace(_COMPILED, ""): name for name in own}
+    return {names.get(plain := name.replace(_COMPILED, ""), plain): value for name, value in saved.items()}
+
+
 def _load_intact(path: Path, weights_only: bool) -> Any:
     """`torch.load`, after checking the archive's checksums. Torch would take changed bytes for weights."""
     with path.open("rb") as file:
@@ -129,6 +155,8 @@ def to_plain(value: Any, key: str) -> Any:
         return _class_path(value, key)
     if isinstance(value, partial) and isinstance(value.func, type) and not value.args:
         return {"class_path": _class_path(value.func, key), "init_args": to_plain(value.keywords, key)}
+    if isinstance(value, RecordsArguments):
+        return {"class_path": _class_path(type(value), key), "init_args": to_plain(value.init_args, key)}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):
@@ -190,8 +218,25 @@ def make_factory(given: Any, kind: Any, name: str) -> Callable[..., Any]:
     takes.__annotations__["factory"] = kind
     parser = ArgumentParser(exit_on_error=False)
     parser.add_function_arguments(takes, fail_untyped=False)
-    try:
+    with _describing(name, given):
         return parser.instantiate(parser.parse_object({"factory": given})).factory
+
+
+def make_instance(given: Any, base: type, name: str) -> Any:
+    """A copy of `given` if it is an instance of `base`, or else the instance that this description stands for."""
+    if isinstance(given, base):
+        return deepcopy(given)
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--instance", type=base)
+    with _describing(name, given):
+        return parser.instantiate(parser.parse_object({"instance": given})).instance
+
+
+@contextmanager
+def _describing(name: str, given: Any) -> Iterator[None]:
+    """Turn a parser's error about the description `given` into one line."""
+    try:
+        yield
     except ArgumentError as error:
         cause = str(error).strip().splitlines()[-1].strip(" -")
         raise InputError(f"cannot make the {name} from {given}: {cause}") from error

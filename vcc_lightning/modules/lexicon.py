@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
@@ -15,7 +15,16 @@ from torch.optim import Optimizer
 from vcc_lightning._lightning import data_source
 from vcc_lightning._utils.devices import has_float64, sparse_matrix
 from vcc_lightning._utils.distributed import Ranks
-from vcc_lightning.agents.base import ROLES, Agent, Learner, Role, Teacher, data_dependent_init_, partner_of
+from vcc_lightning.agents.base import (
+    ROLES,
+    Agent,
+    Learner,
+    Role,
+    Teacher,
+    data_dependent_init_,
+    partner_of,
+    trainable_parameters,
+)
 from vcc_lightning.agents.ensemble import Ensemble, is_mlp, require_ensemble_fits
 from vcc_lightning.agents.learner import CategoricalLearner
 from vcc_lightning.agents.teacher import MLPTeacher
@@ -34,6 +43,7 @@ from vcc_lightning.modules.distributed import (
     zero_members,
 )
 from vcc_lightning.modules.queries import conditional_of
+from vcc_lightning.modules.tools import is_tuner, is_weight_average
 from vcc_lightning.recipes import RecipeName
 from vcc_lightning.recipes.lexicon import LexiconRecipe
 from vcc_lightning.recipes.phases import Minimisation, PhaseSchedule, default_rounds, learning_rate, peak_rate
@@ -71,6 +81,7 @@ class LexiconModule(AgentsModule):
         lr_scheduler: Replaces the recipe's schedule. It counts steps under max_steps, and otherwise epochs.
         init_from: A run's folder or a checkpoint, whose agents training starts from.
         frozen: The agent of init_from that stays fixed. The other starts afresh.
+        warm_start_ready: Whether least squares may also set an agent that was given as a ready module.
 
     Examples:
         The networks end where the exact solver does.
@@ -109,6 +120,7 @@ class LexiconModule(AgentsModule):
         lr_scheduler: LRSchedulerCallable | None = None,
         init_from: str | None = None,
         frozen: Role | None = None,
+        warm_start_ready: bool = False,
     ) -> None:
         super().__init__(
             epsilon=epsilon,
@@ -122,6 +134,7 @@ class LexiconModule(AgentsModule):
             lr_scheduler=lr_scheduler,
             init_from=init_from,
             frozen=frozen,
+            warm_start_ready=warm_start_ready,
         )
         require_one_of("model.minimisation", minimisation, get_args(Minimisation))
         if rounds is not None:
@@ -132,17 +145,27 @@ class LexiconModule(AgentsModule):
         priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
         self._priors = {name: to_plain_prior(prior, f"model.{name}") for name, prior in priors.items()}
         self.hparams.update(self._priors)
-        self.minimisation, self.pretrain, self.recipe_name = minimisation, pretrain, recipe
+        self.minimisation, self.pretrain = minimisation, pretrain
         self._rounds, self._member, self._resumed_from = rounds, member, 0
         self.starts_from_lexicon = True  # and not from agents that were trained before
         self.kept_objective = True  # whether ε and δ have been the same at every step
-        self.is_joint = minimisation == "joint" and not frozen
-        # Joint minimisation ends where its start leads it, so both recipes keep the paper's start and steps.
-        self._is_tuned = recipe == "fast" and not self.is_joint
-        moving = (partner_of(frozen),) if frozen else ROLES[:1] if self.is_joint else ROLES
-        self.may_solve: tuple[Role, ...] = () if recipe == "paper" else moving
         self._set_up_for: tuple[int, int] | None = None
         self.double()
+
+    @property
+    def is_joint(self) -> bool:
+        return self.minimisation == "joint" and not self.frozen
+
+    @property
+    def _is_tuned(self) -> bool:
+        # Joint minimisation ends where its start leads it, so both recipes keep the paper's start and steps.
+        return self.recipe_name == "fast" and not self.is_joint
+
+    @property
+    def may_solve(self) -> tuple[Role, ...]:
+        """The agents whose phases the recipe would solve by least squares."""
+        moving = (partner_of(self.frozen),) if self.frozen else ROLES[:1] if self.is_joint else ROLES
+        return () if self.recipe_name == "paper" else moving
 
     def teach(self, hypotheses: Any, *, exact: bool = False) -> Categorical:
         """The first member's choice of datum, q(d|h).
@@ -177,8 +200,11 @@ class LexiconModule(AgentsModule):
         self.require_built()
         return conditional_of(data, "data", self.labels["data"], self.ensemble.first_log_probs()[1])
 
-    def training_step(self, batch: int, batch_idx: int) -> Tensor:
+    def training_step(self, batch: int, batch_idx: int) -> Tensor | None:
         ensemble, recipe, phase = self.ensemble, self.recipe, self._phase
+        if phase.solved and getattr(self.trainer.precision_plugin, "scaler", None):
+            # A solved phase has no gradient, and a GradScaler refuses a step without one.
+            return None
         if phase.kind == "pretraining" and not phase.solved:
             return recipe.total(recipe.pretraining_loss())
         log_teacher, log_learner = recipe.log_probs(phase, faces_lexicon=self._faces_lexicon)
@@ -203,6 +229,12 @@ class LexiconModule(AgentsModule):
         data = getattr(data_source(trainer, stage), "instance", None)
         if not isinstance(data, LexiconDataModule):
             raise InputError("a LexiconModule sums over a whole lexicon, and takes no loader: give a LexiconDataModule")
+        for tool in (
+            callback for callback in cast(Any, trainer).callbacks if is_tuner(callback) or is_weight_average(callback)
+        ):
+            raise InputError(
+                f"{type(tool).__name__} needs one loss that gradient steps descend, and a LexiconModule has phases"
+            )
         if stage == "fit" and trainer.world_size > 1 and not isinstance(trainer.strategy, EnsembleDDPStrategy):
             raise InputError(
                 "Lightning's own ddp would overwrite each device's members of the ensemble with those of the first: "
@@ -216,7 +248,11 @@ class LexiconModule(AgentsModule):
 
     def start(self, *, is_resumed: bool) -> None:
         if not is_resumed:
-            self.starts_from_lexicon, self.kept_objective, self._resumed_from = not self._trained, True, 0
+            self.starts_from_lexicon, self.kept_objective, self._resumed_from = (
+                not (self._trained or self.frozen),
+                True,
+                0,
+            )
             self._latest_objective = self.objective.as_dict()
         self._set_up_for, self._begun_step = None, -1
         lexicons = self.data.lexicons(list(self.members_of(self.data).values())[self.shard])
@@ -276,6 +312,7 @@ class LexiconModule(AgentsModule):
                 zero_members(state["exp_avg"], finished)
 
     def teardown(self, stage: str) -> None:
+        super().teardown(stage)
         del self.data
         if stage == "fit" and len(self.ensemble) < self.member_count:
             # Every rank is left with all members, as if it had loaded the checkpoint.
@@ -310,6 +347,11 @@ class LexiconModule(AgentsModule):
     def has_stopping_rule(self) -> bool:
         return self.epsilon >= 1 if self.is_joint else len(self.schedule.solved) == (1 if self.frozen else len(ROLES))
 
+    @property
+    def takes_gradient_step(self) -> bool:
+        """Whether the coming step is a gradient step, and not one that least squares solves."""
+        return not self.schedule.at(self.global_step).solved
+
     def members_of(self, data: LexiconDataModule) -> dict[int, Member]:
         """The members that this module has on `data`, by their numbers."""
         grid = self._member_grid(data)
@@ -340,7 +382,7 @@ class LexiconModule(AgentsModule):
         both = map(self.ensemble.stacked, ROLES)
         groups = [
             {"params": stacked.parameters(), "lr": peak_rate(stacked, peak=peak, tuned=self._is_tuned)}
-            for stacked, peak in zip(both, self._peaks, strict=True)
+            for stacked, peak in zip(both, self.given_peaks, strict=True)
         ]
         self._has_recipe_optimizer = True
         return torch.optim.Adam(groups, fused=fused)
@@ -348,7 +390,7 @@ class LexiconModule(AgentsModule):
     def recipe_rates(self) -> list[float]:
         phase = self.schedule.at(self.global_step)
         progress = min(1.0, (self.global_step - phase.start) / max(1, phase.length))
-        both = zip(map(self.ensemble.stacked, ROLES), self._peaks, strict=True)
+        both = zip(map(self.ensemble.stacked, ROLES), self.given_peaks, strict=True)
         return [learning_rate(stacked, progress, peak=peak, tuned=self._is_tuned) for stacked, peak in both]
 
     def trial_loss(self) -> Tensor:
@@ -431,10 +473,16 @@ class LexiconModule(AgentsModule):
         data_prior, hypothesis_prior = log_priors
         make = partial(self._agent, dtype=dtype)
         self.ensemble = Ensemble(make, seeds, support, data_prior, hypothesis_prior, self.objective)
-        self.recipe = LexiconRecipe(self.ensemble, may_solve=self.may_solve)
-        self._has_recipe_optimizer = False
         if self.frozen:
             self.ensemble.stacked(self.frozen).requires_grad_(False)
+        fixed = [role for role in ROLES if not trainable_parameters(self.ensemble.stacked(role))]
+        if len(fixed) == len(ROLES):
+            raise InputError("both agents are frozen, so there are no parameters to train")
+        self.frozen = fixed[0] if fixed else None
+        self.recipe = LexiconRecipe(
+            self.ensemble, may_solve=tuple(role for role in self.may_solve if role not in self.ready)
+        )
+        self._has_recipe_optimizer = False
         self.finish_building()
 
     def _agent(self, role: Role, contexts: int, choices: int, *, dtype: torch.dtype) -> Agent:
@@ -442,7 +490,7 @@ class LexiconModule(AgentsModule):
         agent = self.agent(role, kind, contexts, choices)
         if agent is self._factories[role]:
             # Every member starts from the weights of a ready network.
-            return deepcopy(agent).to(dtype)
+            return deepcopy(agent).to("cpu", dtype)
         agent = agent.to(dtype)
         if self._is_tuned and is_mlp(agent):
             data_dependent_init_(list(agent.network)[:-1], _sparse_identity(contexts, dtype))

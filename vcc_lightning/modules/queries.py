@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
-from vcc_lightning.agents.spaces import Messages, Vectors
-from vcc_lightning.datamodules.hypotheses import require_finite
+from vcc_lightning._utils.checks import require_batch, require_indices
 from vcc_lightning.errors import InputError, format_labels
 from vcc_lightning.exact.conversion import require_unmasked
 from vcc_lightning.tables.attributes import as_label, encode
@@ -21,8 +20,8 @@ def as_points(hypotheses: Any, shape: tuple[int, ...], coordinates: list[str] | 
     """`hypotheses` of that `shape` as finite rows [N, D]. A DataFrame's columns are matched to `coordinates`."""
     if isinstance(hypotheses, pd.DataFrame) and coordinates:
         hypotheses = _columns_of(hypotheses, coordinates).to_numpy(na_value=np.nan)
-    points = _tensor(hypotheses, "hypotheses", np.float64)
-    return _batch_of(points, "hypotheses", shape).flatten(1)
+    points = as_tensor(hypotheses, "hypotheses", np.float64)
+    return require_batch(points, "hypotheses", shape).flatten(1)
 
 
 def as_attributes(hypotheses: Any, values: list[list[str]], coordinates: list[str] | None) -> Tensor:
@@ -42,39 +41,6 @@ def _columns_of(hypotheses: pd.DataFrame, coordinates: list[str]) -> pd.DataFram
     return hypotheses[coordinates]
 
 
-def as_data(data: Any, kind: int) -> Tensor:
-    """`data` as indices [B], vectors [B, J] or messages [B, L], where `kind` is what an agent is told of them."""
-    if isinstance(kind, Vectors):
-        return _batch_of(_tensor(data, "data", np.float64), "data", (int(kind),))
-    if not isinstance(kind, Messages):
-        return as_indices(data, "data", kind)
-    messages = torch.atleast_2d(_tensor(data, "data", None))
-    if messages.shape[1:] != (kind.length,):
-        raise InputError(
-            f"a message has {kind.length} symbols, so data must be [B, {kind.length}]; got {list(messages.shape)}"
-        )
-    return as_indices(messages.flatten(), "symbols", kind).view_as(messages)
-
-
-def _batch_of(values: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
-    if values.ndim == len(shape):
-        values = values.reshape(-1, 1) if shape == (1,) else values.unsqueeze(0)
-    if values.shape[1:] != shape:
-        raise InputError(f"{name} must have shape [N, {', '.join(map(str, shape))}]; got {list(values.shape)}")
-    require_finite(values, name)
-    return values
-
-
-def as_indices(values: Any, name: str, size: int) -> Tensor:
-    """`values` as indices [B], each from 0 to `size` - 1."""
-    indices = torch.atleast_1d(_tensor(values, name, None))
-    if indices.ndim != 1 or indices.is_floating_point() or indices.dtype == torch.bool:
-        raise InputError(f"{name} must be integer indices of shape [B]; got {indices.dtype} {list(indices.shape)}")
-    if outside := ((indices < 0) | (indices >= size)).nonzero()[:1, 0].tolist():
-        raise InputError(f"{name}[{outside[0]}] is {indices[outside[0]]}, but the {name} run from 0 to {size - 1}")
-    return indices.long()
-
-
 def conditional_of(contexts: Any, name: str, labels: list[str], log_table: Tensor) -> Categorical:
     """A Categorical over the rows of `log_table` that `contexts` name, by index or by label."""
     asked = [] if isinstance(contexts, Tensor) else np.ravel(np.array(contexts, dtype=object)).tolist()
@@ -85,7 +51,7 @@ def conditional_of(contexts: Any, name: str, labels: list[str], log_table: Tenso
                 f"{name} has the unknown label {format_labels(unknown)}; the labels are {format_labels(labels)}"
             )
         contexts = [positions[label] for label in asked]
-    indices = as_indices(contexts, name, len(labels)).cpu()
+    indices = require_indices(as_tensor(contexts, name), name, len(labels)).cpu()
     logits = log_table[indices]
     if idle := indices[logits.isneginf().all(1)].tolist():
         raise InputError(f"{labels[idle[0]]!r} was left out of the run's {name}: it has no link or no prior")
@@ -103,7 +69,7 @@ def disagreement(network: Tensor, exact: Tensor) -> str | None:
     )
 
 
-def _tensor(values: Any, name: str, dtype: type | None) -> Tensor:
+def as_tensor(values: Any, name: str, dtype: type | None = None) -> Tensor:
     require_unmasked(name, values)
     try:
         return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype=dtype))

@@ -1,22 +1,22 @@
 """The interface of a recipe, the learning-rate schedules, and the paper's own recipe."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from vcc_lightning._utils.distributed import Ranks
-from vcc_lightning.agents.base import Role
+from vcc_lightning.agents.base import Role, has_frozen_parameters
+from vcc_lightning.channels.base import Channel
 from vcc_lightning.objective import Objective
 
-# Up to that many hypotheses from ν, in random order.
-Sampler = Callable[[int], Tensor]
 _RISE = 0.1
 _DATA_PRIOR_RATE = 1e-2
 _FIRST_RATE, _LAST_RATE = 5e-4, 1e-5
+_BETAS = (0.9, 0.99)
 
 
 class LearningRates(NamedTuple):
@@ -28,62 +28,143 @@ class LearningRates(NamedTuple):
 
 
 class PeakRates(NamedTuple):
-    """The highest rates of a run. None leaves one to the recipe."""
+    """The highest learning rates of a run. None leaves a rate to the recipe."""
 
-    teacher: float | None
-    learner: float | None
+    teacher: float | None = None
+    learner: float | None = None
 
 
-class Recipe(nn.Module, ABC):
-    """The warm start and the default learning rates. It is a module, so that checkpoints hold what its start finds.
+@dataclass(frozen=True)
+class Start:
+    """What a recipe's start may use."""
 
-    Where a method takes `hypotheses`, they are this rank's shard of a batch. Steps are counted from 0.
+    sample: Callable[[int], Tensor]  # gives up to that many hypotheses from ν, in random order
+    generator: torch.Generator
+    steps: int  # the run's length
+    trained: Collection[Role]  # the agents that know something already. A newcomer is fitted to them
+    kept: Collection[Role]  # the agents that the start must not change: the trained ones, and the user's ready ones
+    device: torch.device  # for a large search. The rest of the start is on the CPU
+
+    def may_write(self, role: Role, channel: Channel) -> bool:
+        """Whether the start may set that agent's weights directly."""
+        return role not in self.kept and not has_frozen_parameters(getattr(channel, role))
+
+
+class Step(NamedTuple):
+    """One training step on one rank."""
+
+    number: int  # from 0
+    hypotheses: Tensor  # this rank's shard of the batch, [N, D]
+    noise: Tensor | None  # for the channel's draws
+    ranks: Ranks
+
+
+class Recipe(nn.Module):
+    """A start, the loss that a step descends, and the learning rates. This base has no start, and the paper's loss.
+
+    A recipe is a module, so that checkpoints hold what its start finds.
     """
 
-    adam_betas: tuple[float, float]
-    search_device = torch.device("cpu")  # for a large search. The rest of `start` is on the CPU
+    adam_betas = _BETAS
+    saved: ClassVar[tuple[str, ...]] = ()  # the attributes that a checkpoint holds
+    given_peaks = PeakRates()  # the user's, which replace the recipe's
+    start_in_words: str | None = None  # what the start did to the agents, if it fitted any
 
-    def __init__(self, objective: Objective, peaks: PeakRates) -> None:
+    def __init__(self, objective: Objective) -> None:
         super().__init__()
-        self.objective, self.peaks = objective, peaks
+        self.objective = objective
 
-    def start(
-        self,
-        channel: Any,
-        sample: Sampler,
-        generator: torch.Generator,
-        *,
-        steps: int,
-        trained: Collection[Role],
-    ) -> None:
-        """Prepare `channel` for a run of `steps` steps. The agents that are `trained` keep their weights."""
+    def start(self, channel: Any, start: Start) -> None:
+        """Prepare the agents of `channel` for the first step."""
 
-    def is_imitating(self, step: int) -> bool:
-        """Whether the step minimises `imitation_loss`, and not the objective."""
-        return False
+    def loss(self, channel: Channel, step: Step) -> Tensor:
+        """distortion + ε · rate + δ · marginal_kl, on the step's batch."""
+        objective, estimates = self.objective_at(step.number), channel(step.hypotheses, step.noise)
+        has_delta = bool(objective.delta)
+        # The means are over all devices, since the KL of one device's f_T would be another objective.
+        means = step.ranks.all_reduce_mean(len(step.hypotheses), *estimates.expectations(with_marginal=has_delta))
+        distortion, rate, data_marginal = means
+        marginal_kl = estimates.marginal_kl(self.control_variate(data_marginal, channel, step)) if has_delta else 0.0
+        channel.track_marginal(estimates, step.ranks, step=step.number, is_needed=has_delta)
+        return objective.loss(distortion, rate, marginal_kl) + self.penalty(estimates, step)
 
-    def imitation_loss(self, channel: Any, hypotheses: Tensor, ranks: Ranks) -> Tensor:
-        raise NotImplementedError
+    def objective_at(self, step: int) -> Objective:
+        """The ε and δ of the `step` of that number."""
+        return self.objective
 
-    def control_variate(self, data_marginal: Tensor, channel: Any, hypotheses: Tensor, ranks: Ranks) -> Tensor:
-        """A batch's f_T [K], with less of its sampling error if the recipe can take some away."""
+    def control_variate(self, data_marginal: Tensor, channel: Any, step: Step) -> Tensor:
+        """A batch's f_T, with less sampling error if the recipe can take some away."""
         return data_marginal
 
-    def outlier_penalty(self, estimates: Any, ranks: Ranks) -> Tensor | float:
-        """What is added to the objective where that has no gradient left."""
-        return 0.0
-
-    def rate_penalty(self, rate: Tensor, step: int) -> Tensor | float:
-        """What is added to the objective while the recipe anneals the rate's weight."""
+    def penalty(self, estimates: Any, step: Step) -> Tensor | float:
+        """A term that the recipe adds to the objective in order to avoid a poor minimum."""
         return 0.0
 
     @property
-    @abstractmethod
-    def peak_rates(self) -> LearningRates: ...
+    def opening_steps(self) -> int:
+        """How many steps, at the run's beginning, descend something other than the objective."""
+        return 0
 
-    @abstractmethod
+    def set_length(self, steps: int) -> None:
+        """Fit the opening steps to a run of that many `steps`."""
+
+    def is_resting_learner(self, step: int) -> bool:
+        """Whether the learner and μ have no gradient in the `step` of that number."""
+        return False
+
+    @property
+    def peak_rates(self) -> LearningRates:
+        return self.rates(0, 1)
+
     def rates(self, step: int, steps: int) -> LearningRates:
-        """The learning rates at `step` of `steps`. They have no other state, so a resumed run finds them again."""
+        """The learning rates at `step` of `steps`: as in the paper's section 6.3.3, a cosine from 5e-4 to 1e-5."""
+        return LearningRates(*(paper_rate(step / steps, peak) for peak in (*self.given_peaks, None)))
+
+
+class PaperRecipe(Recipe):
+    """The recipe of the paper's section 6.3.3: random weights, and Adam's default β."""
+
+    adam_betas = (0.9, 0.999)
+
+
+class OneCycleRecipe(Recipe):
+    """One cycle of Adam, up to the peak rates that `start` sets."""
+
+    saved: ClassVar[tuple[str, ...]] = ("start_in_words",)
+    peaks = PeakRates()
+
+    @property
+    def peak_rates(self) -> LearningRates:
+        teacher, learner = (given or own for given, own in zip(self.given_peaks, self.peaks, strict=True))
+        assert teacher and learner, "start() sets the rates"
+        return LearningRates(teacher, learner, _DATA_PRIOR_RATE)
+
+    def rates(self, step: int, steps: int) -> LearningRates:
+        return LearningRates(*(one_cycle(step / steps) * peak for peak in self.peak_rates))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"peaks": self.peaks._asdict()} | {name: getattr(self, name) for name in self.saved}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.peaks = PeakRates(**state["peaks"])
+        vars(self).update({name: state[name] for name in self.saved if name in state})
+
+
+def descend(
+    weights: Iterable[Tensor], loss: Callable[[], Tensor], rates: Iterable[float], optimizer: Any = None
+) -> torch.optim.Adam:
+    """Take a step of Adam on `loss()` at each of the `rates`. Returns the optimiser, with which a later call may go on."""
+    optimizer = optimizer or torch.optim.Adam(list(weights), betas=_BETAS, fused=True)
+    for rate in rates:
+        optimizer.param_groups[0]["lr"] = rate
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return optimizer
+
+
+def one_cycle_rates(peak: float, steps: int) -> list[float]:
+    return [peak * one_cycle(step / steps) for step in range(steps)]
 
 
 def cosine(progress: float, *, end: float = 0.0) -> float:
@@ -107,37 +188,3 @@ def network_rate(network: nn.Module) -> float:
     """A peak rate for Adam, which is lower for wide or deep networks. The constants are empirical."""
     fan_ins = [weight[0].numel() for weight in network.parameters() if weight.ndim > 1] or [1]
     return min(1e-2, 0.08 / math.sqrt(max(fan_ins))) * min(1.0, 4 / len(fan_ins))
-
-
-class OneCycleRecipe(Recipe):
-    """One cycle of Adam, up to peak rates that `start` sets."""
-
-    adam_betas = (0.9, 0.99)
-
-    @property
-    def peak_rates(self) -> LearningRates:
-        teacher, learner = self.peaks
-        assert teacher and learner, "start() sets the rates"
-        return LearningRates(teacher, learner, _DATA_PRIOR_RATE)
-
-    def rates(self, step: int, steps: int) -> LearningRates:
-        return LearningRates(*(one_cycle(step / steps) * peak for peak in self.peak_rates))
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return {"peaks": self.peaks._asdict()}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.peaks = PeakRates(**state["peaks"])
-
-
-class PaperRecipe(Recipe):
-    """The recipe of the paper's section 6.3.3: a random start, and Adam on a cosine from 5e-4 to 1e-5."""
-
-    adam_betas = (0.9, 0.999)
-
-    @property
-    def peak_rates(self) -> LearningRates:
-        return self.rates(0, 1)
-
-    def rates(self, step: int, steps: int) -> LearningRates:
-        return LearningRates(*(paper_rate(step / steps, peak) for peak in (*self.peaks, None)))

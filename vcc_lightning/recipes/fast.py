@@ -4,28 +4,28 @@
 2. For a quarter of the steps the learner rests, and the teacher imitates the best response to it.
 3. The other steps minimise the objective itself, with both agents free.
 
-A teacher too small for that best response takes part in the search of step 1, and skips step 2. In many coordinates
-a skip connection gives the teacher the best response at once, in place of step 2. An agent that is trained already
-stays as it is in step 1, and a newcomer starts as the best response to it.
+A teacher too small for that best response takes part in the search of step 1, and skips step 2. A skip connection
+gives the teacher the best response at once, in place of step 2. An agent that is trained already stays as it is in
+step 1, and a newcomer starts as the best response to that agent.
 """
 
-from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from vcc_lightning._utils.distributed import Ranks
-from vcc_lightning.agents.base import Role
-from vcc_lightning.agents.channel import LogProbs, SymbolChannel
+from vcc_lightning.agents.base import has_frozen_parameters
 from vcc_lightning.agents.teacher import MLPTeacher
+from vcc_lightning.channels.base import Channel
+from vcc_lightning.channels.estimates import LogProbs
+from vcc_lightning.channels.symbols import Symbols
+from vcc_lightning.classical.em import SEARCH_POINTS, GaussianProblem, best_mixtures, search_gaussians
+from vcc_lightning.classical.gaussians import Gaussians, Mixtures, has_correlations
 from vcc_lightning.exact.best_response import log_teacher_from_potentials, sampled_best_teacher
-from vcc_lightning.exact.em import SEARCH_POINTS, GaussianProblem, best_learner, search_gaussians
-from vcc_lightning.exact.gaussians import Gaussians, Mixtures, has_correlations
 from vcc_lightning.marginals import MANY_COORDINATES
 from vcc_lightning.objective import Objective
-from vcc_lightning.recipes.base import LearningRates, OneCycleRecipe, PeakRates, Sampler, one_cycle
+from vcc_lightning.recipes.base import LearningRates, OneCycleRecipe, PeakRates, Start, Step, one_cycle
 from vcc_lightning.recipes.warm_start import (
     SMALLEST_EPSILON,
     fit_learner,
@@ -37,7 +37,7 @@ from vcc_lightning.recipes.warm_start import (
     teacher_rate,
 )
 
-IMITATION_SHARE = 0.25
+_IMITATION_SHARE = 0.25
 _RELEASE_SHARE = 0.05
 _MARGINAL_ENTRIES = 2_000_000
 _DISASTROUS_NATS = 1_000.0
@@ -46,14 +46,36 @@ _CHUNK = 10_000
 
 
 class ImitatingRecipe(OneCycleRecipe):
-    """At first the learner rests, and the teacher imitates the best response to it."""
+    """At first the learner rests, and the teacher imitates the best response to the learner."""
 
-    def __init__(self, objective: Objective, peaks: PeakRates) -> None:
-        super().__init__(objective, peaks)
-        self.imitation_steps, self.solved_for = 0, replace(objective)
+    saved: ClassVar[tuple[str, ...]] = (*OneCycleRecipe.saved, "imitation_steps")
+    imitation_steps = 0
 
-    def is_imitating(self, step: int) -> bool:
-        # The exact teacher is no best response under another ε or δ.
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(objective)
+        self.solved_for = replace(objective)  # the ε and δ of that best response
+
+    def best_response(self, channel: Symbols, hypotheses: Tensor) -> Tensor:
+        """The q(d|h) [K, N] that the teacher imitates on `hypotheses` [N, D]."""
+        raise NotImplementedError
+
+    def loss(self, channel: Any, step: Step) -> Tensor:
+        if not self.is_resting_learner(step.number):
+            return super().loss(channel, step)
+        log_teacher = channel.log_teacher(step.hypotheses)
+        cross_entropy = -(self.best_response(channel, step.hypotheses).to(log_teacher) * log_teacher).sum(0).mean()
+        return step.ranks.all_reduce_mean(len(step.hypotheses), cross_entropy)[0]
+
+    @property
+    def opening_steps(self) -> int:
+        return self.imitation_steps
+
+    def set_length(self, steps: int, *, imitates: bool | None = None) -> None:
+        imitates = bool(self.imitation_steps) if imitates is None else imitates
+        self.imitation_steps = int(_IMITATION_SHARE * steps) * imitates
+
+    def is_resting_learner(self, step: int) -> bool:
+        # Under another ε or δ, the teacher would imitate something that is no best response.
         return step < self.imitation_steps and self.solved_for == self.objective
 
     def rates(self, step: int, steps: int) -> LearningRates:
@@ -65,102 +87,86 @@ class ImitatingRecipe(OneCycleRecipe):
         return LearningRates(*(share * peak for peak in self.peak_rates))
 
     def get_extra_state(self) -> dict[str, Any]:
-        own = {"imitation_steps": self.imitation_steps, "exact_teacher": self.solved_for.as_dict()}
-        return super().get_extra_state() | own
+        return super().get_extra_state() | {"exact_teacher": self.solved_for.as_dict()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self.imitation_steps = state["imitation_steps"]
         vars(self.solved_for).update(state["exact_teacher"])
 
 
 class FastRecipe(ImitatingRecipe):
-    def __init__(self, problem: GaussianProblem, dimension: int, peaks: PeakRates) -> None:
-        super().__init__(problem.objective, peaks)
-        self.problem, self.exact_teacher = problem, ExactTeacher(problem, dimension, self.solved_for)
+    skip_connection = False  # the module sets this, from `can_skip` and `needs_skip`
 
-    def start(
-        self,
-        channel: SymbolChannel,
-        sample: Sampler,
-        generator: torch.Generator,
-        *,
-        steps: int,
-        trained: Collection[Role],
-    ) -> None:
-        points, self.imitation_steps = channel.standardizer(sample(SEARCH_POINTS)), 0
-        mixtures, log_prior = (
-            self._best_response(channel, points, trained) if trained else self._search(channel, points, generator)
-        )
-        if "teacher" not in trained and (trained or not is_small(channel.teacher)):
-            init_teacher_(channel.teacher, points)
-            self.imitation_steps = int(IMITATION_SHARE * steps)
-        if "learner" not in trained:
-            fit_learner(channel.flat_learner, channel.data, mixtures, generator)
-        if self.problem.objective.delta:
-            points = channel.standardizer(sample(max(SEARCH_POINTS, _MARGINAL_ENTRIES // points.shape[1])))
+    def __init__(self, objective: Objective, channel: Symbols) -> None:
+        super().__init__(objective)
+        self.problem = channel.gaussian_problem(objective)
+        self.exact_teacher = ExactTeacher(self.problem, channel.dimension, self.solved_for)
+
+    def can_skip(self, channel: Channel) -> bool:
+        """Whether a skip connection can make the teacher the best response."""
+        teacher = channel.teacher
+        return type(teacher) is MLPTeacher and not has_frozen_parameters(teacher) and self.exact_teacher.is_diagonal
+
+    def needs_skip(self, channel: Channel) -> bool:
+        """Whether the teacher gets a skip connection by default. In many coordinates, imitation is slow."""
+        return channel.dimension >= MANY_COORDINATES and not is_small(channel.teacher)
+
+    def start(self, channel: Symbols, start: Start) -> None:
+        teacher, generator, points = channel.teacher, start.generator, channel.standardizer(start.sample(SEARCH_POINTS))
+        is_writable = start.may_write("teacher", channel)
+        is_new = not start.trained and "learner" not in start.kept
+        joins_search = is_new and is_writable and is_small(teacher) and not self.skip_connection
+        if is_new:
+            fit = search_gaussians(points, self.problem, generator, start.device)
+            fit = search_with_teacher(teacher, fit, points, self.problem, generator) if joins_search else fit  # type: ignore[arg-type]
+            mixtures, self.start_in_words = fit.learner, "EM's search found the learner"
+            if channel.learn_prior:
+                channel.data_logits.detach().copy_(fit.log_data_prior)
+        elif "learner" in start.kept:
+            mixtures = channel.mixtures()
+        else:
+            choices = channel.log_teacher(start.sample(SEARCH_POINTS)).detach().double().exp()
+            mixtures = best_mixtures(choices, points, self.problem)
+            self.start_in_words = "the learner was fitted to the given teacher"
+        log_prior = fit.log_data_prior if is_new else channel.log_data_prior.detach().double()
+        if is_writable and not joins_search:
+            init_teacher_(teacher, points)
+        if "learner" not in start.kept:
+            fit_learner(channel, mixtures, generator)
+        if self.objective.delta:
+            points = channel.standardizer(start.sample(max(SEARCH_POINTS, _MARGINAL_ENTRIES // points.shape[1])))
         # A narrow learner misses the Gaussians that it was given, so the exact teacher takes the learner as it is.
-        self.exact_teacher.fit(channel.mixtures(), log_prior, points, self.problem.objective)
-        is_wide = points.shape[1] >= MANY_COORDINATES and self.exact_teacher.is_diagonal
-        if is_wide and self.imitation_steps and type(channel.teacher) is MLPTeacher:
-            channel.teacher.start_from(*self.exact_teacher.quadratic())
-            self.imitation_steps = 0
+        self.exact_teacher.fit(channel.mixtures(), log_prior, points, self.objective)
+        skips = self.skip_connection and is_writable
+        if skips:
+            teacher.start_from(*self.exact_teacher.quadratic())  # type: ignore[operator]
+        if skips or joins_search:
+            how = "a skip connection made the teacher its best response" if skips else "the teacher took part"
+            self.start_in_words = ", and ".join(filter(None, [self.start_in_words, how]))
+        self.set_length(start.steps, imitates="teacher" not in start.trained and not (skips or joins_search))
         self.peaks = PeakRates(
-            self.peaks.teacher
-            or teacher_rate(channel.teacher) / (input_scale(points) if is_small(channel.teacher) else 1),
-            self.peaks.learner or learner_rate(channel.flat_learner, channel.data, mixtures, generator),
+            teacher_rate(teacher) / (input_scale(points) if is_small(teacher) else 1),
+            learner_rate(channel, mixtures, generator),
         )
 
-    def imitation_loss(self, channel: SymbolChannel, hypotheses: Tensor, ranks: Ranks) -> Tensor:
-        """The cross-entropy from the exact teacher to the network, on `hypotheses` [N, D]."""
-        log_teacher = channel.log_teacher(hypotheses)
-        loss = -(self.exact_teacher(channel.standardizer(hypotheses)).to(log_teacher) * log_teacher).sum(0).mean()
-        return ranks.all_reduce_mean(len(hypotheses), loss)[0]
+    def best_response(self, channel: Symbols, hypotheses: Tensor) -> Tensor:
+        return self.exact_teacher(channel.standardizer(hypotheses))
 
-    def control_variate(
-        self, data_marginal: Tensor, channel: SymbolChannel, hypotheses: Tensor, ranks: Ranks
-    ) -> Tensor:
-        if not self.problem.objective.delta:
-            return data_marginal
-        (exact_marginal,) = ranks.all_reduce_mean(
-            len(hypotheses), self.exact_teacher(channel.standardizer(hypotheses)).mean(1)
-        )
-        return self.exact_teacher.control_variate(data_marginal, exact_marginal)
+    def control_variate(self, data_marginal: Tensor, channel: Symbols, step: Step) -> Tensor:
+        own = self.best_response(channel, step.hypotheses).mean(1)
+        return self.exact_teacher.control_variate(data_marginal, *step.ranks.all_reduce_mean(len(step.hypotheses), own))
 
-    def outlier_penalty(self, log_probs: LogProbs, ranks: Ranks) -> Tensor:
-        """0, unless the teacher's choice for some hypothesis is disastrous. Then it pulls towards the best datum.
-
-        On a far outlier the softmax saturates, and if it does so on a wrong datum the objective has no gradient left.
-        """
+    def penalty(self, estimates: LogProbs, step: Step) -> Tensor:
+        """A pull that frees a teacher whose softmax has saturated on a wrong datum, as on a far outlier. Usually 0."""
         with torch.no_grad():
-            highest, best = log_probs.log_learner.max(0, keepdim=True)
-            lost = highest - (log_probs.log_teacher.exp() * log_probs.log_learner).sum(0) > _DISASTROUS_NATS
-        return ranks.all_reduce_mean(best.numel(), -log_probs.log_teacher.gather(0, best).masked_fill(~lost, 0).mean())[
-            0
-        ]
-
-    def _search(self, channel: SymbolChannel, points: Tensor, generator: torch.Generator) -> tuple[Mixtures, Tensor]:
-        """The best Gaussians and log μ that EM finds. A small teacher and a learned μ get their weights here."""
-        fit = search_gaussians(points, self.problem, generator, self.search_device)
-        if is_small(channel.teacher):
-            fit = search_with_teacher(channel.teacher, fit, points, self.problem, generator)
-        if self.problem.learn_data_prior:
-            channel.data_logits.detach().copy_(fit.log_data_prior)
-        return fit.learner, fit.log_data_prior
-
-    @torch.no_grad()
-    def _best_response(
-        self, channel: SymbolChannel, points: Tensor, trained: Collection[Role]
-    ) -> tuple[Mixtures, Tensor]:
-        """The trained learner's Gaussians, or else the best ones for the trained teacher, and log μ."""
-        if "learner" in trained:
-            return channel.mixtures(), channel.log_data_prior.double()
-        teacher = channel.teacher(channel.shaped(points.to(channel.weight))).probs.T.double()
-        return best_learner(teacher, points, self.problem), channel.log_data_prior.double()
+            highest, best = estimates.log_learner.max(0, keepdim=True)
+            lost = highest - (estimates.log_teacher.exp() * estimates.log_learner).sum(0) > _DISASTROUS_NATS
+        pull = -estimates.log_teacher.gather(0, best).masked_fill(~lost, 0).mean()
+        return step.ranks.all_reduce_mean(best.numel(), pull)[0]
 
 
 class ExactTeacher(nn.Module):
-    """The best response to the learner as the warm start left it. It takes points in standardised units."""
+    """The best response to the learner as the warm start left that learner. It takes points in standardised units."""
 
     mean: Tensor
     spread: Tensor
@@ -191,7 +197,7 @@ class ExactTeacher(nn.Module):
         return self.spread.ndim == 2 and self.log_weights.shape[1] == 1
 
     def quadratic(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The arguments of `MLPTeacher.start_from` that give this teacher, if it `is_diagonal`."""
+        """The arguments of `MLPTeacher.start_from` that give this teacher, where `is_diagonal` holds."""
         offset = self.log_data_prior + (self.potentials - self.spread.log().sum(1) / 2) / self.epsilon
         return offset - offset.max(), self.mean, (self.epsilon * self.spread).sqrt()
 

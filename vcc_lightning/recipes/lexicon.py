@@ -52,7 +52,7 @@ class LexiconRecipe(nn.Module):
 
     def __init__(self, ensemble: Ensemble, *, may_solve: tuple[Role, ...]) -> None:
         super().__init__()
-        # In a tuple, so that it is saved only where it belongs.
+        # In a tuple, so that the ensemble is saved only where it belongs.
         self._ensemble = (ensemble,)
         members, data = len(ensemble), len(ensemble.log_data_prior)
         self.register_buffer("log_start", None, persistent=False)
@@ -221,8 +221,8 @@ class LastLayerSolver:
     @staticmethod
     @torch.no_grad()
     def of(stacked: StackedAgent) -> "LastLayerSolver | None":
-        """The solver for `stacked`, or None if some member's hidden features cannot separate all the contexts."""
-        if not stacked.is_mlp:
+        """The solver for `stacked`, or None if its last layer is frozen, or hidden features cannot separate contexts."""
+        if not stacked.is_mlp or not all(weight.requires_grad for weight in stacked.layers[-1]):
             return None
         if len(stacked.layers) == 1:
             return LastLayerSolver(stacked, None, None)

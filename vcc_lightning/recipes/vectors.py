@@ -5,18 +5,17 @@ torch's own weights they blur neighbouring clusters into one, and stay there.
 """
 
 import math
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vcc_lightning.agents.base import Role
 from vcc_lightning.agents.learner import GaussianLearner, MLPLearner
+from vcc_lightning.agents.likelihoods import BernoulliLikelihood, GaussianLikelihood
 from vcc_lightning.agents.teacher import MLPTeacher, NetworkTeacher
-from vcc_lightning.agents.vectors import VectorChannel
-from vcc_lightning.exact.linear import LINEAR_POINTS, LinearPair, best_linear_pair
-from vcc_lightning.recipes.base import OneCycleRecipe, PeakRates, Sampler, network_rate
+from vcc_lightning.channels.vectors import Vectors
+from vcc_lightning.classical.linear import LINEAR_POINTS, LinearPair, best_linear_pair
+from vcc_lightning.recipes.base import OneCycleRecipe, PeakRates, Start, network_rate
 
 _FIRST_GAIN, _LOG_VARIANCE = 3.0, -4.0
 _SMALLEST_EPSILON = 1e-4
@@ -24,35 +23,39 @@ _SMALLEST_EPSILON = 1e-4
 
 class VectorRecipe(OneCycleRecipe):
     @torch.no_grad()
-    def start(
-        self,
-        channel: VectorChannel,
-        sample: Sampler,
-        generator: torch.Generator,
-        *,
-        steps: int,
-        trained: Collection[Role],
-    ) -> None:
-        teacher, learner = channel.teacher, channel.learner
+    def start(self, channel: Vectors, start: Start) -> None:
+        teacher: Any = channel.teacher
+        learner: Any = channel.learner
         rate = min(network_rate(teacher), network_rate(learner))
-        self.peaks = PeakRates(self.peaks.teacher or rate, self.peaks.learner or rate)
-        points = channel.standardizer(sample(LINEAR_POINTS))
-        if "teacher" not in trained and isinstance(teacher, NetworkTeacher):
+        self.peaks = PeakRates(rate, rate)
+        points = channel.standardizer(start.sample(LINEAR_POINTS)[:, : channel.dimension])
+        is_new_teacher = start.may_write("teacher", channel) and isinstance(teacher, NetworkTeacher)
+        is_new_learner = start.may_write("learner", channel) and is_plain(learner)
+        is_gaussian = isinstance(channel.likelihood, GaussianLikelihood)
+        if is_new_teacher:
             _init_teacher_(teacher)
-        if "learner" not in trained and _is_plain(learner):
-            _init_learner_(learner, points)
-        is_linear = isinstance(teacher, MLPTeacher) and teacher.log_scale is not None and _is_linear_gaussian(learner)
+        if is_new_learner:
+            start_at_mean_(learner, points)
+        if is_new_learner and is_gaussian and len(learner.network) > 1:
+            _narrow_learner_(learner)
+        is_linear = is_new_teacher and teacher.log_scale is not None and is_new_learner and len(learner.network) == 1
         epsilon = max(self.objective.epsilon, _SMALLEST_EPSILON)
-        if is_linear and not trained and (pair := best_linear_pair(points, channel.data_dimension, epsilon)):
+        has_closed_form = is_linear and is_gaussian and channel.is_reconstructing
+        if has_closed_form and (pair := best_linear_pair(points, channel.size, epsilon)):
             _assign_(teacher, learner, pair)
+            self.start_in_words = "both agents were set to the best linear pair"
 
 
-def _is_plain(learner: Any) -> bool:
+def is_plain(learner: Any) -> bool:
+    """Whether `learner` is the built-in perceptron, with one belief for each datum."""
     return type(learner) in (MLPLearner, GaussianLearner)
 
 
-def _is_linear_gaussian(learner: Any) -> bool:
-    return _is_plain(learner) and len(learner.network) == 1 and learner.variance_count > 0
+@torch.no_grad()
+def start_at_mean_(learner: Any, points: Tensor) -> None:
+    """Give a plain Bernoulli learner the mean of `points` [N, D] as its first belief. Other learners stay as they are."""
+    if isinstance(learner.likelihood, BernoulliLikelihood):
+        learner.network[-1].bias.copy_(points.mean(0).logit(eps=1e-3))
 
 
 def _init_teacher_(teacher: Any) -> None:
@@ -62,14 +65,11 @@ def _init_teacher_(teacher: Any) -> None:
     log_scale.fill_(_LOG_VARIANCE / 2)
 
 
-def _init_learner_(learner: Any, points: Tensor) -> None:
-    bias = learner.network[-1].bias
-    if learner.covariance == "bernoulli":
-        bias.copy_(points.mean(0).logit(eps=1e-3))
-    elif len(learner.network) > 1 and learner.variance_count:
-        _steepen_(learner.network[0])
-        spread = bias[learner.dimension :] if learner.tied_spread is None else learner.tied_spread
-        spread[: learner.variance_count] = _LOG_VARIANCE
+def _narrow_learner_(learner: Any) -> None:
+    _steepen_(learner.network[0])
+    count = learner.likelihood.spread_count(learner.dimension)
+    spread = learner.network[-1].bias[-count:] if learner.tied_spread is None else learner.tied_spread
+    spread[: learner.likelihood.variance_count(learner.dimension)] = _LOG_VARIANCE
 
 
 def _steepen_(layer: Any) -> None:
@@ -78,11 +78,12 @@ def _steepen_(layer: Any) -> None:
 
 
 def _assign_(teacher: Any, learner: Any, pair: LinearPair) -> None:
-    """Give a linear teacher and a linear learner the weights of `pair`. Its spare dimensions are silent."""
+    """Give a linear teacher and a linear learner the weights of `pair`. Spare dimensions are silent."""
     (encoder,), (decoder,), used = teacher.network, learner.network, len(pair.variances)
     for weight in (*encoder.parameters(), *decoder.parameters(), teacher.log_scale):
         weight.zero_()
     reading = pair.directions * (pair.gains / pair.variances).unsqueeze(-1)
     encoder.weight[:used], encoder.bias[:used] = reading, -reading @ pair.centre
     decoder.weight[:, :used], decoder.bias[:] = pair.directions.T * pair.gains, pair.centre
-    teacher.log_scale[:used], learner.tied_spread[: learner.variance_count] = pair.scales.log(), math.log(pair.noise)
+    teacher.log_scale[:used] = pair.scales.log()
+    learner.tied_spread[: learner.likelihood.variance_count(learner.dimension)] = math.log(pair.noise)

@@ -4,28 +4,29 @@ A small teacher cannot imitate the best response, and the learner that suits a f
 minimum, tenths of a nat too high. So many copies of it take gradient steps as one batch, each with an exact learner.
 """
 
+from collections.abc import Callable
 from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
 
-from vcc_lightning.agents.base import Teacher, data_dependent_init_
-from vcc_lightning.agents.channel import Standardizer
+from vcc_lightning.agents.base import Teacher, data_dependent_init_, has_frozen_parameters, trainable_parameters
 from vcc_lightning.agents.learner import GaussianLearner
+from vcc_lightning.agents.standardizer import Standardizer, reshaped
 from vcc_lightning.agents.teacher import MLPTeacher
-from vcc_lightning.exact.best_response import log_teacher_from_potentials
-from vcc_lightning.exact.em import (
+from vcc_lightning.channels.symbols import Symbols
+from vcc_lightning.classical.em import (
     GaussianFits,
     GaussianProblem,
     init_from_teacher,
-    learner_step,
     number_of_starts,
     rank_fits,
 )
-from vcc_lightning.exact.gaussians import Mixtures, by_component
-from vcc_lightning.exact.starts import kmeans_plus_plus
+from vcc_lightning.classical.gaussians import Mixtures, by_component
+from vcc_lightning.classical.kmeans import seeded_teacher
+from vcc_lightning.exact.best_response import log_teacher_from_potentials
 from vcc_lightning.objective import compute_terms
-from vcc_lightning.recipes.base import cosine, one_cycle
+from vcc_lightning.recipes.base import cosine, descend, one_cycle_rates
 
 _FITTING_STEPS = 1_500
 _SAMPLES_PER_DATUM, _SAMPLED_ENTRIES = 64, 2**17
@@ -41,27 +42,25 @@ _FINALISTS = 3
 SMALLEST_EPSILON = 0.05
 
 
-def fit_learner(learner: nn.Module, data: Tensor, mixtures: Mixtures, generator: torch.Generator) -> None:
-    """Fit `learner` to `mixtures`: by least squares on its last layer, or else by likelihood steps on their samples."""
-    if isinstance(learner, GaussianLearner) and learner.assign(mixtures):
+def fit_learner(channel: Symbols, mixtures: Mixtures, generator: torch.Generator) -> None:
+    """Fit the learner to `mixtures`: by least squares on its last layer, or else by likelihood steps on their samples."""
+    learner = channel.learner
+    if isinstance(learner, GaussianLearner) and not has_frozen_parameters(learner) and learner.assign(mixtures):
         return
-    peak = learner_rate(learner, data, mixtures, generator)
-    optimizer = torch.optim.Adam(learner.parameters(), betas=(0.9, 0.99))
-    for step in range(_FITTING_STEPS):
-        optimizer.param_groups[0]["lr"] = peak * one_cycle(step / _FITTING_STEPS)
-        optimizer.zero_grad()
-        (-learner(data).log_prob(_samples(learner, mixtures, generator)).mean()).backward()
-        optimizer.step()
-    optimizer.zero_grad()
+    descend(
+        trainable_parameters(learner),
+        lambda: -channel.belief(channel.all_data()).log_prob(_samples(channel, mixtures, generator)).mean(),
+        one_cycle_rates(learner_rate(channel, mixtures, generator), _FITTING_STEPS),
+    )
 
 
-def init_teacher_(teacher: Teacher, points: Tensor) -> None:
+def init_teacher_(teacher: nn.Module, points: Tensor) -> None:
     """Scale the built-in teacher's hidden units to the spread of `points` [N, D], so that a deep one trains too."""
     if isinstance(teacher, MLPTeacher):
         data_dependent_init_(list(teacher.network)[:-1], points[:_INIT_POINTS].to(next(teacher.parameters())))
 
 
-def teacher_rate(teacher: Teacher) -> float:
+def teacher_rate(teacher: nn.Module) -> float:
     """The teacher's peak learning rate. A wider or deeper network needs a smaller one, or its units die.
 
     The constants are empirical: they give 0.4 for a linear teacher in the plane, and 0.01 for the paper's.
@@ -70,17 +69,17 @@ def teacher_rate(teacher: Teacher) -> float:
     return 0.7 / max(fan_ins) ** 0.75 * min(1.0, 3 / len(fan_ins)) ** 2
 
 
-def learner_rate(learner: nn.Module, data: Tensor, mixtures: Mixtures, generator: torch.Generator) -> float:
+def learner_rate(channel: Symbols, mixtures: Mixtures, generator: torch.Generator) -> float:
     """The rate at which one step of Adam changes log p(h|d) by a set number of nats.
 
     That change depends on depth, width and how tight the Gaussians are, over orders of magnitude, so it is
     measured with a trial step.
     """
-    samples = _samples(learner, mixtures, generator)
+    learner, data, samples = channel.learner, channel.all_data(), _samples(channel, mixtures, generator)
     weights = {name: weight for name, weight in learner.named_parameters() if weight.requires_grad}
     if not weights:
         return _PROBE_RATE  # a frozen learner takes no steps
-    before = learner(data).log_prob(samples)
+    before = channel.belief(data).log_prob(samples)
     noise = torch.randn(before.shape, generator=generator).to(before)
     gradients = torch.autograd.grad((before * noise).sum(), list(weights.values()), materialize_grads=True)
     with torch.no_grad():
@@ -88,12 +87,12 @@ def learner_rate(learner: nn.Module, data: Tensor, mixtures: Mixtures, generator
             name: weight + _PROBE_RATE * gradient.sign()
             for (name, weight), gradient in zip(weights.items(), gradients, strict=True)
         }
-        after = torch.func.functional_call(learner, moved, (data,)).log_prob(samples)
+        after = reshaped(torch.func.functional_call(learner, moved, (data,)), (channel.dimension,)).log_prob(samples)
         nats_per_rate = (after - before).square().mean().sqrt() / _PROBE_RATE
     return float((_NATS_PER_STEP / nats_per_rate).clamp_max(_LARGEST_LEARNER_RATE))
 
 
-def _samples(learner: nn.Module, mixtures: Mixtures, generator: torch.Generator) -> Tensor:
+def _samples(channel: Symbols, mixtures: Mixtures, generator: torch.Generator) -> Tensor:
     """Samples [S, K, D] of each datum's mixture, in the learner's precision and on its device."""
     gaussians = mixtures.components
     count = min(_SAMPLES_PER_DATUM, max(2, _SAMPLED_ENTRIES // gaussians.mean.numel()))
@@ -106,33 +105,34 @@ def _samples(learner: nn.Module, mixtures: Mixtures, generator: torch.Generator)
     if not mixtures.is_single:
         chosen = torch.multinomial(mixtures.log_weights.exp(), count, True, generator=generator)
         samples = samples.take_along_dim(chosen.T[..., None, None], 2)
-    return samples.squeeze(2).to(next(learner.parameters()))
+    return samples.squeeze(2).to(channel.weight)
 
 
-def is_small(teacher: Teacher) -> bool:
+def is_small(teacher: nn.Module) -> bool:
     """Whether `teacher` is the built-in network, and linear or narrow."""
     return type(teacher) is MLPTeacher and all(layer.out_features <= _WIDEST for layer in _layers(teacher)[:-1])
 
 
 def input_scale(points: Tensor) -> float:
-    """The typical size of `points` [N, D], and at least 1. A small teacher's rate is divided by it."""
+    """The typical size of `points` [N, D], and at least 1, by which a small teacher's rate is divided."""
     return max(1.0, float(points.square().mean(1).median().sqrt()))
 
 
 def search_with_teacher(
     teacher: Teacher, unrestricted: GaussianFits, points: Tensor, problem: GaussianProblem, generator: torch.Generator
 ) -> GaussianFits:
-    """Train many copies of a small `teacher`, give it the best one's weights, and return that copy's learner.
+    """Train many copies of a small `teacher`, give `teacher` the best copy's weights, and return that copy's learner.
 
     Half of the copies start from the best `unrestricted` fit, and the others from k-means++.
     """
+    problem = problem.dequantised(points)
     few, epsilon = points[:_SCREENING_POINTS], max(problem.objective.epsilon, SMALLEST_EPSILON)
     count = number_of_starts(points.shape[1], problem) // 3 + 1
     cost, shares = unrestricted.learner.cost_and_responsibilities(few)
     best = by_component(
         log_teacher_from_potentials(cost, unrestricted.potentials, unrestricted.log_data_prior, epsilon).exp(), shares
     )
-    starts = torch.stack([kmeans_plus_plus(few, len(best), generator) if at % 2 else best for at in range(count)])
+    starts = torch.stack([seeded_teacher(few, len(best), generator) if at % 2 else best for at in range(count)])
 
     # The run itself may not standardise, and the random weights and their rate assume it.
     standardizer = Standardizer(points.shape[1])
@@ -142,8 +142,7 @@ def search_with_teacher(
         [torch.stack(layers) for layers in zip(*drawn, strict=True)], teacher_rate(teacher), standardizer
     )
     wanted = starts.unflatten(1, (-1, problem.components)).sum(2)
-    for _ in range(_IMITATION_STEPS):
-        teachers.step(-(wanted * teachers(few)).sum(1).mean(1))
+    teachers.descend(lambda: -(wanted * teachers(few)).sum(1).mean(1), [1.0] * _IMITATION_STEPS)
     fits = _alternate(teachers, init_from_teacher(starts, few, problem), few, problem, [1.0] * _SCREENING_STEPS)
 
     finalists = rank_fits(fits, points, problem)[:_FINALISTS]
@@ -165,7 +164,7 @@ class _TeacherBatch:
             rate,
             standardizer,
         )
-        self._optimizer = torch.optim.Adam(self.weights, betas=(0.9, 0.99), fused=True)
+        self._optimizer: torch.optim.Adam | None = None
 
     def __call__(self, points: Tensor) -> Tensor:
         """log q(d|h), [S, K, N]."""
@@ -174,11 +173,10 @@ class _TeacherBatch:
             signal = layer[..., :-1] @ (signal.relu() if depth else signal) + layer[..., -1:]
         return signal.log_softmax(1)
 
-    def step(self, losses: Tensor, share_of_rate: float = 1.0) -> None:
-        self._optimizer.param_groups[0]["lr"] = share_of_rate * self.rate
-        self._optimizer.zero_grad()
-        losses.sum().backward()
-        self._optimizer.step()
+    def descend(self, losses: Callable[[], Tensor], shares_of_rate: list[float]) -> None:
+        """Take a step on each perceptron's loss, of the `losses()` [S], for each of `shares_of_rate`."""
+        rates = [share * self.rate for share in shares_of_rate]
+        self._optimizer = descend(self.weights, lambda: losses().sum(), rates, self._optimizer)
 
     @torch.no_grad()
     def write(self, copy: int, teacher: Teacher) -> None:
@@ -196,14 +194,18 @@ def _alternate(
     teachers: _TeacherBatch, fits: GaussianFits, points: Tensor, problem: GaussianProblem, shares_of_rate: list[float]
 ) -> GaussianFits:
     """For each of `shares_of_rate`, take a gradient step for the teachers and an M step for the learners."""
-    learner, log_prior = fits.learner, fits.log_data_prior
     epsilon, delta = max(problem.objective.epsilon, SMALLEST_EPSILON), problem.acting_delta
-    for share in shares_of_rate:
-        (cost, shares), log_choices = learner.cost_and_responsibilities(points), teachers(points)
-        losses = compute_terms(log_choices, -cost, log_prior, epsilon=epsilon, delta=delta).loss
-        teachers.step(losses, share)
-        learner, log_prior = learner_step(by_component(log_choices.detach().exp(), shares), points, problem)
-    return GaussianFits.of(learner, log_prior, fits.potentials, losses.detach(), fits.settled)
+
+    def losses() -> Tensor:
+        nonlocal fits
+        (cost, shares), log_choices = problem.cost(fits.learner, points), teachers(points)
+        own = compute_terms(log_choices, -cost, fits.log_data_prior, epsilon=epsilon, delta=delta).loss
+        learner, log_prior = problem.learner_step(by_component(log_choices.detach().exp(), shares), points)
+        fits = GaussianFits.of(learner, log_prior, fits.potentials, own.detach(), fits.settled)
+        return own
+
+    teachers.descend(losses, shares_of_rate)
+    return fits
 
 
 def _layers(network: nn.Module) -> list[nn.Linear]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 from lightning.pytorch import Callback
+from numpy.typing import ArrayLike
 from torch.distributions import Distribution
 
 from vcc_lightning.errors import InputError
@@ -42,7 +43,7 @@ class Run:
             raise InputError("this run has no folder: give the path of its checkpoint")
         return str(self.folder)
 
-    def teach(self, hypotheses: Any, *, exact: bool = False) -> Distribution:
+    def teach(self, hypotheses: ArrayLike, *, exact: bool = False) -> Distribution:
         """q(d|h): `.probs` [N, K], or for vectors `.mean` [N, J]. It takes hypotheses [N, ...], or a lexicon's labels.
 
         `exact` gives the best response to the trained learner, in place of the teacher's network.
@@ -51,9 +52,12 @@ class Run:
             StoredRun.open(self.folder).prepare_best_response(self._module)
         return self._module.teach(hypotheses, exact=exact)
 
-    def infer(self, data: Any) -> Distribution:
-        """p(h|d) for indices [B], vectors [B, J] or messages [B, L]. On a lexicon it takes labels too."""
-        return self._module.infer(data)
+    def infer(self, data: ArrayLike, candidates: ArrayLike | None = None) -> Distribution:
+        """p(h|d) for indices [B], vectors [B, J] or messages [B, L]. On a lexicon it takes labels too.
+
+        Under the contrastive likelihood it needs N `candidates`, and gives a Categorical whose `probs` are [B, N].
+        """
+        return self._module.infer(data) if candidates is None else self._module.infer(data, candidates)
 
     @property
     def attribute_values(self) -> list[list[str]] | None:
@@ -64,7 +68,7 @@ class Run:
 def fit(
     config: Config | Sequence[Config] | None = None,
     *,
-    table: Any = None,
+    table: ArrayLike | pd.DataFrame | None = None,
     model: Mapping[str, Any] | None = None,
     data: Mapping[str, Any] | None = None,
     trainer: Mapping[str, Any] | None = None,

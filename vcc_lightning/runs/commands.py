@@ -27,10 +27,10 @@ from vcc_lightning.callbacks.checkpointing import CHECKPOINT_EVERY, LastCheckpoi
 from vcc_lightning.callbacks.figures import CodeFigure
 from vcc_lightning.callbacks.logging import RunLogger, StepProgress
 from vcc_lightning.callbacks.summary import Summary
+from vcc_lightning.channels.flags import USUAL_VOCABULARY
 from vcc_lightning.errors import InputError, RunError, Stopped, require_positive
 from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT
 from vcc_lightning.modules.queries import disagreement
-from vcc_lightning.modules.representation import USUAL_VOCABULARY
 from vcc_lightning.runs.configs import (
     flatten_settings,
     new_folder,
@@ -113,7 +113,7 @@ class RunCommand(LightningCLI):
         dump = self._command_parser.dump(self.config[self.invocation.command], skip_unset=False)
         self.settings = run_settings(get_loader("yaml")(dump))
         model = self.settings["model"]
-        if "data_dimension" in model and model["data_dimension"] is None and model["vocabulary_size"] is None:
+        if all(model.get(name, 0) is None for name in ("channel", "data_dimension", "vocabulary_size")):
             model["vocabulary_size"] = USUAL_VOCABULARY
         if self.invocation.stored:
             self.invocation.stored.require_same(self.settings, ("model", "trainer.precision"))
@@ -216,6 +216,8 @@ class FitCommand(RunCommand):
             self.model.setup("fit")
         if not stored:
             self.model.load_initial_agents()
+            if "skip_connection" in self.settings["model"]:
+                self.settings["model"]["skip_connection"] = self.model.hparams["skip_connection"]
         if self.is_delegated:
             require_delegable(self.settings, self._options.callbacks)
 
@@ -381,7 +383,7 @@ class EvaluateCommand(RunCommand):
     def _best_response(self, *, is_needed: bool) -> Any:
         """q(d|h) [N, K] on the predicted hypotheses. None if that needs a table which is gone, unless `is_needed`."""
         module = self.model.cpu()
-        if not (module.is_on_lexicon or module.has_symbols or is_needed):
+        if not (module.is_on_lexicon or module.channel.has_best_response or is_needed):
             return None
         try:
             self.stored.prepare_best_response(module)

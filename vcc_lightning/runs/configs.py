@@ -20,7 +20,9 @@ DEFAULT_PRESET = "gaussian5"
 PRIORS = ("data_prior", "hypothesis_prior")
 CONFIG_FILE = "config.yaml"
 # What a run had for settings that did not exist when it was stored. Any other was unset.
-_EARLIER_VALUES = {"model.likelihood": "gaussian", "model.estimator": "auto"}
+_EARLIER_VALUES = {"model.likelihood": "gaussian", "model.estimator": "auto", "model.warm_start_ready": False}
+# An earlier run, or one that leaves them open, goes with any value of these.
+_OPEN_IF_UNSET = ("model.skip_connection", "model.stop_early")
 
 
 class Preset(dict[str, Any]):
@@ -97,7 +99,8 @@ def flatten_settings(settings: dict[str, Any], prefix: str = "") -> dict[str, An
 def differing_flags(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     """The flags on which two sets of settings disagree. One that is absent counts as unset."""
     one, other = _EARLIER_VALUES | one, _EARLIER_VALUES | other
-    return [flag for flag in {**one, **other} if one.get(flag) != other.get(flag)]
+    flags = (flag for flag in {**one, **other} if one.get(flag) != other.get(flag))
+    return [flag for flag in flags if flag not in _OPEN_IF_UNSET or None not in (one.get(flag), other.get(flag))]
 
 
 def column_names(flag: str, text: str) -> list[str] | None:

@@ -16,6 +16,7 @@ from jsonargparse import DefaultHelpFormatter
 from lightning.pytorch.cli import LightningArgumentParser
 
 from vcc_lightning._utils.files import preset_files
+from vcc_lightning.channels.flags import CHANNEL_FLAGS
 from vcc_lightning.errors import InputError
 from vcc_lightning.runs.configs import DEFAULT_PRESET, PRIORS, Preset, as_yaml, column_names, read_config, resolve_paths
 from vcc_lightning.runs.stored import StoredRun
@@ -27,7 +28,9 @@ _OPENED_HERE = (
     "--trainer.max_epochs",
 )
 _PRIOR_FLAGS = tuple(f"--model.{name}" for name in PRIORS)
+# In a preset, either setting of a pair gives way to the other.
 _RIVALS = [("vocabulary_size", "data_dimension"), ("message_length", "data_dimension")]
+_RIVALS += [("channel", flag) for flag in CHANNEL_FLAGS]
 # Either a word of the command line, or the settings of a config.
 Argument = str | dict[str, Any]
 _TYPE_WORDS = {
@@ -53,6 +56,8 @@ _WORDING = {
     "ckpt_path": "A checkpoint or a run's folder. Its settings come with it.",
     "model.teacher.help": "List the settings of the class that you name: MLPTeacher, ConvTeacher or GRUTeacher.",
     "model.learner.help": "The same for GaussianLearner, MixtureLearner, ConvLearner, CategoricalLearner or your own.",
+    "model.channel.help": "The same for a channel: Symbols, Vectors, Messages or your own.",
+    "model.likelihood.help": "The same for a likelihood of your own.",
     "model.optimizer.help": "The same for an optimiser, such as AdamW.",
     "model.lr_scheduler.help": "The same for a scheduler, such as CosineAnnealingLR.",
     "data.marginal.help": "List the settings of the class that you name, such as GaussianMixture.",
@@ -166,7 +171,7 @@ def _without_overruled_data(arguments: list[Argument]) -> list[Argument]:
         if isinstance(model, dict):
             later |= {f"--model.{name}" for name, value in model.items() if value is not None}
         elif isinstance(argument, str):
-            later.add(argument.partition("=")[0])
+            later.add(".".join(argument.partition("=")[0].split(".")[:2]))
         kept.insert(0, argument)
     return kept
 

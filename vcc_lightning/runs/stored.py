@@ -53,7 +53,7 @@ class StoredRun:
 
     def prepare_best_response(self, module: Any) -> None:
         """Give `module` the potentials that a checkpoint of format 1 lacks, from the run's own data."""
-        if not module.has_best_response:
+        if not module.has_best_response and module.channel.has_best_response:
             with redirect_stdout(None):
                 data = self.load_datamodule()
             data.require_same_input(self.data_state)
@@ -124,7 +124,7 @@ class StoredRun:
         """Refuse `settings` that differ from the checkpoint's at or under any of the dotted `keys`."""
         stored, given = flatten_settings(self.settings), flatten_settings(settings)
         for key in differing_flags(stored, given):
-            if any(f"{key}.".startswith(f"{held}.") for held in keys):
+            if key != "model.stop_early" and any(f"{key}.".startswith(f"{held}.") for held in keys):
                 raise InputError(
                     f"{key} is {_shown(given.get(key))}, but {self.path} was trained with {_shown(stored.get(key))}"
                 )

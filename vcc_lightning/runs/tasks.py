@@ -11,7 +11,7 @@ from vcc_lightning.callbacks.plans import PerturbationMetrics, PlanDistance
 from vcc_lightning.datamodules.base import SeededDataModule
 from vcc_lightning.datamodules.lexicon import LexiconDataModule
 from vcc_lightning.datamodules.points import MixtureDataModule, PointsDataModule
-from vcc_lightning.evaluation.predictions import prediction_table
+from vcc_lightning.evaluation.base import prediction_table
 from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule

@@ -38,6 +38,7 @@ _IDLE_WARNINGS = (
     r"(?s).*only one JsonargparseDeprecationWarning",
     # Under version 5, which pyproject.toml rules out, a new class_path would lose the depth and width set before it.
     r"(?s).*Changing class_path from .* kept init_args",
+    "You have overridden `transfer_batch_to_device`",
     ".*is smaller than the logging interval",
     ".*It is recommended to use `self.log.*sync_dist=True",
     # Older versions of torch lack its successor.

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from vcc_lightning._utils.files import display_path, require_replaceable, require_writable, save_png
 from vcc_lightning._utils.terminal import wrap_text
-from vcc_lightning.agents.channel import LogProbs, SymbolChannel
+from vcc_lightning.channels.base import Channel
+from vcc_lightning.channels.estimates import LogProbs
 from vcc_lightning.errors import InputError, RunError, format_labels
 from vcc_lightning.evaluation.alignment import aligned_losses
 from vcc_lightning.evaluation.crossplay import (
@@ -24,6 +25,7 @@ from vcc_lightning.evaluation.crossplay import (
     crossplay_losses,
     crossplay_text,
 )
+from vcc_lightning.evaluation.games import dealt
 from vcc_lightning.runs.configs import differing_flags, flatten_settings, new_folder
 from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.runs.tasks import TASKS
@@ -109,9 +111,10 @@ def _crossplay_input(runs: Mapping[str, StoredRun]) -> _CrossplayInput:
 
 
 def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _CrossplayInput:
-    _require_same("K", {name: _data_in_words(module.representation) for name, module in modules.items()})
+    _require_same("K", {name: module.channel.meaning for name, module in modules.items()})
     _require_same("values", {name: f"the values {module.attribute_values}" for name, module in modules.items()})
-    _require_same("likelihoods", {name: module.representation.likelihood for name, module in modules.items()})
+    _require_same("likelihoods", {name: module.likelihood.name for name, module in modules.items()})
+    _require_same("games", {name: f"{module.likelihood.candidates} candidates" for name, module in modules.items()})
     spaces = {
         name: f"the coordinates {format_labels(m.coordinates, 12, show=str)}"
         if m.coordinates
@@ -135,23 +138,18 @@ def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _Cr
         notes.append("The runs hold out different rows, so all rows are scored, those that they trained on too.")
     points, played = data.scoring_points, [module.eval() for module in modules.values()]
     scored_on = f"{len(points):,} {data.scored_on}"
-    if not played[0].has_symbols:
+    channel, game = played[0].channel, played[0].likelihood.candidates
+    points = dealt(points, game, data.seed) if game > 1 else points
+    if channel.length or channel.is_continuous:
         channels, objectives = [module.channel for module in played], [module.objective for module in played]
         return _CrossplayInput(partial(aligned_losses, channels, objectives, points), scored_on, [], notes)
     agents = [CrossplayAgents(partial(_on_batch, m.channel), m.epsilon, m.delta) for m in played]
-    batches = ((batch, batch.new_full((len(batch),), 1 / len(points))) for batch in row_batches(points))
-    labels = [[str(datum) for datum in range(module.representation.data)] for module in played]
+    batches = ((batch, batch.new_full((len(batch),), 1 / len(points))) for batch in row_batches(points, game))
+    labels = [[str(datum) for datum in range(channel.size)] for module in played]
     return _CrossplayInput(partial(crossplay_losses, agents, batches), scored_on, labels, notes)
 
 
-def _data_in_words(representation: Any) -> str:
-    if representation.data_dimension:
-        return f"data_dimension {representation.data_dimension}"
-    length = getattr(representation.data, "length", None)
-    return f"vocabulary_size {int(representation.data)}" + (f" and message_length {length}" if length else "")
-
-
-def _on_batch(channel: SymbolChannel, hypotheses: Tensor) -> LogProbs:
+def _on_batch(channel: Channel, hypotheses: Tensor) -> LogProbs:
     return channel(hypotheses).in_float64()
 
 

@@ -31,6 +31,7 @@ _RESERVED_COLUMNS = (
     *("members", "minimisation", "recipe", "rounds", "converged", "perturbation"),
 )
 _MOST_RUNS, _MOST_VALUES = 100_000, 2_000
+_TEACHER_SIZES = {"model.teacher.depth", "model.teacher.width"}
 _GROUPS = ("model", "data", "trainer")
 _SETTINGS = (*_GROUPS, "task", "checkpoint_every", "config")
 _KEYS = ("base", "grid", "seeds", "figures", "name", "description", "format_version")
@@ -94,13 +95,20 @@ class Sweep:
         return {axis: [choice.label for choice in choices] for axis, choices in self.axes.items()}
 
     def cells(self) -> list[GridCell]:
-        cells = []
+        cells, flags = [], {flag for choices in self.axes.values() for choice in choices for flag in _flags(choice)}
+        # A skip connection would make a teacher of any size the best response, and hide what the size costs.
+        defaults = [{"model": {"skip_connection": False}}] if flags & _TEACHER_SIZES and not self._is_on_lexicon else []
         for chosen in product(*self.axes.values()):
             configs = [config for choice in (self.base, *chosen) for config in choice.configs]
             settings = [setting for choice in (self.base, *chosen) for setting in choice.settings]
             labels = {axis: choice.label for axis, choice in zip(self.axes, chosen, strict=True)}
-            cells.append(GridCell(labels, [*configs, *settings]))
+            cells.append(GridCell(labels, [*configs, *defaults, *settings]))
         return cells
+
+    @property
+    def _is_on_lexicon(self) -> bool:
+        choices = (self.base, *(choice for own in self.axes.values() for choice in own))
+        return any(part.get("task") == "lexicon" for choice in choices for part in (*choice.configs, *choice.settings))
 
     def tags(self, cell: GridCell, seed: int) -> dict[str, Any]:
         """A run's columns for TensorBoard, which sorts them by name and needs each to be all numbers or all text."""

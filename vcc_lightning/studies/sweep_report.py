@@ -10,7 +10,8 @@ import pandas as pd
 from scipy.stats import chi2
 
 from vcc_lightning import __version__
-from vcc_lightning.evaluation.scores import NOTABLE_NATS, data_in_use
+from vcc_lightning.evaluation.base import NOTABLE_NATS
+from vcc_lightning.evaluation.symbols import data_in_use
 from vcc_lightning.metrics import METRICS
 from vcc_lightning.runs.configs import flatten_settings
 from vcc_lightning.studies.report import Claim, ReportFigure, ReportTable, Section, write_report
@@ -217,9 +218,8 @@ def _references_hold(rows: list[Row]) -> Claim:
 
 def _delta_holds_the_marginal(rows: list[Row]) -> Claim:
     # A learned μ follows the teacher, whatever δ is. The sampling error is known for single symbols only.
-    rows = [row for row in rows if row.get("scored_points") and not row["model.learn_data_prior"]]
-    rows = [row for row in rows if pd.isna(row.get("model.data_dimension"))]
-    rows = [row for row in rows if pd.isna(length := row.get("model.message_length")) or length == 1]
+    rows = [row for row in rows if row.get("scored_points") and isinstance(row.get("model.vocabulary_size"), int)]
+    rows = [row for row in rows if not row["model.learn_data_prior"] and row.get("model.message_length") in (None, 1)]
     steps = [
         step
         for group in _groups_differing_in(rows, ["model.delta"])

@@ -16,6 +16,7 @@ from vcc_lightning.tables.points import ROW_NAMES, Points, describe_rows
 from vcc_lightning.tables.reading import Table
 
 MOST_VALUES = 1_000
+_ZIPF_MEANINGS, _ZIPF_FIRST_COUNT = 30, 1_000
 _BUNDLED = {
     "colour": ("red", "green", "blue", "grey"),
     "shape": ("circle", "square", "star", "cross"),
@@ -23,9 +24,13 @@ _BUNDLED = {
 }
 
 
-def bundled_attributes() -> pd.DataFrame:
-    """Every combination of 3 attributes of 4 values."""
-    return pd.DataFrame(product(*_BUNDLED.values()), columns=list(_BUNDLED))
+def bundled_attributes(name: str) -> pd.DataFrame:
+    """The built-in table of that name: "attributes", "triples" or "zipf"."""
+    if name == "zipf":
+        ranks = np.arange(1, _ZIPF_MEANINGS + 1)
+        return pd.DataFrame({"rank": ranks.repeat(np.rint(_ZIPF_FIRST_COUNT / ranks).astype(int))})
+    values = dict.fromkeys("abc", range(10)) if name == "triples" else _BUNDLED
+    return pd.DataFrame(product(*values.values()), columns=list(values))
 
 
 def select_attributes(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ class Images:
     source: str
     names: list[str] | None = None  # of the source's files
     left_out: int = 0  # files of other kinds
+    classes: Tensor | None = None  # of all the source's hypotheses
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -42,6 +43,11 @@ class Images:
         """[N, *shape], in float32 unless the source has float64."""
         values = self.load(self.positions.numpy())
         return torch.from_numpy(np.asarray(values, np.float64 if values.dtype == np.float64 else np.float32))
+
+    @property
+    def labels(self) -> Tensor | None:
+        """Each hypothesis's class [N], if the source has classes."""
+        return None if self.classes is None else self.classes[self.positions]
 
     @property
     def description(self) -> str:
@@ -62,12 +68,13 @@ class Images:
 
 # Rows [N, D] in memory, or images that are yet to be read.
 Hypotheses = Tensor | Images
+Rows = TypeVar("Rows", bound=Hypotheses)
 
 
-def split(hypotheses: Hypotheses) -> list[Any]:
-    """`hypotheses` in parts that are small enough to score at once. Images stay unread."""
+def split(hypotheses: Hypotheses, multiple: int = 1) -> list[Any]:
+    """`hypotheses` in parts that are small enough to score at once, of some `multiple` of rows. Images stay unread."""
     entries = math.prod(hypotheses.shape if isinstance(hypotheses, Images) else hypotheses.shape[1:])
-    size = min(_CHUNK_ROWS, max(_CHUNK_ENTRIES // entries, 1))
+    size = max(min(_CHUNK_ROWS, _CHUNK_ENTRIES // entries) // multiple, 1) * multiple
     return [hypotheses[first : first + size] for first in range(0, len(hypotheses), size)]
 
 
@@ -80,12 +87,12 @@ def as_rows(hypotheses: Hypotheses) -> Tensor:
     return loaded(hypotheses).flatten(1).double()
 
 
-def row_batches(hypotheses: Hypotheses) -> Iterator[Tensor]:
+def row_batches(hypotheses: Hypotheses, multiple: int = 1) -> Iterator[Tensor]:
     """The parts of `split`, each as rows."""
-    return map(as_rows, split(hypotheses))
+    return map(as_rows, split(hypotheses, multiple))
 
 
-def open_images(path: Path) -> Images | None:
+def open_images(path: Path, side: int | None = None) -> Images | None:
     """The images in a folder or in an .npy array [N, ...]. None if `path` is anything else, such as a table."""
     if path.is_dir():
         return _folder(path)
@@ -115,8 +122,11 @@ def bundled_digits() -> Images:
         from sklearn.datasets import load_digits
     except ImportError as error:
         raise InputError("the digits come with scikit-learn: pip install 'vcc_lightning[digits]'") from error
-    digits = (load_digits().images[:, None] / 16).astype(np.float32)
-    return Images(digits.__getitem__, torch.arange(len(digits)), digits.shape[1:], "scikit-learn's digits")
+    bundle = load_digits()
+    digits, classes = (bundle.images[:, None] / 16).astype(np.float32), torch.from_numpy(bundle.target)
+    return Images(
+        digits.__getitem__, torch.arange(len(digits)), digits.shape[1:], "scikit-learn's digits", classes=classes
+    )
 
 
 def _folder(folder: Path) -> Images:
@@ -171,3 +181,8 @@ def _read(files: list[Path], channels: int, positions: np.ndarray) -> np.ndarray
             pixels = np.asarray(picture.convert("L" if channels == 1 else "RGB"), np.float32) / 255
             images.append(np.atleast_3d(pixels).transpose(2, 0, 1))
     return np.stack(images)
+
+
+def some_of(points: Rows, most: int) -> Rows:
+    """At most `most` of `points`, from all over, since a table may be sorted."""
+    return cast(Rows, points[:: math.ceil(len(points) / most)])

@@ -29,6 +29,15 @@ class Points:
     doubts: list[str]
 
 
+def has_only_text(table: Table, columns: list[str] | None) -> bool:
+    """Whether `table` cannot be points: one of the named `columns` has no number, or without names, all have none."""
+    has_numbers = [
+        table.column(name).astype(str).str.strip().str.fullmatch(_LOOKS_NUMERIC).any()
+        for name in columns or table.frame
+    ]
+    return not all(has_numbers) if columns else not any(has_numbers)
+
+
 def select_points(table: Table, columns: list[str] | None) -> Points:
     """Take the rows that have a value in each of `columns`. None stands for all numeric ones but row numbers."""
     table.require_rows()

@@ -5,7 +5,6 @@ would act as a larger ε. For any r, E[log r(d) - log μ(d)] ≤ KL(f_T | μ), w
 gradient with r held fixed is that of the KL.
 """
 
-import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -13,13 +12,14 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning.agents.sequences import is_spoken
 
 _COMPONENTS = 16
-# It remembers a share of the data that it has seen: at first few, since the teacher moves quickly.
+# A density remembers a share of the data that it has seen: at first few, since the teacher moves quickly.
 _MEMORY_SHARE, _SHORTEST_MEMORY, _LONGEST_MEMORY = 0.01, 500, 10_000
 # So many draws from μ count in each component, which keeps a starved one from collapsing.
 _PSEUDO_COUNT = 1e-3
-# At δ = 0 it only serves the metrics, and one batch in so many is enough.
+# At δ = 0 a density only serves the metrics, and one batch in so many is enough.
 _IDLE_INTERVAL = 8
 
 
@@ -34,14 +34,10 @@ class Density(nn.Module, ABC):
         self.register_buffer("weights", torch.full((_COMPONENTS,), 1 / _COMPONENTS))
         self.register_buffer("seen", torch.zeros(()))
 
-    @abstractmethod
-    def log_ratio(self, data: Tensor) -> Tensor:
-        """log r(d) - log μ(d), [...], for `data` [..., J] or [..., L]."""
-
     @torch.no_grad()
-    def track(self, data: Tensor, ranks: Ranks, *, batch: int, is_needed: bool) -> None:
-        """Take one step of EM on this rank's `data` and those of the others, unless it can be spared."""
-        if not is_needed and batch % _IDLE_INTERVAL:
+    def track(self, data: Tensor, ranks: Ranks, *, step: int, is_needed: bool) -> None:
+        """Take one step of EM on this rank's `data` and those of the others, but only now and then unless it `is_needed`."""
+        if not is_needed and step % _IDLE_INTERVAL:
             return
         with torch.autocast(data.device.type, enabled=False):
             share = self._log_joint(data).softmax(-1)
@@ -80,6 +76,7 @@ class VectorDensity(Density):
         self.register_buffer("variance", torch.full_like(mean, 0.75))
 
     def log_ratio(self, data: Tensor) -> Tensor:
+        """log r(d) - log μ(d), [...], for `data` [..., J]."""
         return self._log_joint(data).logsumexp(-1) + data.square().sum(-1) / 2
 
     def _log_joint(self, data: Tensor) -> Tensor:
@@ -103,13 +100,25 @@ class MessageDensity(Density):
 
     def __init__(self, length: int, vocabulary_size: int) -> None:
         super().__init__()
-        self.vocabulary_size, self.log_count = vocabulary_size, length * math.log(vocabulary_size)
+        self.vocabulary_size = vocabulary_size
         logits = 0.5 * torch.randn(_COMPONENTS, length, vocabulary_size, generator=torch.Generator().manual_seed(0))
         self.register_buffer("table", logits.softmax(-1).flatten(1))
 
-    def log_ratio(self, data: Tensor) -> Tensor:
-        with torch.autocast(data.device.type, enabled=False):
-            return self._log_joint(data).logsumexp(-1) + self.log_count
+    def log_prob(self, messages: Tensor) -> Tensor:
+        """log r(d), [...], for `messages` [..., L]."""
+        with torch.autocast(messages.device.type, enabled=False):
+            return self._log_joint(messages).logsumexp(-1)
+
+    def log_dependence(self, messages: Tensor, *, has_end: bool) -> Tensor:
+        """log r(d) - Σ_l log r(d_l), [...], over the positions of `messages` [..., L] up to any end."""
+        use = (self.weights.unsqueeze(1) * self.table).sum(0).view(-1, self.vocabulary_size)
+        chosen = self._one_hot(messages).unflatten(-1, use.shape)
+        if has_end:
+            # A 0 that follows a 0 is padding, and not a use of that symbol.
+            ends = use[:, :1].diff(dim=0, prepend=use.new_zeros(1, 1))
+            use = torch.cat([ends.clamp_min(1e-3 / self.vocabulary_size), use[:, 1:]], 1)
+            chosen = chosen * is_spoken(messages).unsqueeze(-1)
+        return self.log_prob(messages) - (chosen * (use / use.sum(1, keepdim=True)).log()).sum((-2, -1))
 
     def _log_joint(self, data: Tensor) -> Tensor:
         return self.weights.log() + self._one_hot(data) @ self.table.log().T

@@ -46,6 +46,15 @@ class Gaussians:
         variances = torch.linalg.eigvalsh(self.spread) if self.correlated else self.spread
         return variances.amin(-1) < _NEAR_FLOOR * variance_floor
 
+    def less(self, variances: Tensor) -> "Gaussians":
+        """The same means, with `variances` [D] taken from each covariance's diagonal."""
+        return Gaussians(self.mean, self.spread - (variances.diag() if self.correlated else variances))
+
+    def cost_of_noise(self, variances: Tensor) -> Tensor:
+        """What independent noise of those `variances` [D] in the points adds to each mean cost, [..., K, 1]."""
+        precisions = torch.linalg.inv(self.spread).diagonal(dim1=-2, dim2=-1) if self.correlated else 1 / self.spread
+        return (precisions * variances).sum(-1, keepdim=True) / 2
+
     def cost(self, points: Tensor) -> Tensor:
         """-log p(h|d) of `points` [N, D], as [..., K, N]."""
         columns, centre = _centred_columns(points)
@@ -64,7 +73,9 @@ class Gaussians:
         return torch.cat([(whiten @ chunk).square_().sum(-2) for chunk in chunks], -1).add_(offset).div_(2)
 
 
-def best_gaussians(points: Tensor, teacher: Tensor, covariance: Covariance, variance_floor: float) -> Gaussians:
+def best_gaussians(
+    points: Tensor, teacher: Tensor, covariance: Covariance, variance_floor: float | Tensor
+) -> Gaussians:
     """The mean and covariance of `points` [N, D] under each row of q(d|h) [..., K, N], plus the floor."""
     columns, centre = _centred_columns(points)
     correlated = has_correlations(covariance)
@@ -151,9 +162,13 @@ class Mixtures:
         """-log p(h|d) of `points` [N, D], as [..., K, N]."""
         return self.cost_and_responsibilities(points)[0]
 
-    def cost_and_responsibilities(self, points: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The cost [..., K, N], and each component's share of p(h|d), [..., K, C, N]. At C = 1 the shares are None."""
+    def cost_and_responsibilities(self, points: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The cost [..., K, N], and each component's share of p(h|d), [..., K, C, N]. At C = 1 the shares are None.
+
+        With `noise` [D], a component's cost is its mean under independent noise of those variances in the points.
+        """
         cost = self.components.cost(points)
+        cost = cost if noise is None else cost.add_(self.components.cost_of_noise(noise))
         if self.is_single:
             return cost, None
         log_joint = cost.unflatten(-2, self.log_weights.shape[-2:]).neg_().add_(self.log_weights.unsqueeze(-1))
@@ -168,7 +183,9 @@ def by_component(teacher: Tensor, shares: Tensor | None) -> Tensor:
     return teacher if shares is None else (teacher.unsqueeze(-2) * shares).flatten(-3, -2)
 
 
-def m_step(points: Tensor, weights: Tensor, size: int, covariance: Covariance, variance_floor: float) -> Mixtures:
+def m_step(
+    points: Tensor, weights: Tensor, size: int, covariance: Covariance, variance_floor: float | Tensor
+) -> Mixtures:
     """EM's M step for `size` data, given `weights` [..., K · C, N] on `points` [N, D]."""
     components = best_gaussians(points, weights, covariance, variance_floor)
     if weights.shape[-2] == size:

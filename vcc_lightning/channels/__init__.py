@@ -1,0 +1,8 @@
+"""Channels: one class for each kind of datum, which joins a teacher and a learner and computes the objective's terms."""
+
+from vcc_lightning.channels.base import Channel
+from vcc_lightning.channels.messages import Messages
+from vcc_lightning.channels.symbols import Symbols
+from vcc_lightning.channels.vectors import Vectors
+
+__all__ = ["Channel", "Messages", "Symbols", "Vectors"]

@@ -1,0 +1,304 @@
+"""The base class of channels."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution
+
+from vcc_lightning._utils.checks import require_indices
+from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning._utils.recorded import RecordsArguments
+from vcc_lightning.agents.formats import DataFormat, draw_symbols
+from vcc_lightning.agents.likelihoods import Likelihood
+from vcc_lightning.agents.standardizer import Standardizer, reshaped
+from vcc_lightning.channels.estimates import Estimates, LogProbs
+from vcc_lightning.errors import InputError
+from vcc_lightning.marginals import MANY_COORDINATES
+from vcc_lightning.objective import entropy
+
+SILENT_NATS = 0.01
+# Scoring holds about so many numbers at once.
+_SCORED_ENTRIES = 30_000_000
+_CONVOLUTION_ENTRIES_PER_PIXEL = 32
+
+
+class Channel(DataFormat, RecordsArguments, nn.Module):
+    """The base class of kinds of datum. Give an instance of a subclass as `channel`.
+
+    The defaults are for a teacher that picks one of `size` symbols, under a uniform μ. A subclass overrides what
+    differs: `distribution` and `teacher_outputs` for what the teacher says, `encode` and `learner_inputs` for what the
+    learner hears, and `forward` for the objective's terms.
+
+    Args:
+        size: The `vocabulary_size` that agents are built with.
+
+    Examples:
+        Here the learner cannot tell symbol 2k from symbol 2k + 1.
+
+        >>> class Blurred(vcc.Channel):
+        ...     def encode(self, data):
+        ...         return super().encode(data // 2)
+        >>> model = vcc.CommunicationModule(channel=Blurred(4), hypothesis_shape=[2])
+        >>> torch.equal(model.infer([0]).mean, model.infer([1]).mean)
+        True
+    """
+
+    training_draws = 0  # of a datum for each hypothesis in a training step. Exact sums need none
+    scores_exactly = True  # whether metrics are exact sums
+    has_best_response = False  # whether `teach(exact=True)` works
+    # `connect` sets these. The methods take hypotheses as rows [N, D], followed by any observation: [N, D + O].
+    teacher: nn.Module
+    learner: nn.Module
+    likelihood: Likelihood
+    standardizer: Standardizer
+    observation_standardizer: Standardizer
+    observation_shape: tuple[int, ...] | None
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.count: Any = size  # the number of data that the teacher can send
+
+    def forward(self, hypotheses: Tensor, noise: Tensor | None = None) -> Estimates:
+        """What the objective needs on `hypotheses` [N, D]. A channel that draws its data does so with `noise`."""
+        return self.exact_sums(self.log_teacher(hypotheses), self.log_learner(hypotheses, self.all_data()))
+
+    def exact_sums(self, log_teacher: Tensor, log_learner: Tensor) -> LogProbs:
+        """A result for `forward`, from log q(d|h) and the log p(h|d) that each datum brings, both [K, N]."""
+        return LogProbs(log_teacher, log_learner, self.log_data_prior)
+
+    @property
+    def log_data_prior(self) -> Tensor:
+        """log μ, [K]."""
+        return self.weight.new_full((self.size,), -math.log(self.size))
+
+    def all_data(self) -> Tensor:
+        """Every datum that the teacher can send."""
+        return torch.arange(self.size, device=self.weight.device)
+
+    def teach(self, hypotheses: Tensor) -> Distribution:
+        """q(d|h) for `hypotheses` [N, D]."""
+        return self.teacher(self.teacher_input(hypotheses))
+
+    def log_teacher(self, hypotheses: Tensor) -> Tensor:
+        """log q(d|h) of every datum, [K, N]."""
+        choice: Any = self.teach(hypotheses)
+        return choice.logits.T.to(self.weight)
+
+    def log_learner(self, hypotheses: Tensor, data: Tensor | None = None) -> Tensor:
+        """log p(h|d) [M, N] for each of M `data`, by default all, with each of `hypotheses` [N, D]."""
+        rows, data = self.standardized(hypotheses), self.all_data() if data is None else data
+        parts = [data] if torch.is_grad_enabled() else data.split(max(_SCORED_ENTRIES // self.learner_entries, 1))
+        tables = [self.likelihood.log_prob_table(self.learner, part, rows) for part in parts]
+        return self._in_own_units(tables[0] if len(tables) == 1 else torch.cat(tables))
+
+    def log_learner_of(self, hypotheses: Tensor, data: Tensor) -> Tensor:
+        """log p(h|d) [S, N] for `hypotheses` [N, D] and the S `data` [S, N, ...] that were drawn for each."""
+        data = data.to(self.weight) if data.is_floating_point() else data
+        return self._in_own_units(self.likelihood.log_prob(self.learner, data, self.standardized(hypotheses)))
+
+    def noise(self, count: int, draws: int, generator: torch.Generator) -> Tensor:
+        """The random numbers [count, draws, ...] from which data are drawn."""
+        return torch.rand(count, draws, generator=generator)
+
+    def training_noise(self, count: int, generator: torch.Generator) -> Tensor:
+        return self.noise(count, self.training_draws, generator)
+
+    def draw(self, hypotheses: Tensor, noise: Tensor) -> Tensor:
+        """The teacher's data [S, N, ...] for `hypotheses` [N, D] and `noise` [N, S, ...]."""
+        return draw_symbols(self.log_teacher(hypotheses).T, noise.T.to(self.weight))
+
+    def transmit(self, data: Tensor, noise: Tensor) -> Tensor:
+        """What the learner hears of `data` [S, N, ...] that were drawn with `noise`."""
+        return data
+
+    def track_marginal(self, estimates: Any, ranks: Ranks, *, step: int, is_needed: bool) -> None:
+        """Update any estimate of f_T with a training step's `estimates`. The estimate `is_needed` if δ > 0."""
+
+    def predictions(self, hypotheses: Tensor) -> Tensor:
+        """What `trainer.predict` gives: q(d|h), [N, K]."""
+        choice: Any = self.teach(hypotheses)
+        return choice.probs
+
+    def likeliest(self, hypotheses: Tensor) -> Tensor:
+        """The likeliest datum [N, ...] for each of `hypotheses` [N, D]."""
+        return self.teach(hypotheses).mode
+
+    def prediction_columns(self, predictions: Tensor) -> pd.DataFrame:
+        """`predictions` as the columns of a CSV file."""
+        chances = pd.DataFrame(predictions.numpy()).add_prefix("q_")
+        return pd.concat([pd.DataFrame({"datum": predictions.argmax(1).numpy()}), chances], axis=1)
+
+    def checked_data(self, data: Tensor) -> Tensor:
+        """The `data` that a user gave to `infer`, as a batch. Raises a ValueError if they are not data."""
+        return require_indices(data, "data", self.learner_inputs)
+
+    def some_data(self) -> Tensor:
+        """A few data to try the learner on."""
+        return self.all_data()[:3]
+
+    def require_choice_fits(self, choice: Distribution) -> None:
+        """Refuse the teacher's `choice` unless it is q(d|h) for two hypotheses."""
+        if not isinstance(choice, Categorical) or choice.logits.shape != (2, self.size):
+            self._refuse_choice(f"a Categorical with logits [N, {self.size}]", choice)
+
+    @property
+    def meaning(self) -> str:
+        """The settings on which the meaning of the agents' weights depends, in words."""
+        return f"a {type(self).__name__} channel of size {self.size}"
+
+    @property
+    def capacity(self) -> float:
+        """The most nats that a datum can carry."""
+        return math.log(self.count)
+
+    def require_trainable(self, sample: Any, epsilon: float) -> None:
+        """Refuse hypotheses on which the loss has no minimum. `sample(count)` draws some."""
+
+    def require_bounded(self, estimates: Any, ranks: Ranks, step: int) -> None:
+        """Raise if a batch's `estimates` show that the loss is on its way to -∞."""
+
+    def language_scores(self, hypotheses: Tensor, labels: Tensor | None) -> dict[str, Any]:
+        """Measures of the structure of what the teacher says about `hypotheses` [N, D], which may have `labels` [N]."""
+        return {}
+
+    def is_silent(self, hypotheses: Tensor, nats: float = SILENT_NATS) -> bool:
+        """Whether the teacher's data tell less than so many `nats` about `hypotheses` [N, D]."""
+        choices = torch.cat([self.log_teacher(part) for part in self.in_parts(hypotheses)], 1).cpu().double()
+        return bool(entropy(choices.exp().mean(1).log()) - entropy(choices.T).mean() < nats)
+
+    def cautions(self, hypotheses: Tensor) -> Iterator[str]:
+        """Sentences on how the teacher wastes the channel on `hypotheses` [N, D]."""
+        if self.count > 1 and self.is_silent(hypotheses):
+            yield "The teacher is silent: its data say nothing about the hypothesis."
+
+    def connect(
+        self, teacher: nn.Module, learner: nn.Module, likelihood: Likelihood, observation_shape: tuple[int, ...] | None
+    ) -> None:
+        """Take the agents and the learner's likelihood, with the shape of what the teacher observes, if anything."""
+        self.teacher, self.learner, self.likelihood = teacher, learner, likelihood
+        self.standardizer = Standardizer(self.dimension, is_identity=not likelihood.is_standardised)
+        self.observation_shape = observation_shape
+        if observation_shape:
+            self.observation_standardizer = Standardizer(math.prod(observation_shape))
+        if not [*teacher.parameters(), *learner.parameters()]:
+            raise InputError(f"neither {type(teacher).__name__} nor {type(learner).__name__} has parameters to train")
+        self._teacher_entries = _activations(teacher, math.prod(observation_shape or self.shape))
+        self.learner_entries = (
+            _activations(learner, self.dimension)
+            + self.learner_inputs
+            + 4 * likelihood.output_count(likelihood.dimension)
+        )
+
+    @torch.no_grad()
+    def require_agents_fit(self) -> None:
+        """Refuse agents whose answers have the wrong shape, which broadcasting could turn into a wrong loss."""
+        rows = torch.zeros(2, self.dimension + math.prod(self.observation_shape or [0]))
+        self.require_choice_fits(self.teach(rows))
+        self.likelihood.require_learner_fits(self.learner, self.some_data(), self.standardized(rows))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one hypothesis."""
+        return self.likelihood.shape
+
+    @property
+    def dimension(self) -> int:
+        """D, the number of coordinates of a hypothesis."""
+        return math.prod(self.shape)
+
+    @property
+    def weight(self) -> Tensor:
+        """The agents' first parameter, which shows their precision and their device."""
+        return next(chain(self.teacher.parameters(), self.learner.parameters()))
+
+    @property
+    def is_reconstructing(self) -> bool:
+        """Whether the learner gives a density over the very thing that the teacher sees. Exact fits assume so."""
+        return self.likelihood.has_density and not self.observation_shape
+
+    def fit_units(self, hypotheses: Tensor) -> None:
+        """Fit the standardizers to a sample of `hypotheses` [N, D]."""
+        own, observed = hypotheses.tensor_split([self.dimension], 1)
+        if self.observation_shape:
+            self.observation_standardizer.fit(observed, isotropic=_has_one_unit(self.observation_shape))
+        if not self.standardizer.is_identity:
+            is_embedded = not self.likelihood.has_density and _has_one_unit(self.shape)
+            self.standardizer.fit(own, isotropic=is_embedded or self.likelihood.family == "spherical")
+
+    def standardized(self, hypotheses: Tensor) -> Tensor:
+        """`hypotheses` [N, D] in the agents' units and precision, without any observation."""
+        return self.standardizer(hypotheses[:, : self.dimension]).to(self.weight)
+
+    def teacher_input(self, hypotheses: Tensor) -> Tensor:
+        """What the teacher sees of `hypotheses`, in its units and shape. That is the observation, if there is one."""
+        if not self.observation_shape:
+            return self.likelihood.network_input(self.standardized(hypotheses))
+        observed = self.observation_standardizer(hypotheses[:, -math.prod(self.observation_shape) :])
+        return observed.to(self.weight).unflatten(1, self.observation_shape)
+
+    def belief(self, data: Tensor) -> Distribution:
+        """p(h|d) over rows [D], in standardised units."""
+        return self.likelihood.belief(self.learner, data)
+
+    def infer(self, data: Tensor) -> Distribution:
+        """p(h|d) for a batch of `data`, over hypotheses in their own units and shape."""
+        return reshaped(self.standardizer.inverse(self.belief(data)), self.shape)
+
+    def whole_games(self, hypotheses: Tensor) -> Tensor:
+        """`hypotheses`, without the last rows if those are too few for a game of the contrastive likelihood."""
+        return hypotheses[: len(hypotheses) - len(hypotheses) % self.likelihood.candidates]
+
+    def entries_per_hypothesis(self, draws: int) -> int:
+        """About how many numbers a step holds for one hypothesis, with so many `draws`, or with exact sums at 0."""
+        if draws:
+            return self._teacher_entries + draws * (self.learner_entries + 4 * self.likelihood.candidates)
+        pairs = self.count * getattr(self.learner, "components", 1)
+        return self._teacher_entries + pairs * (2 * self.likelihood.entries_per_pair + 4)
+
+    def in_parts(self, hypotheses: Tensor, draws: int = 0) -> tuple[Tensor, ...]:
+        """`hypotheses` [N, D] in parts of whole games that are small enough to score at once."""
+        game = self.likelihood.candidates
+        return hypotheses.split(max(_SCORED_ENTRIES // self.entries_per_hypothesis(draws) // game, 1) * game)
+
+    def own_parameters(self) -> list[nn.Parameter]:
+        """The channel's parameters outside the agents, such as the logits of the data prior μ."""
+        return [weight for name, weight in self.named_parameters() if not name.startswith(("teacher.", "learner."))]
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Give the weights that precision. The standardizers stay in float64."""
+        self._convert(dtype)
+
+    def move_weights(self, device: torch.device) -> None:
+        """Move all but the standardizers, for a device without float64."""
+        self._convert(device)
+
+    def _convert(self, target: Any) -> None:
+        for part in self.children():
+            if not isinstance(part, Standardizer):
+                part.to(target)
+        for name, weight in list(self.named_parameters(recurse=False)):
+            setattr(self, name, nn.Parameter(weight.detach().to(target), weight.requires_grad))
+
+    def _in_own_units(self, log_probs: Tensor) -> Tensor:
+        return log_probs - self.standardizer.log_volume.to(log_probs) if self.likelihood.has_density else log_probs
+
+    def _refuse_choice(self, wanted: str, choice: Any) -> None:
+        raise InputError(f"{type(self.teacher).__name__} must return {wanted}; got {choice!r:.80}")
+
+
+def _has_one_unit(shape: tuple[int, ...]) -> bool:
+    """Whether the coordinates look like pixels or an embedding. Scaling each alone would magnify the rare ones."""
+    return len(shape) > 1 or shape[0] >= MANY_COORDINATES
+
+
+def _activations(network: nn.Module, pixels: int) -> int:
+    """About how many activations `network` computes for one input."""
+    layers = list(network.modules())
+    is_convolutional = any(isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) for layer in layers)
+    units = sum(layer.out_features for layer in layers if isinstance(layer, nn.Linear))
+    return units + is_convolutional * _CONVOLUTION_ENTRIES_PER_PIXEL * pixels

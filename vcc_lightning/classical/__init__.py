@@ -1,0 +1,1 @@
+"""Fits without networks, for warm starts and references: EM, k-means, latent classes and PCA."""

@@ -1,0 +1,271 @@
+"""The base of the evaluators: scoring a trained pair, the table of its result, and the sentences under the table."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy, deepcopy
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from torch.special import entr
+
+from vcc_lightning._utils.seeding import seeded_generator
+from vcc_lightning._utils.terminal import format_table
+from vcc_lightning.channels.estimates import LogProbs
+from vcc_lightning.datamodules.hypotheses import numbered_coordinates
+from vcc_lightning.errors import RunError, pluralize
+from vcc_lightning.evaluation.recovery_figure import recovery_figure
+from vcc_lightning.exact.best_response import sampled_best_teacher
+from vcc_lightning.marginals import PointCloud
+from vcc_lightning.metrics import ObjectiveMetric, format_metrics, scoring_draws
+from vcc_lightning.modules.monitor import cautions
+from vcc_lightning.tables.attributes import decode
+from vcc_lightning.tables.images import Hypotheses, as_rows, row_batches, some_of
+
+# Gaps below this are within what two searches, or two samples, differ by.
+NOTABLE_NATS = 0.02
+# The best teacher's potentials are solved on at most this many entries. An error in them enters the loss squared.
+RESPONSE_ENTRIES = 5_000_000
+_FAR_NATS = 0.1
+_DRAWN_POINTS, _DENSITY_BATCHES, _DENSITY_ROWS = 3_000, 20, 500
+_TERMS = ("distortion", "rate", "marginal_kl")
+# The rows of the table, by the prefix of their keys in the summary. A row is shown if the summary has its loss.
+_ROWS = {
+    "": "trained teacher and learner",
+    "initial_": "before the first gradient step",
+    "best_teacher_": "best teacher for this learner",
+    "best_gaussian_": "best Gaussian pair found",
+    "best_classes_": "best latent class pair found",
+    "best_linear_": "best linear pair, at δ = 0",
+    "best_silent_": "best silent pair",
+    "training_": "on the training rows",
+}
+_EXTRA_LINES = (
+    ("topographic_similarity", "positional_disentanglement", "normalised_mutual_information"),
+    ("r_squared", "residual_kmeans_r_squared"),
+)
+Summary = Mapping[str, Any]
+
+
+class Evaluator:
+    """Scores a module's agents on the CPU. This base serves any channel, and a subclass adds a kind's references."""
+
+    most_training_rows: float = 20_000
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.channel, self.source, self.objective = module, module.channel, module.source, module.objective
+
+    @cached_property
+    def points(self) -> Hypotheses:
+        """The hypotheses that the result is scored on."""
+        return self.source.scoring_points
+
+    @property
+    def coordinates(self) -> list[str]:
+        return self.source.coordinates or numbered_coordinates(self.source.dimension)
+
+    def draws(self, points: Hypotheses) -> int:
+        """The number of data to draw for each of `points`, or 0 for exact sums."""
+        return scoring_draws(self.channel)
+
+    @torch.no_grad()
+    def metric(self, points: Hypotheses) -> ObjectiveMetric:
+        """The objective on `points`, as `validate` would give it."""
+        metric, draws = ObjectiveMetric(self.objective), self.draws(points)
+        for number, batch in enumerate(row_batches(points, self.channel.likelihood.candidates)):
+            metric.score(self.channel, batch, self.source.marginal, draws=draws, key=(number, 0))
+        return metric
+
+    def measure(self, points: Hypotheses) -> dict[str, Any]:
+        """The trained pair's metrics on `points`."""
+        return {"cc": None} | as_floats(self.metric(points).compute())
+
+    def references(self, trained: Summary) -> dict[str, Any]:
+        """The results that the `trained` metrics stand beside, and any other scores of this kind of datum."""
+        return {}
+
+    @torch.no_grad()
+    def scores(self) -> dict[str, Any]:
+        """All the numbers of the summary."""
+        values, source = self.measure(self.points), self.source
+        if isinstance(source.marginal, PointCloud):
+            rows = source.marginal.rows
+            fitted = values if rows is source.scoring_points else self.measure(self.training_points(rows))
+            values |= {
+                f"training_{name}": fitted[name] for name in ("loss", "mutual_information", "success") if name in fitted
+            }
+            # A small holdout would make data look unused by chance.
+            values |= {name: fitted[name] for name in ("data_use", "distinct_data") if name in fitted}
+            values["dropped_rows"] = source.dropped_rows
+        initial, values["initial_loss"] = self.module.initial_terms, None
+        if initial:
+            values["initial_loss"] = float(
+                self.objective.loss(*torch.tensor([initial[name] for name in _TERMS], dtype=torch.float64))
+            )
+        values |= self.references(values)
+        if self.module.attribute_values and self.channel.likelihood.has_density:
+            values |= self._attribute_bound()
+        return values | {"scored_on": source.scored_on, "scored_points": len(source.scoring_points)}
+
+    def training_points(self, rows: Hypotheses) -> Hypotheses:
+        return some_of(rows, int(min(self.most_training_rows, len(rows))))
+
+    @torch.no_grad()
+    def initial_terms(self) -> dict[str, float]:
+        """The terms of the loss that the agents have now. They stay on their device, and nothing in them changes."""
+        own = copy(self)
+        own.channel = channel = deepcopy(self.channel).cpu().eval()
+        if not channel.scores_exactly:
+            # The density for f_T has seen no data yet.
+            generator = seeded_generator(self.source.seed, "initial density")
+            rows = channel.whole_games(self.source.sample(max(_DENSITY_ROWS, channel.likelihood.candidates), "initial"))
+            for _ in range(_DENSITY_BATCHES if self.objective.delta else 0):
+                for part in channel.in_parts(rows, 1):
+                    found = channel(part, channel.noise(len(part), 1, generator))
+                    channel.track_marginal(found, type(self.module.ranks)(), step=0, is_needed=True)
+        values = own.metric(own.points).compute()
+        return {name: float(values[name]) for name in _TERMS}
+
+    def with_best_teacher(
+        self, cost: Callable[[Tensor], Tensor], log_data_prior: Tensor
+    ) -> tuple[dict[str, float], bool]:
+        """The metrics of a learner with its best teacher, and whether that teacher converged.
+
+        `cost` gives the learner's -log p(h|d) [K, N] on hypotheses [N, D].
+        """
+        objective, points, channel = self.objective, self.points, self.channel
+        some = points[:: 1 + len(points) * len(log_data_prior) // RESPONSE_ENTRIES] if objective.delta else points[:1]
+        costs = torch.cat([cost(batch) for batch in row_batches(some)], 1)
+        response = sampled_best_teacher(costs, log_data_prior, epsilon=objective.epsilon, delta=objective.delta)
+        metric = ObjectiveMetric(objective)
+        for part in (part for batch in row_batches(points) for part in channel.in_parts(batch)):
+            log_probs = LogProbs(response.log_teacher(costs := cost(part)), -costs, log_data_prior)
+            metric.update(log_probs, len(part), self.source.marginal.log_density(part))
+        return as_floats(metric.compute()), response.converged
+
+    def table(self, summary: Summary) -> str:
+        """The result above its references, as text."""
+        names = ["loss", *(name for name in ("success", "cc") if summary.get(name) is not None)][:2]
+        is_held_out = "training_loss" in summary and not summary["scored_on"].startswith("rows")
+        values = dict(summary)
+        if summary["cc"] is not None:
+            entropy = summary["loss"] - summary["cc"]
+            values["initial_cc"] = summary["initial_loss"] and summary["initial_loss"] - entropy
+        cells = [[f"In nats, on {summary['scored_points']:,} {summary['scored_on']}:", *names]]
+        for prefix, label in _ROWS.items():
+            if summary.get(f"{prefix}loss") is not None and (is_held_out or prefix != "training_"):
+                cells.append([f"  {label}", *(_shown(values, prefix + name) for name in names)])
+        if "loss_bound" in summary:
+            cells.append(["  bound for any agents" + " on those" * is_held_out, _shown(summary, "loss_bound")])
+        lines = [format_table(cells), f"  {format_metrics({**summary, 'success': None})}"]
+        extras = (
+            ", ".join(f"{name} {_shown(summary, name)}" for name in line if _shown(summary, name))
+            for line in _EXTRA_LINES
+        )
+        return "\n".join([*lines, *(f"  {line}" for line in extras if line)])
+
+    def notes(self, summary: Summary) -> list[str]:
+        """Sentences on the result, on what the start and the steps each did, and on a bound for attributes."""
+        return [*self.findings(summary), *self._credit(summary), *_attribute_notes(summary)]
+
+    def findings(self, summary: Summary) -> Iterator[str]:
+        """Sentences on what the gaps to the references mean, and on anything else that a reader should know."""
+        yield from cautions(self.channel, self.source)
+
+    def figure(self, summary: Summary) -> Figure:
+        return recovery_figure(self.channel, self.figure_points(), self.coordinates, summary)
+
+    def figure_points(self) -> Tensor:
+        return self.source.sample(_DRAWN_POINTS, "figure")
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The CSV files that go beside the summary, by name."""
+        return {}
+
+    def _credit(self, summary: Summary) -> Iterator[str]:
+        initial, loss, plateau = summary["initial_loss"], summary["loss"], self.module.plateau
+        if initial is not None:
+            start, steps = self.module.recipe.start_in_words, pluralize(summary["steps"], "gradient step")
+            opening = f"At the start, {start}. That gave a loss of" if start else "The agents began at a loss of"
+            change = (
+                "changed it by less than 0.0001"
+                if abs(loss - initial) < 1e-4
+                else f"{'lowered' if loss < initial else 'raised'} it by {abs(loss - initial):.4f}"
+            )
+            yield f"{opening} {initial:z.4f}, and {steps} {change}."
+            if imitated := min(getattr(self.module.recipe, "imitation_steps", 0), summary["steps"]):
+                yield f"In the first {imitated:,} of them, the teacher imitated the exact best response to the learner."
+            if loss - initial > _FAR_NATS:
+                yield (
+                    f"The run ends {loss - initial:.3f} nats ABOVE its own start: the steps did harm, or overfitted. "
+                    "Try smaller learning rates or fewer steps."
+                )
+        if plateau and summary["steps"] >= plateau.last_step and summary["steps"] < plateau.steps:
+            yield (
+                f"The run ended early, after {summary['steps']:,} of {plateau.steps:,} steps, since steps on the "
+                "objective gained nothing. Set model.stop_early to false to take them all."
+            )
+
+    def _attribute_bound(self) -> dict[str, float]:
+        """The least loss that any agents can have on the training rows, with their entropy and total correlation.
+
+        loss ≥ H - (1 - ε) I, and the mutual information I is at most H, and at most what the channel can carry.
+        """
+        marginal = self.source.marginal
+        rows = as_rows(marginal.rows if isinstance(marginal, PointCloud) else self.points)[:, : self.channel.dimension]
+
+        def entropy(values: Tensor) -> float:
+            return float(entr(values.unique(dim=0, return_counts=True)[1].double() / len(values)).sum())
+
+        whole = entropy(rows)
+        return {
+            "loss_bound": whole - max(1 - self.objective.epsilon, 0) * min(whole, self.channel.capacity),
+            "entropy": whole,
+            "total_correlation": max(sum(map(entropy, rows.T)) - whole, 0),
+        }
+
+
+def as_floats(values: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: float(value) for name, value in values.items()}
+
+
+def prediction_table(
+    module: Any, predictions: Tensor, hypotheses: Any, names: list[str] | None, identifiers: pd.DataFrame
+) -> pd.DataFrame:
+    """A row for each of `hypotheses`: its `identifiers`, its coordinates if they have `names`, and the teacher's choice.
+
+    `predictions` are from the module's `predict_step`.
+    """
+    if not predictions.isfinite().all():
+        raise RunError("the teacher gives no finite answer for some hypotheses: they are far outside its range")
+    parts = [identifiers, module.channel.prediction_columns(predictions)]
+    if names:
+        # A coordinate gives way to the columns that this table always has.
+        taken, values = {name for part in parts for name in part}, module.attribute_values
+        names, rows = (
+            [f"{name}_input" if name in taken else name for name in names],
+            hypotheses[:, : len(names)].numpy(),
+        )
+        parts.insert(1, decode(rows, values, names) if values else pd.DataFrame(rows, columns=names))
+    return pd.concat(parts, axis=1)
+
+
+def _attribute_notes(summary: Summary) -> Iterator[str]:
+    if "loss_bound" not in summary:
+        return
+    if summary["epsilon"] >= 1 and summary["total_correlation"] < NOTABLE_NATS:
+        yield (
+            "The attributes are independent, so the learner can describe them without hearing anything. From ε = 1 up, "
+            "a nat of message costs all that it gains, and silence is optimal. Set model.epsilon below 1, as in 0.5."
+        )
+    elif "estimator" in summary:
+        gap = summary.get("training_loss", summary["loss"]) - summary["loss_bound"]
+        yield f"On the training rows the loss is {gap:z.3f} nats above the least that any agents can have."
+
+
+def _shown(summary: Summary, name: str) -> str:
+    value, error = summary.get(name), summary.get(f"{name}_standard_error")
+    return "" if value is None or math.isnan(value) else f"{value:z.4f}" + ("" if error is None else f" ± {error:.4f}")

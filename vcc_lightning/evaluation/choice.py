@@ -1,0 +1,25 @@
+"""Which evaluator a module gets."""
+
+from typing import Any
+
+from vcc_lightning.agents.likelihoods import ContrastiveLikelihood, DiscreteLikelihood, GaussianLikelihood
+from vcc_lightning.channels import Messages, Symbols, Vectors
+from vcc_lightning.evaluation.base import Evaluator
+from vcc_lightning.evaluation.games import GameEvaluator
+from vcc_lightning.evaluation.messages import MessageEvaluator
+from vcc_lightning.evaluation.symbols import SymbolEvaluator
+from vcc_lightning.evaluation.vectors import VectorEvaluator
+
+
+def evaluator_for(module: Any) -> Evaluator:
+    """The evaluator for a CommunicationModule that a Trainer is fitting. Any channel can have the base evaluator."""
+    match module.channel, module.likelihood:
+        case _, ContrastiveLikelihood():
+            return GameEvaluator(module)
+        case Messages(), _:
+            return MessageEvaluator(module)
+        case Vectors(is_reconstructing=True), _:
+            return VectorEvaluator(module)
+        case Symbols(is_reconstructing=True), GaussianLikelihood() | DiscreteLikelihood():
+            return SymbolEvaluator(module)
+    return Evaluator(module)

@@ -1,0 +1,100 @@
+"""The default recipe wherever no exact fit can start the agents: deterministic annealing, from random weights.
+
+A teacher that turns deterministic early keeps the few data that chance gave it. So the rate's weight starts high and
+moves to ε in a straight line, over most of the run. Meanwhile an extra weight on marginal_kl keeps all data in use.
+"""
+
+import os
+from typing import Any, ClassVar
+
+from vcc_lightning.agents.base import trainable_parameters
+from vcc_lightning.agents.learner import NetworkLearner
+from vcc_lightning.agents.teacher import NetworkTeacher
+from vcc_lightning.channels.base import Channel
+from vcc_lightning.channels.messages import Messages
+from vcc_lightning.objective import Objective
+from vcc_lightning.recipes.base import OneCycleRecipe, PeakRates, Start, network_rate
+from vcc_lightning.recipes.vectors import is_plain, start_at_mean_
+
+T = {
+    **dict(share=0.7, w_sum=0.9, w_draw=0.35, w_score=0.7, d=1.0, d_sum=0.0, lr=1.2, lr_sum=0.6, gum=0.2),
+    **eval("dict(%s)" % os.environ.get("T", "")),
+}
+_UNITS_ROWS = 5_000
+
+
+class AnnealingRecipe(OneCycleRecipe):
+    saved: ClassVar[tuple[str, ...]] = (*OneCycleRecipe.saved, "annealing_steps", "first_epsilon", "extra_delta")
+    annealing_steps, first_epsilon, extra_delta = 0, 0.0, 0.0
+
+    def start(self, channel: Channel, start: Start) -> None:
+        is_summed = not channel.training_draws
+        share = T["lr_sum"] if is_summed else T["lr"]
+        self.peaks = PeakRates(*(share * network_rate(agent) for agent in (channel.teacher, channel.learner)))
+        is_scored_choice = getattr(channel, "training_estimator", None) == "sample" and channel.likelihood.value_counts
+        self.first_epsilon = T["w_sum"] if is_summed else T["w_score"] if is_scored_choice else T["w_draw"]
+        self.extra_delta = T["d_sum"] if is_summed else T["d"]
+        # A language that exists already would only be disturbed.
+        self.annealing_steps = int(not start.trained and bool(trainable_parameters(channel.learner)))
+        self.set_length(start.steps)
+        rows, teacher = start.sample(_UNITS_ROWS), channel.teacher
+        is_standardised = channel.likelihood.is_standardised and not channel.likelihood.value_counts
+        if start.may_write("teacher", channel) and isinstance(teacher, NetworkTeacher) and not is_standardised:
+            teacher.centre_inputs(channel.teacher_input(rows).flatten(1))
+        if start.may_write("learner", channel) and is_plain(channel.learner):
+            start_at_mean_(channel.learner, rows[:, : channel.dimension])
+
+    def objective_at(self, step: int) -> Objective:
+        if step >= self.annealing_steps:
+            return self.objective
+        left, epsilon = 1 - step / self.annealing_steps, self.objective.epsilon
+        return Objective(
+            epsilon + (self.first_epsilon - epsilon) * left, self.objective.delta + self.extra_delta * left
+        )
+
+    @property
+    def opening_steps(self) -> int:
+        return self.annealing_steps
+
+    def set_length(self, steps: int) -> None:
+        self.annealing_steps = int(T["share"] * steps) if self.annealing_steps else 0
+
+
+class MessageRecipe(AnnealingRecipe):
+    """The same for messages. It also settles the estimator `auto`, and a checkpoint keeps that choice."""
+
+    def __init__(self, objective: Objective, channel: Messages) -> None:
+        super().__init__(objective)
+        # In a tuple, so that the channel is saved only where it belongs.
+        self._channel = (channel,)
+
+    def start(self, channel: Any, start: Start) -> None:
+        if channel.estimator == "auto" and channel.training_estimator in ("sample", "gumbel"):
+            channel.use_estimator("gumbel" if self._suits_gumbel(channel) else "sample")
+        channel.has_exact_rate = True
+        super().start(channel, start)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        (channel,) = self._channel
+        return super().get_extra_state() | {
+            "estimator": channel.training_estimator,
+            "exact_rate": channel.has_exact_rate,
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        (channel,) = self._channel
+        if "is_rising" in state:
+            # Under checkpoint format 2 the weight rose from 0 with draws, and fell from 0.9 with sums.
+            is_drawn = state["is_rising"]
+            state = state | {"estimator": "sample" if is_drawn else "enumerate", "exact_rate": not is_drawn}
+            state["first_epsilon"] = 0.0 if is_drawn else max(0.9, self.objective.epsilon)
+        super().set_extra_state(state)
+        if channel.estimator == "auto":
+            channel.use_estimator(state["estimator"])
+        channel.has_exact_rate = state["exact_rate"]
+
+    def _suits_gumbel(self, channel: Messages) -> bool:
+        """Gumbel-softmax learns quickest where the learner picks a value or a candidate, but its bias grows with ε."""
+        is_choice = bool(channel.likelihood.value_counts) or not channel.likelihood.has_density
+        are_built_in = isinstance(channel.teacher, NetworkTeacher) and isinstance(channel.learner, NetworkLearner)
+        return is_choice and are_built_in and self.objective.epsilon <= T["gum"]
