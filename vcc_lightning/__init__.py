@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from vcc_lightning.datamodules.lexicon import LexiconDataModule
     from vcc_lightning.datamodules.points import MixtureDataModule, PointsDataModule
     from vcc_lightning.exact.api import best_teacher, rsa, solve
+    from vcc_lightning.exact.frontier import frontier
     from vcc_lightning.exact.teaching import teach
     from vcc_lightning.language import language_metrics
     from vcc_lightning.marginals import GaussianMixture, Marginal
@@ -73,6 +74,7 @@ __all__ = [
     "best_teacher",
     "calibrate",
     "fit",
+    "frontier",
     "language_metrics",
     "load",
     "rsa",
@@ -103,6 +105,7 @@ _EXPORTS = {
     "datamodules.lexicon": ("LexiconDataModule",),
     "datamodules.points": ("MixtureDataModule", "PointsDataModule"),
     "exact.api": ("best_teacher", "rsa", "solve"),
+    "exact.frontier": ("frontier",),
     "exact.teaching": ("teach",),
     "language": ("language_metrics",),
     "marginals": ("GaussianMixture", "Marginal"),

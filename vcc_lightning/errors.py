@@ -75,7 +75,7 @@ def format_range(values: Collection[float], form: str = ".1e") -> str:
 
 def printable(text: str) -> str:
     """`text` with its control characters spelt out, so that a label in it cannot steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\udc80-\udcff]", lambda match: repr(match[0])[1:-1], text)
 
 
 def require_at_most(name: str, value: float, limit: float) -> None:

@@ -1,6 +1,8 @@
 """Where tensors live: devices without float64, and memory for large matrices."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,6 +11,23 @@ from torch import Tensor
 WITHOUT_FLOAT64 = {"mps"}
 # From this size NumPy asks the system for huge pages, which torch does not.
 _LARGE_BYTES = 2**22
+
+
+def device_name(device: torch.device) -> str:
+    """The kind of `device`, and a GPU's model, as in `cpu` or `cuda (NVIDIA A100)`."""
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
+def unusable_gpu() -> str | None:
+    """Why torch cannot use this machine's NVIDIA GPU. None if it can, or if there is none, or if it was hidden."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    # The count asks NVIDIA's driver, which answers even if it is too old for this torch.
+    if not (torch.cuda.device_count() or any(Path("/dev").glob("nvidia[0-9]*"))):
+        return None
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA"
+    return f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}, which nvidia-smi must show"
 
 
 def has_float64(device: torch.device) -> bool:

@@ -123,4 +123,10 @@ def destroy_process_groups() -> None:
 @cache
 def _cpu_group(world: Any, timeout: timedelta | None) -> Any:
     """Flags go from CPU to CPU. Through a GPU, reading one would wait for all the work queued there."""
-    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+    try:
+        return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise RunError(
+            "the processes cannot reach each other from CPU to CPU, as when a host's name resolves to 127.0.1.1: "
+            "set GLOO_SOCKET_IFNAME to the network interface between the nodes, such as eth0"
+        ) from error

@@ -90,6 +90,13 @@ def partner_of(role: Role) -> Role:
     return "learner" if role == "teacher" else "teacher"
 
 
+def eval_for_backward(network: nn.Module) -> None:
+    """Put `network` in evaluation mode, but for recurrent layers without dropout, whose gradient cuDNN would refuse."""
+    for layer in network.eval().modules():
+        if isinstance(layer, nn.RNNBase) and not layer.dropout:
+            layer.train()
+
+
 @contextmanager
 def eval_mode(network: nn.Module) -> Iterator[None]:
     """Put `network` in evaluation mode for a while, so that dropout and batch statistics stay still."""

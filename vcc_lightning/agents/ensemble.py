@@ -88,7 +88,9 @@ class StackedAgent(nn.Module):
         contexts = all_contexts(self.role, self.contexts, next(self.parameters()))
         members = zip(*(tensor.unbind() for tensor in tensors.values()), strict=True)
         choices = (functional_call(template, dict(zip(tensors, own, strict=True)), (contexts,)) for own in members)
-        return torch.stack([choice.logits.T for choice in choices])
+        # The agents stay in evaluation mode, where cuDNN refuses the backward pass of a recurrent layer.
+        with torch.backends.cudnn.flags(enabled=False):
+            return torch.stack([choice.logits.T for choice in choices])
 
 
 def _linear(weight: Tensor, bias: Tensor, signal: Tensor | None) -> Tensor:

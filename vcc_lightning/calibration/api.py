@@ -1,6 +1,7 @@
 """`vcc.calibrate`: fit each model and each baseline to the same choices and the same bootstrap samples."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -21,7 +22,8 @@ from vcc_lightning.calibration.estimates import (
 )
 from vcc_lightning.calibration.fitting import FittedModel, ModelFitter
 from vcc_lightning.calibration.groups import compare_with_shared
-from vcc_lightning.calibration.parameters import LIMIT, Depth, parameters_of
+from vcc_lightning.calibration.parameters import CONTEXT_COLUMNS, LIMIT, Depth, context_parameters, parameters_of
+from vcc_lightning.calibration.significance import FEWEST_RESAMPLES
 from vcc_lightning.errors import InputError, ResultWarning, format_labels, require_distinct
 from vcc_lightning.exact.conversion import as_choice, as_whole_number
 from vcc_lightning.exact.speech_acts import PRIOR_PLACES
@@ -32,6 +34,7 @@ from vcc_lightning.tables.long_tables import column_name
 _log = logging.getLogger(__name__)
 # Each one is scored at every point of a grid, which can have 13,000.
 _MOST_SAMPLES = 20_000
+TableOrPath = pd.DataFrame | dict[str, Any] | str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +59,8 @@ class Calibration:
         groups: With `by`, a row for each model and group. It has `depth`, `prior_at`, `group`, `choices`, the
             parameters' columns, `log_likelihood`, `shared_log_likelihood` and `converged`.
         comparison: With `by`, a row for each model. It has the `log_likelihood`, `parameters`, `aic` and `bic` of the
-            groups' fits together, the same with `shared_` before them, and the likelihood ratio test's `p_value`.
+            groups' fits together, the same with `shared_` before them, and the `p_value` of the likelihood ratio
+            among that many `resamples`.
     """
 
     models: pd.DataFrame  # a row for each, the lowest AIC first
@@ -78,9 +82,9 @@ class Calibration:
 
 
 def calibrate(
-    games: Any,
+    games: TableOrPath,
     *,
-    choices: Any,
+    choices: TableOrPath,
     depth: int | str | Iterable[int | str] = 1,
     prior_at: str | Iterable[str] = "every",
     free: str | Iterable[str] = (),
@@ -98,7 +102,8 @@ def calibrate(
         depth: One depth or several. "limit" is cooperative inference, at α = 1.
         prior_at: One or several of "every", "pragmatic" and "last". Each pair with a depth is a model.
         free: What to estimate besides α: any of "delta", "cost" (a weight on the costs), "lapse", and
-            "utility_NAME" (a weight on that column).
+            "utility_NAME" (a weight on that column). "context_prior" and "informativity" free that value of every
+            context but the first, which sets the scale. "context_prior_NAME" and "informativity_NAME" free one context's.
         bootstrap: The number of samples for the 95% intervals, up to 20,000. 0 skips them.
         seed: The samples and the folds depend on it and on the choices alone.
         by: A column of the choices, such as "participant". Each model is then also fitted to each of its groups.
@@ -145,7 +150,7 @@ def calibrate(
         fits.sort(key=lambda fitted: round(fitted.row["aic"], 6))
         predictions = [fitted.named(cells.assign(predicted=fitter.predict(fitted))) for fitted in fits]
         baselines = fitter.baselines()
-        by_group = _by_group(fitter, fits, choice_counts.groups, group_counts) if by else {}
+        by_group = _by_group(fitter, fits, choice_counts, group_counts, settings) if by else {}
     models = pd.DataFrame([fitted.key | fitted.row for fitted in fits])
     notes = [
         *games_reading.warnings,
@@ -174,27 +179,37 @@ def calibrate(
 
 
 def _by_group(
-    fitter: ModelFitter, fits: list[FittedModel], labels: list[str], counts: np.ndarray
+    fitter: ModelFitter, fits: list[FittedModel], choices: ChoiceCounts, counts: np.ndarray, settings: "_Settings"
 ) -> dict[str, pd.DataFrame]:
     """The fields `groups` and `comparison`."""
-    _log.debug("%d groups", len(labels))
-    tables = [(fitted, fitter.fit_each(fitted, labels, counts)) for fitted in fits]
+    _log.debug("%d groups", len(choices.groups))
+    tables = [(fitted, fitter.fit_each(fitted, choices.groups, counts)) for fitted in fits]
+    resamples = max(settings.bootstrap, FEWEST_RESAMPLES)
+    comparison = pd.DataFrame([fitted.key | compare_with_shared(fitted.row, table) for fitted, table in tables])
+    comparison["p_value"] = [fitter.p_value(fitted, choices, resamples, settings.seed) for fitted in fits]
     return {
         "groups": pd.concat([fitted.named(table) for fitted, table in tables], ignore_index=True),
-        "comparison": pd.DataFrame([fitted.key | compare_with_shared(fitted.row, table) for fitted, table in tables]),
+        "comparison": comparison.assign(resamples=resamples),
     }
 
 
 def _free_parameters(free: Any, games: Sequence[ReferenceGame]) -> frozenset[str]:
-    known = list(parameters_of(games))
+    by_context = context_parameters(games)
+    known = [*parameters_of(games), *by_context]
     require_distinct("the table of estimates", [column for name in known for column in Estimate().columns(name)])
 
     def checked(name: Any) -> str:
         # The table's header was matched in the same way.
         is_utility = isinstance(name, str) and name.lower().startswith("utility")
-        return as_choice("free", column_name(name) if is_utility else name, known)
+        return as_choice("free", column_name(name) if is_utility else name, list(dict.fromkeys([*known, *CONTEXT_COLUMNS])))
 
-    return frozenset(["alpha", *_several(() if free is None else free, checked)])
+    names = {"alpha", *_several(() if free is None else free, checked)}
+    for column in names.intersection(CONTEXT_COLUMNS):
+        own = [name for name, parameter in by_context.items() if parameter.replaces and parameter.replaces[0] == column]
+        if column == "context_prior" and len(own) < 2:
+            raise InputError("free has context_prior, which needs games with two contexts or more")
+        names = names - {column} | set(own[1:] or own)
+    return frozenset(names)
 
 
 def _require_plain(games: Sequence[ReferenceGame]) -> None:

@@ -28,6 +28,8 @@ class ChoiceCounts:
     by_participant: sparse.csr_array  # [participants, chosen cells], with no rows if they are not named
     by_group: sparse.csr_array  # likewise
     groups: list[str]  # their labels
+    # Each participant's group, if no participant is in two groups and some group has several participants.
+    memberships: np.ndarray | None = None
 
     @staticmethod
     def of(games: Sequence[ReferenceGame], choices: Choices, *, keep_ruled_out: bool) -> "ChoiceCounts":
@@ -62,7 +64,12 @@ class ChoiceCounts:
             return counts[kept], kept
 
         by_group, kept = split(choices.group)
-        return ChoiceCounts(cells, split(choices.participant)[0], by_group, [choices.groups[at] for at in kept])
+        (by_participant, people), memberships = split(choices.participant), None
+        if len(people) > len(kept) > 0:
+            pairs = pd.DataFrame({"person": choices.participant, "group": choices.group}).drop_duplicates()
+            if pairs["person"].is_unique:
+                memberships = kept.searchsorted(pairs.set_index("person")["group"][people])
+        return ChoiceCounts(cells, by_participant, by_group, [choices.groups[at] for at in kept], memberships)
 
     @property
     def chosen(self) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from vcc_lightning.calibration.groups import fit_groups, held_out_log_likelihood
 from vcc_lightning.calibration.likelihood import IMPOSSIBLE, ChoiceModel, Design
 from vcc_lightning.calibration.optimize import Fit, fit_model
 from vcc_lightning.calibration.parameters import LIMIT, Depth, ParameterSpace, feature_ranges, has_effect, parameters_of
+from vcc_lightning.calibration.significance import resampled_p_value
 from vcc_lightning.tables.games import ReferenceGame
 
 # Weights that are moved by a few roundings must move the log-likelihood by less than this, in nats.
@@ -60,13 +61,14 @@ class ModelFitter:
         """`samples` and `folds` are counts of the chosen cells, [count, cells]."""
         chosen = choice_counts.chosen
         self._played = [games[position] for position in chosen["game"].unique()]
-        self._known, self._free, self._ranges = parameters_of(games), free, feature_ranges(self._played)
-        self._chosen_cells, self._all_cells = Design.of(games, chosen), Design.of(games, choice_counts.cells)
+        self._known, self._free, self._ranges = parameters_of(games, free), free, feature_ranges(self._played)
+        replacing = [parameter.replaces for parameter in self._known.values() if parameter.replaces]
+        self._chosen_cells, self._all_cells = (Design.of(games, own, replacing) for own in (chosen, choice_counts.cells))
         noise = np.random.default_rng(0).uniform
         nudged = [
             replace(game, lexicons=game.lexicons * (1 - noise(0, _ROUNDINGS, game.lexicons.shape))) for game in games
         ]
-        self._nudged_cells = Design.of(nudged, chosen)
+        self._nudged_cells = Design.of(nudged, chosen, replacing)
         self._counts = torch.tensor(chosen["count"].to_numpy())
         self._samples, self._folds = torch.from_numpy(samples), None if folds is None else torch.from_numpy(folds)
         self._fits: dict[tuple[Depth, str], Fit] = {}
@@ -121,6 +123,12 @@ class ModelFitter:
             name = model_name(model.depth, model.prior_at)
             self.notes.append(f"the fits to {failures:,} of {len(rows):,} groups did not converge ({name})")
         return pd.DataFrame(rows)
+
+    def p_value(self, fitted: FittedModel, counts: ChoiceCounts, resamples: int, seed: int) -> float:
+        """For the null hypothesis that all groups share the parameters of the model that was `fitted` to all."""
+        if not len(fitted.fit.point) or len(counts.groups) < 2 or fitted.fit.log_likelihood < IMPOSSIBLE:
+            return math.nan
+        return resampled_p_value(replace(fitted.model, design=self._all_cells), fitted.fit.point, counts, resamples, seed)
 
     def predict(self, fitted: FittedModel) -> np.ndarray:
         """The probability of every cell, chosen or not."""

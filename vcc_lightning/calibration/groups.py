@@ -5,10 +5,8 @@ A part is a row of counts over the same cells, as a bootstrap sample is. Shapes 
 
 import math
 
-import numpy as np
 import pandas as pd
 import torch
-from scipy.special import chdtrc
 from torch import Tensor
 
 from vcc_lightning.calibration.likelihood import ChoiceModel
@@ -131,13 +129,11 @@ def held_out_log_likelihood(model: ChoiceModel, folds: Tensor, shared: Tensor) -
 def compare_with_shared(shared: dict, groups: pd.DataFrame) -> dict[str, float]:
     """The scores of one model's `groups` taken together, beside those in the row of its `shared` fit."""
     log_likelihood, parameters = float(groups["log_likelihood"].sum()), shared["parameters"] * len(groups)
-    gain, extra = log_likelihood - shared["log_likelihood"], parameters - shared["parameters"]
     return {
         "log_likelihood": log_likelihood,
         "parameters": parameters,
         **information_criteria(log_likelihood, parameters, groups["choices"].sum()),
         **{f"shared_{name}": shared[name] for name in ("log_likelihood", "parameters", "aic", "bic")},
-        "p_value": float(chdtrc(extra, 2 * np.maximum(gain, 0))) if extra else math.nan,
     }
 
 

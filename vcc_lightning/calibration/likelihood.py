@@ -6,6 +6,7 @@ Shapes use M parameter points, P free parameters, C cells and S samples.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vcc_lightning.calibration.parameters import LIMIT, Depth, ParameterSpace
+from vcc_lightning.calibration.parameters import CONTEXT_COLUMNS, LIMIT, Depth, ParameterSpace
 from vcc_lightning.exact.alternation import solve_limit
-from vcc_lightning.exact.problem import SolverInput, alternation_of
+from vcc_lightning.exact.problem import SolverInput, alternation_of, safe_log
 from vcc_lightning.exact.scaling import TOLERANCE
 from vcc_lightning.exact.speech_acts import Contexts, speech_acts
 from vcc_lightning.tables.games import ReferenceGame
@@ -28,6 +29,8 @@ IMPOSSIBLE = -1e80
 _MARGIN = 1e-15
 # Entries of all levels' tables that are in memory at once.
 _CHUNK = 2_000_000
+# For each of the contexts' free parameters, the column and the context whose value it stands for.
+Replacing = Sequence[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,16 @@ class GameBatch:
     informativity: Tensor  # [G, Z]
     questions: Tensor  # [G, Z, N]
     utilities: Tensor  # [G, U, Z, K, N]
-    is_plain: bool  # whether none of the last four has a say
+    replaced: Tensor  # which of the context priors and informativities each of X parameters stands for, [G, X, 2, Z]
+    is_plain: bool  # whether none of the last five has a say
     cells: Tensor  # the positions of its cells among all cells, [C]
     entries: Tensor  # and in its flattened tables [G, role, K, N]
     log_guess: Tensor  # of a uniform choice in each cell, [C]
 
     @staticmethod
-    def of(games: Mapping[int, ReferenceGame], cells: pd.DataFrame) -> "GameBatch":
+    def of(games: Mapping[int, ReferenceGame], cells: pd.DataFrame, replacing: Replacing) -> "GameBatch":
         shape = np.max([game.lexicons.shape for game in games.values()], 0)
-        padded = [_padded(game, shape) for game in games.values()]
+        padded = [_padded(game, shape, replacing) for game in games.values()]
         seen: dict[bytes, int] = {}
         firsts = [seen.setdefault(b"".join(part.tobytes() for part in parts), at) for at, parts in enumerate(padded)]
         kept, places = np.unique(firsts, return_inverse=True)
@@ -58,15 +62,15 @@ class GameBatch:
         index = (pd.Series(places, list(games))[own["game"]], own["role"], own["datum"], own["hypothesis"])
         entries = np.ravel_multi_index(index, (len(kept), 2, *shape[1:]))
         arrays: list[Any] = [torch.from_numpy(np.stack(parts)[kept]) for parts in zip(*padded, strict=True)]
-        arrays.append(all(game.is_plain for game in games.values()))
+        arrays.append(not replacing and all(game.is_plain for game in games.values()))
         log_guess = -np.log(own["options"].to_numpy())
         return GameBatch(*arrays, *map(torch.from_numpy, (positions, entries, log_guess)))
 
     def predict(self, values: Tensor, depth: Depth, prior_at: str) -> tuple[Tensor, Tensor]:
         """The cells' log-probabilities [M, C], and whether the speakers converged [M].
 
-        The columns of `values` [M, 3 + U] are α, δ, and the weights of the cost and of each utility. Where the model
-        has no answer at all to a question, it guesses.
+        The columns of `values` [M, 3 + U + X] are α, δ, the weights of the cost and of each utility, and the contexts'
+        parameters. Where the model has no answer at all to a question, it guesses.
         """
         alpha, delta, costs = values[:, :1], values[:, 1:2], values[:, 2, None, None] * self.costs
         if depth == LIMIT:
@@ -91,11 +95,15 @@ class GameBatch:
             return None
         to_batch = problem.converter.to_batch
         has_questions = bool((self.questions != torch.arange(self.questions.shape[-1])).any())
+        weights, own = weights.split([self.utilities.shape[1], self.replaced.shape[1]], 1)
+        given = torch.stack([self.context_prior, self.informativity], 1) * (1 - self.replaced.sum(1))
+        # The margin keeps a gradient at a prior of 0.
+        prior, informativity = (given + torch.einsum("mx,gxcz->mgcz", own + _MARGIN, self.replaced)).flatten(0, 1).unbind(1)
         return Contexts(
             to_batch(self.lexicons.log(), 3),
-            to_batch(self.context_prior.log().log_softmax(1), 1),
+            safe_log(prior).log_softmax(1),
             self.questions.repeat(len(weights), 1, 1) if has_questions else None,
-            to_batch(self.informativity, 1) if bool((self.informativity != 1).any()) else None,
+            informativity if own.numel() or bool((self.informativity != 1).any()) else None,
             torch.einsum("mu,guzkn->mgzkn", weights, self.utilities).flatten(0, 1) if weights.numel() else None,
         )
 
@@ -114,12 +122,13 @@ class GameBatch:
         return problem, agents
 
 
-def _padded(game: ReferenceGame, shape: np.ndarray) -> tuple[np.ndarray, ...]:
+def _padded(game: ReferenceGame, shape: np.ndarray, replacing: Replacing) -> tuple[np.ndarray, ...]:
     """The arrays of a GameBatch for one `game`. A context that is added repeats the last, so that it is not empty."""
     contexts, data, hypotheses = ((0, more) for more in shape - game.lexicons.shape)
     questions = np.tile(np.arange(shape[2]), (shape[0], 1))
     questions[: len(game.contexts), : len(game.hypotheses)] = game.questions
     utilities = np.reshape(list(game.utilities.values()), (-1, *game.lexicons.shape))
+    replaced = np.array([[pair == own for own in product(CONTEXT_COLUMNS, game.contexts)] for pair in replacing], float)
     return (
         np.pad(np.pad(game.lexicons, ((0, 0), data, hypotheses)), (contexts, (0, 0), (0, 0)), "edge"),
         np.pad(game.hypothesis_prior, hypotheses),
@@ -128,16 +137,17 @@ def _padded(game: ReferenceGame, shape: np.ndarray) -> tuple[np.ndarray, ...]:
         np.pad(game.informativity, contexts, constant_values=1),
         questions,
         np.pad(utilities, ((0, 0), contexts, data, hypotheses)),
+        np.pad(replaced.reshape(-1, 2, len(game.contexts)), ((0, 0), (0, 0), contexts)),
     )
 
 
-def batch_games(games: Sequence[ReferenceGame], cells: pd.DataFrame) -> list[GameBatch]:
+def batch_games(games: Sequence[ReferenceGame], cells: pd.DataFrame, replacing: Replacing) -> list[GameBatch]:
     """Batch the games that `cells` belong to by size, so that one large game pads no small one."""
     groups: dict[tuple[int, ...], dict[int, ReferenceGame]] = defaultdict(dict)
     for position in cells["game"].unique():
         contexts, *sides = ((side - 1).bit_length() for side in games[position].lexicons.shape)
         groups[contexts, *(max(2, side) for side in sides)][position] = games[position]
-    return [GameBatch.of(group, cells) for group in groups.values()]
+    return [GameBatch.of(group, cells, replacing) for group in groups.values()]
 
 
 @dataclass(frozen=True)
@@ -149,8 +159,8 @@ class Design:
     log_guess: Tensor  # of a uniform choice, [C]
 
     @staticmethod
-    def of(games: Sequence[ReferenceGame], cells: pd.DataFrame) -> "Design":
-        batches = batch_games(games, cells)
+    def of(games: Sequence[ReferenceGame], cells: pd.DataFrame, replacing: Replacing = ()) -> "Design":
+        batches = batch_games(games, cells, replacing)
         order = torch.cat([batch.cells for batch in batches]).argsort()
         return Design(batches, order, torch.cat([batch.log_guess for batch in batches])[order])
 
@@ -182,7 +192,7 @@ class ChoiceModel:
     def log_likelihood_grid(self, points: Tensor, samples: Tensor) -> Tensor:
         """The log-likelihood [M, S] of each of `samples` [S, C] at each point. One prediction serves them all."""
         rows = []
-        for chunk in points.split(self._chunk):
+        for chunk in points.split(self.chunk_size):
             logs, trusted = self.log_probs(chunk)
             rows.append((logs @ samples.T).masked_fill(~trusted[:, None], -torch.inf))
         return torch.cat(rows)
@@ -190,7 +200,7 @@ class ChoiceModel:
     def log_likelihoods(self, points: Tensor, samples: Tensor, sample: Tensor) -> Tensor:
         """The log-likelihood [M] at each point of the row of `samples` [S, C] that `sample` [M] names."""
         log_likelihoods = []
-        for chunk, own in zip(points.split(self._chunk), sample.split(self._chunk), strict=True):
+        for chunk, own in zip(points.split(self.chunk_size), sample.split(self.chunk_size), strict=True):
             logs, trusted = self.log_probs(chunk)
             log_likelihoods.append((logs * samples[own]).sum(1).masked_fill(~trusted, -torch.inf))
         return torch.cat(log_likelihoods)
@@ -198,7 +208,7 @@ class ChoiceModel:
     def value_and_grad(self, points: Tensor, samples: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
         """`log_likelihoods` [M], and their gradients [M, P]."""
         log_likelihoods, gradients = [], []
-        for chunk, own in zip(points.split(self._chunk), sample.split(self._chunk), strict=True):
+        for chunk, own in zip(points.split(self.chunk_size), sample.split(self.chunk_size), strict=True):
             with torch.enable_grad():
                 chunk = chunk.clone().requires_grad_()
                 log_likelihood = self.log_likelihoods(chunk, samples, own)
@@ -208,7 +218,7 @@ class ChoiceModel:
         return torch.cat(log_likelihoods), torch.cat(gradients)
 
     @property
-    def _chunk(self) -> int:
+    def chunk_size(self) -> int:
         levels = 2 if self.depth == LIMIT else self.depth + 1
         entries = levels * sum(batch.lexicons.numel() for batch in self.design.batches)
         return max(1, _CHUNK // (entries + len(self.design.order)))

@@ -28,6 +28,7 @@ class Parameter:
     grid: int  # how many values are tried before Newton's method starts
     limit: float = math.inf  # what `most` stands in for
     signed: bool = False  # whether it runs from -most, or else from 0
+    replaces: tuple[str, str] | None = None  # the games' column whose value it stands for, and in which context
 
     @property
     def upper(self) -> float:
@@ -60,9 +61,22 @@ PARAMETERS = {
 }
 
 
-def parameters_of(games: Sequence[ReferenceGame]) -> dict[str, Parameter]:
-    """The four parameters of every model, and a weight for each utility of `games`."""
-    return PARAMETERS | {name: replace(PARAMETERS["cost"], name=name, signed=True) for name in games[0].utilities}
+CONTEXT_COLUMNS = ("context_prior", "informativity")
+
+
+def parameters_of(games: Sequence[ReferenceGame], free: Collection[str] = ()) -> dict[str, Parameter]:
+    """The four parameters of every model, a weight for each utility of `games`, and the contexts' `free` parameters."""
+    utilities = {name: replace(PARAMETERS["cost"], name=name, signed=True) for name in games[0].utilities}
+    return PARAMETERS | utilities | {name: own for name, own in context_parameters(games).items() if name in free}
+
+
+def context_parameters(games: Sequence[ReferenceGame]) -> dict[str, Parameter]:
+    """Each context's prior weight and informativity, as in `context_prior_strict`. Games share those of a context."""
+    contexts = dict.fromkeys(context for game in games for context in game.contexts)
+    named = [(column, context) for column in CONTEXT_COLUMNS for context in contexts if context or column == "informativity"]
+    return {
+        (name := "_".join(filter(None, pair))): replace(PARAMETERS["cost"], name=name, replaces=pair) for pair in named
+    }
 
 
 def parameter_names(columns: Collection[str]) -> list[str]:
@@ -80,7 +94,9 @@ def feature_ranges(games: Sequence[ReferenceGame]) -> dict[str, float]:
 
 def has_effect(name: str, depth: Depth) -> bool:
     """Whether the parameter `name` can be estimated at `depth`."""
-    return name == "lapse" or (name == "cost" if depth == LIMIT else depth > 0)
+    if depth == LIMIT:
+        return name in ("lapse", "cost")
+    return depth > 0 or name == "lapse" or name.startswith("context_prior")
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from vcc_lightning import __version__
+from vcc_lightning._utils.devices import device_name
 from vcc_lightning._utils.files import FORMAT_VERSION, require_known_format, write_json
 from vcc_lightning._utils.terminal import echo, wrap_text
 from vcc_lightning.agents.base import ROLES, eval_mode
@@ -159,7 +160,8 @@ def _checked(module: CommunicationModule | LexiconModule, seed: int, scores: dic
         if isinstance(value, float) and not math.isfinite(value):
             where = f" on the {scores['scored_on']}" if "scored_on" in scores else ""
             raise RunError(f"the final {name} is {value}{where}, so no summary was written")
-    run = {"format_version": FORMAT_VERSION, "steps": module.global_step, "seed": seed}
+    run: dict[str, Any] = {"format_version": FORMAT_VERSION, "steps": module.global_step, "seed": seed}
+    run["device"] = device_name(module.trainer.strategy.root_device)
     return run | scores | module.objective.as_dict() | {"frozen": module.frozen}
 
 

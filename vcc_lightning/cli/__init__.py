@@ -22,6 +22,7 @@ _COMMANDS = {
     "solve": "find the exact teacher and learner for a lexicon",
     "rsa": "find the speaker and the listener of Rational Speech Acts",
     "teach": "teach a hypothesis over rounds, and follow the learner's belief",
+    "frontier": "trace the most efficient languages, and place real ones beside them",
     "calibrate": "estimate alpha and the other parameters from people's choices",
     "sweep": "train over a grid of settings and seeds, and write a report",
     "crossplay": "score each run's teacher against each run's learner",
@@ -85,6 +86,11 @@ def _run(command: str, arguments: list[str]) -> None:
         from vcc_lightning.cli.exact import solve_command, teach_command
 
         (teach_command if command == "teach" else solve_command)(command, parsed)
+    elif command == "frontier":
+        parsed = flags.parse_frontier(arguments)
+        from vcc_lightning.cli.frontier import frontier_command
+
+        frontier_command(parsed)
     elif command == "calibrate":
         parsed = flags.parse_calibrate(arguments)
         from vcc_lightning.cli.calibrate import calibrate_command

@@ -12,10 +12,10 @@ import pandas as pd
 
 from vcc_lightning._utils.files import save_png
 from vcc_lightning._utils.terminal import echo, log_progress, wrap_text
-from vcc_lightning.cli.output import printed_warnings, require_inputs_kept
-from vcc_lightning.errors import InputError, RunError, require_distinct
+from vcc_lightning.cli.output import print_result, printed_warnings, remove_stale, require_inputs_kept
+from vcc_lightning.errors import InputError, RunError, format_labels, require_distinct
 from vcc_lightning.evaluation.lessons import by_round, lesson_figure, lesson_json, lesson_text
-from vcc_lightning.evaluation.solutions import CONTEXT_TABLES, MATRICES, solution_json, solution_text
+from vcc_lightning.evaluation.solutions import CONTEXT_TABLES, MATRICES, short_label, solution_json, solution_text
 from vcc_lightning.exact.api import rsa, solve
 from vcc_lightning.exact.results import ContextSpeechActs
 from vcc_lightning.exact.teaching import teach
@@ -46,10 +46,13 @@ def solve_command(command: str, flags: Namespace) -> None:
             # The reader has spoken of them.
             warnings.filterwarnings("ignore", ".* holds the totals")
             result = (solve if command == "solve" else rsa)(**arguments, **settings, sparse=flags.sparse)
+    if "observations" in arguments:
+        settings["observations"] = result.teacher.columns.tolist()  # type: ignore[union-attr]
     if out:
+        remove_stale(out, [f"{name}.csv" for name in CONTEXT_TABLES], _input_files(flags), written_with="context_posterior.csv")
         readings.append(f"Wrote {_write_solution(out, result, settings)} tables and {_HEAT_MAP} to {out}")
     shown = solution_json(result, settings, notes) if flags.json else [f"\n{solution_text(result, settings)}\n"]
-    _print_result(shown, readings, flags)
+    print_result(shown, readings, flags)
     if not result.converged and settings.get("rounds") is None:
         raise RunError("the answer above did not converge")
 
@@ -70,20 +73,9 @@ def teach_command(command: str, flags: Namespace) -> None:
         text = json.dumps(lesson_json(result, arguments["lexicon"], settings, notes), allow_nan=False)
     else:
         text = f"\n{lesson_text(result, rounds, settings)}"
-    _print_result([text, "\n"], readings, flags)
+    print_result([text, "\n"], readings, flags)
     if not result.converged:
         raise RunError("the answer above did not converge")
-
-
-def _print_result(pieces: Iterable[str], remarks: list[str], flags: Namespace) -> None:
-    """Print `pieces` after the `remarks`, or with --out before the last one. Beside JSON, remarks go to stderr."""
-    file, before = sys.stderr if flags.json else sys.stdout, len(remarks) - bool(flags.out)
-    for remark in remarks[:before]:
-        echo(wrap_text(remark), file)
-    for piece in pieces:
-        print(piece, end="")
-    for remark in remarks[before:]:
-        echo(remark, file)
 
 
 def _arguments(command: str, flags: Namespace, outputs: list[str]) -> tuple[dict[str, Any], list[str]]:
@@ -92,10 +84,11 @@ def _arguments(command: str, flags: Namespace, outputs: list[str]) -> tuple[dict
     readings: list[str] = []
     vectors: dict[str, Any] = {name: read_numbers(f"--{name}", text, readings.append) for name, text in texts.items()}
     if flags.out:
-        require_inputs_kept(flags.out.expanduser(), outputs, [*flags.lexicons, *filter(names_a_file, texts.values())])
+        require_inputs_kept(flags.out.expanduser(), outputs, _input_files(flags))
     with log_progress("reading"):
         form = {"long": flags.long, "labels": flags.labels, "contexts": command == "rsa" and len(flags.lexicons) == 1}
-        sparse = getattr(flags, "sparse", False) if len(flags.lexicons) == 1 else False
+        is_dense = len(flags.lexicons) != 1 or getattr(flags, "observations", None)
+        sparse = False if is_dense else getattr(flags, "sparse", False)
         files = [open_lexicon(path.expanduser(), **form, sparse=sparse) for path in flags.lexicons]
     refuse_doubts([doubt for file in files for doubt in file.doubts])
     descriptions = [file.description for file in files]
@@ -113,9 +106,36 @@ def _arguments(command: str, flags: Namespace, outputs: list[str]) -> tuple[dict
         if flags.transpose:
             raise InputError("--transpose does not go with a context column: name the columns with --long")
         arguments = _context_arguments(files[0].game)
+    if getattr(flags, "observations", None):
+        arguments["observations"] = _observations(flags.observations, arguments["lexicon"], readings)
     if "context_prior" in vectors:
-        vectors["context_prior"] = _by_context(vectors["context_prior"], arguments["lexicon"])
+        contexts = next((arguments[n] for n in ("lexicon", "observations") if isinstance(arguments.get(n), dict)), None)
+        given = _by_context(vectors["context_prior"], contexts)
+        vectors["context_prior"] = used = dict.fromkeys(contexts or (), 1.0) | arguments.get("context_prior", {}) | given
+        if len(given) < len(used):
+            weights = format_labels([f"{short_label(name)} {weight:g}" for name, weight in used.items()], 12, show=str)
+            readings.append(f"The contexts' weights are {weights}: --context_prior changes only those that it names.")
     return arguments | vectors, descriptions + readings
+
+
+def _input_files(flags: Namespace) -> list[Any]:
+    texts = (text for name in _VECTORS if (text := getattr(flags, name, None)) is not None)
+    return [*flags.lexicons, *(getattr(flags, "observations", None) or ()), *filter(names_a_file, texts)]
+
+
+def _observations(paths: list[Path], lexicon: Any, readings: list[str]) -> Any:
+    """One table of P(o|h), or several by context. They take the names of the lexicon's contexts in order, or their own."""
+    files = [open_lexicon(path) for path in paths]
+    refuse_doubts([doubt for file in files for doubt in file.doubts])
+    readings += [file.description for file in files]
+    if len(files) == 1:
+        return files[0].weights
+    names = _context_names(paths)
+    if isinstance(lexicon, dict) and set(names) != set(lexicon):
+        if len(names) != len(lexicon):
+            raise InputError(f"--observations needs one file, or {len(lexicon)}, one for each context; got {len(names)}")
+        names = list(lexicon)
+    return {name: file.weights for name, file in zip(names, files, strict=True)}
 
 
 def _context_names(paths: list[Path]) -> list[str]:
@@ -141,7 +161,7 @@ def _context_arguments(game: ReferenceGame) -> dict[str, Any]:
 
 def _by_context(weights: list[float] | dict[str, float], lexicons: Any) -> dict[str, float]:
     if not isinstance(lexicons, dict):
-        raise InputError("--context_prior needs contexts: several lexicons, or a long table with a context column")
+        raise InputError("--context_prior needs contexts: several lexicons or observations, or a long table with a context column")
     if isinstance(weights, list) and len(weights) != len(lexicons):
         raise InputError(f"--context_prior needs {len(lexicons)} numbers, one for each context; got {len(weights)}")
     return weights if isinstance(weights, dict) else dict(zip(lexicons, weights, strict=True))
@@ -160,7 +180,7 @@ def _write_solution(out: Path, result: Any, settings: dict[str, Any]) -> int:
             write_labelled(result.context_posterior, out / "context_posterior.csv")
             cells = pd.concat({name: table.stack() for name, table in result.teachers.items()})
             write_csv(
-                cells.rename_axis(["context", "datum", "hypothesis"]).reset_index(name="weight"), out / "teachers.csv"
+                cells.rename_axis(["context", "datum", "observation" if settings.get("observations") else "hypothesis"]).reset_index(name="weight"), out / "teachers.csv"
             )
         save_png(heat_maps(result, settings), out / _HEAT_MAP)
     return len(MATRICES) + has_contexts * len(CONTEXT_TABLES)

@@ -1,6 +1,7 @@
 """The flags of the commands that are not a LightningCLI. Nothing heavy is imported, so that --help is quick."""
 
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -34,6 +35,12 @@ The choices have a row for each trial, and may add count and participant.
 
 A learner (listener) chose the hypothesis, given the datum. A teacher (speaker)
 chose the datum."""
+_FRONTIER_EPILOG = """The beliefs have observations in rows and hypotheses in columns. The languages
+have a row for each datum that was used for an observation.
+
+  seen,few,some,many        language,datum,observation,count
+  left,8,2,0                english,low,left,12
+  right,0,3,7               english,high,right,9"""
 _STUDIES = ("table1", "perturbation", "gaussians")
 _SWEEP_FILE = "{base: gaussian5, grid: {model.epsilon: [0.5, 1, 2]}, seeds: [0, 1, 2]}"
 _PICKS_UP = "If it is stopped, the same command picks up where it was."
@@ -88,14 +95,18 @@ def parse_lexicon_command(command: str, arguments: list[str]) -> Namespace:
             help="the listeners that use the prior: every (default), pragmatic or last",
         )
         add("--data_costs", metavar="NUMBERS", help="a penalty for each datum (default: 0)")
-        add("--context_prior", metavar="NUMBERS", help="weights over the contexts (default: uniform)")
+        add("--context_prior", metavar="NUMBERS", help="weights over the contexts (default: the file's, or 1)")
+        add(
+            "--observations",
+            nargs="+",
+            type=expanded_path,
+            metavar="FILE",
+            help="P(o|h), with what the speaker sees in rows. Several are contexts",
+        )
     add("--hypothesis_prior", metavar="NUMBERS", help="weights over the hypotheses (default: uniform)")
     if command != "teach":
         add("--delta", type=float, default=0.0, metavar="D", help="the marginal KL's weight, 0 to inf (default: 0)")
-    add = parser.add_argument_group("the table").add_argument
-    add("--transpose", action="store_true", help="the table has hypotheses in rows")
-    add("--labels", choices=("both", "rows", "columns", "none"), help="what a wide table labels (default: detect)")
-    add("--long", nargs="+", metavar="COLUMN", help="a long table's datum, hypothesis and (optional) weight columns")
+    add = _add_table_flags(parser, "datum")
     if command != "teach":
         add("--sparse", action="store_const", const=True, help="keep to the stored pairs (default: if it is too large)")
     add = parser.add_argument_group("the output").add_argument
@@ -107,12 +118,47 @@ def parse_lexicon_command(command: str, arguments: list[str]) -> Namespace:
         help=_OUT.get(command, "write the agents and their plans as CSV, and a heat map"),
     )
     flags = parser.parse_args(arguments)
-    if flags.long and (len(flags.long) not in (2, 3) or flags.labels):
-        parser.error("--long takes 2 or 3 column names, after the file's, and does not go with --labels")
+    _require_long_names(parser, flags)
     if command != "rsa":
         flags.lexicons = [flags.lexicon] if flags.lexicon else []
     if not flags.lexicons and (flags.long or flags.labels):
         parser.error("--long and --labels describe a file, and none was given")
+    return flags
+
+
+def _add_table_flags(parser: ArgumentParser, row: str) -> Callable[..., object]:
+    """Add the flags for a table whose rows are each a `row`. Returns the function that adds more to their group."""
+    add = parser.add_argument_group("the table").add_argument
+    add("--transpose", action="store_true", help="the table has hypotheses in rows")
+    add("--labels", choices=("both", "rows", "columns", "none"), help="what a wide table labels (default: detect)")
+    add("--long", nargs="+", metavar="COLUMN", help=f"a long table's {row}, hypothesis and (optional) weight columns")
+    return add
+
+
+def _require_long_names(parser: ArgumentParser, flags: Namespace) -> None:
+    if flags.long and (len(flags.long) not in (2, 3) or flags.labels):
+        parser.error("--long takes 2 or 3 column names, after the file's, and does not go with --labels")
+
+
+def parse_frontier(arguments: list[str]) -> Namespace:
+    parser = OneLineParser(
+        prog="vcc frontier",
+        usage="%(prog)s BELIEFS [flags]",
+        description="Trace the information bottleneck, and place languages beside it.",
+        epilog=_FRONTIER_EPILOG,
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("beliefs", type=expanded_path, metavar="BELIEFS", help="b(h|o): a text table, .xlsx or .npy")
+    add("--languages", type=expanded_path, metavar="FILE", help="how often each language says what")
+    add("--observation_prior", metavar="NUMBERS", help="weights over the observations (default: uniform)")
+    add("--epsilons", nargs="+", type=float, metavar="E", help="the rate's weights (default: the whole curve)")
+    _add_table_flags(parser, "observation")
+    add = parser.add_argument_group("the output").add_argument
+    add("--json", action="store_true", help="print the curve and the languages' table as JSON")
+    add("--out", type=expanded_path, metavar="DIR", help="write both as CSV, and a figure")
+    _require_long_names(parser, flags := parser.parse_args(arguments))
     return flags
 
 
@@ -132,7 +178,7 @@ def parse_calibrate(arguments: list[str]) -> Namespace:
     several: dict = {"nargs": "+", "action": "extend"}
     add("--depth", type=depth, metavar="N", help="levels above the literal listener, or limit (default: 1)", **several)
     add("--prior_at", metavar="WHERE", help="the listeners with the prior: every (default), pragmatic, last", **several)
-    add("--free", metavar="NAME", help="what to estimate besides alpha: delta, cost, lapse, utility_NAME", **several)
+    add("--free", metavar="NAME", help="what to estimate besides alpha: delta, cost, lapse, utility_NAME, context_prior, informativity", **several)
     add("--by", metavar="COLUMN", help="also fit each participant, or each value of another column")
     add("--folds", type=int, metavar="N", help="also score each model by cross-validation")
     add = parser.add_argument_group("the 95% intervals").add_argument

@@ -1,5 +1,6 @@
 """The DataModules for CommunicationModule: fresh points from a distribution, a table's rows, or images."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -96,7 +97,7 @@ class PointsDataModule(HypothesisDataModule):
 
     marginal: PointCloud
     _takes_attributes: bool | None = False  # None stands for: if the table has text
-    _sends_messages = False
+    _sends_messages = _wants_colour = False
     _known_values: list[list[str]] | None = None  # a trained module's, or those that were declared to it
     identifiers: pd.DataFrame  # of each hypothesis: its position in the input, and any file's name
 
@@ -135,9 +136,14 @@ class PointsDataModule(HypothesisDataModule):
         # A trained module reads a table as it did in training.
         is_known = self._known_values is not None or getattr(module, "is_built", False)
         takes_attributes = self._known_values is not None if takes_attributes is None and is_known else takes_attributes
-        reading = takes_attributes, bool(getattr(getattr(module, "channel", None), "length", None))
-        has_changed = reading != (self._takes_attributes, self._sends_messages)
-        self._takes_attributes, self._sends_messages = reading
+        shape = getattr(module, "hparams", {}).get("hypothesis_shape") or ()
+        sends_messages = bool(getattr(getattr(module, "channel", None), "length", None))
+        # A module that was built for these very pictures changes nothing.
+        wants_colour = len(shape) == 3 and shape[0] == 3
+        self._wants_colour |= wants_colour and getattr(self, "shape", None) == tuple(shape)
+        reading = takes_attributes, sends_messages, wants_colour
+        has_changed = reading != (self._takes_attributes, self._sends_messages, self._wants_colour)
+        self._takes_attributes, self._sends_messages, self._wants_colour = reading
         if hasattr(self, "seed") and (has_changed or self._known_values not in (None, self.attribute_values)):
             self.load(self.seed)
 
@@ -218,7 +224,13 @@ class PointsDataModule(HypothesisDataModule):
             raise InputError("the points task needs a table: add --data.path FILE")
         if self.path is None:
             return bundled_digits() if self.bundled == "digits" else None
-        return open_images(Path(self.path), self.image_size)
+        opened = partial(open_images, Path(self.path), self.image_size)
+        images = opened(is_colour=self._wants_colour)
+        if images and images.names and images.shape[0] == 1 and self.trained_on not in (None, images.scan()[0]):
+            # Earlier releases gave grey pictures with a palette three channels.
+            colour: Any = opened(is_colour=True)
+            return colour if colour.scan()[0] == self.trained_on else images
+        return images
 
     def _take_images(self, images: Images) -> str:
         if self.columns is not None:

@@ -22,10 +22,12 @@ _LISTED_LINES, _LISTED_ENTRIES = 12, 4
 
 
 def solution_text(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> str:
-    data, hypotheses = map(len, labels_of(result.teacher))
+    data, hypotheses = map(len, labels_of(result.learner))
     parts = [
         f"{data:,} data, {hypotheses:,} hypotheses; {settings_text(settings)}",
-        _table("Teacher q(d|h)", result.teacher, result.teacher_plan, "hypothesis"),
+        _table("Teacher q(d|o)", result.teacher, result.teacher, "observation")
+        if settings.get("observations")
+        else _table("Teacher q(d|h)", result.teacher, result.teacher_plan, "hypothesis"),
         _table("Learner p(h|d)", result.learner, result.teacher_plan, "datum"),
     ]
     if isinstance(result, ContextSpeechActs):
@@ -37,6 +39,7 @@ def solution_text(result: Solution | SpeechActs, settings: Mapping[str, Any]) ->
 
 def settings_text(settings: Mapping[str, Any]) -> str:
     shown = {name: f"{value:g}" if isinstance(value, float) else value for name, value in settings.items()}
+    shown.pop("observations", None)
     return ", ".join(f"{name} {value}" for name, value in shown.items() if value is not None)
 
 
@@ -57,7 +60,7 @@ def solution_json(result: Solution | SpeechActs, settings: Mapping[str, Any], no
             np.asarray(result.context_posterior).tolist(),
         )
         values["teachers"] = {name: np.asarray(table).tolist() for name, table in result.teachers.items()}
-    labels = dict(zip(("data", "hypotheses"), map(list, labels_of(result.teacher)), strict=True))
+    labels = dict(zip(("data", "hypotheses"), map(list, labels_of(result.learner)), strict=True))
     if is_sparse := isinstance(result.teacher, pd.Series):
         cells = pd.Series(result.teacher).index.codes
         labels |= {name: codes.tolist() for name, codes in zip(("rows", "columns"), cells, strict=True)}
@@ -104,7 +107,7 @@ def _table(title: str, table: pd.DataFrame | pd.Series, plan: pd.DataFrame | pd.
     mass = matrix_of(plan).sum(int(given == "datum"))
     chosen = np.argsort(-mass.round(12), kind="stable")[:_LISTED_LINES]
     names = [short_label(label) for label in own[chosen]]
-    kind = "data" if given == "datum" else "hypotheses"
+    kind = {"datum": "data", "hypothesis": "hypotheses"}.get(given, "observations")
     text = f"{title}: the top entries for {len(chosen)} of {len(own):,} {kind}; --out or --json gives them all"
     rows = []
     for name, line in zip(names, to_dense(lines[chosen]), strict=True):

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
-import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from vcc_lightning.errors import InputError
+from vcc_lightning.errors import InputError, format_labels
 from vcc_lightning.exact.alternation import (
     AlternationProblem,
     AlternationState,
@@ -16,8 +16,8 @@ from vcc_lightning.exact.alternation import (
     distance_left,
     solve_limit,
 )
-from vcc_lightning.exact.contexts import as_contexts
-from vcc_lightning.exact.conversion import Converter, as_choice, as_whole_number, first_true
+from vcc_lightning.exact.contexts import as_contexts, as_one_context
+from vcc_lightning.exact.conversion import Converter, as_choice, as_whole_number, first_true, is_mapping, warn_of_absent_costs
 from vcc_lightning.exact.diagnostics import has_ties, name_first_selected, warn_if_unconverged
 from vcc_lightning.exact.layout import select_members
 from vcc_lightning.exact.linear_domain import linear_domain_limit, linear_domain_speech_acts, linear_domain_teacher
@@ -28,21 +28,21 @@ from vcc_lightning.exact.problem import (
     mask_logs,
     safe_log,
 )
-from vcc_lightning.exact.results import ContextSpeechActs, Solution, SpeechActs, TeacherResult
+from vcc_lightning.exact.results import ContextSpeechActs, Solution, SpeechActs, TeacherResult, Weights
 from vcc_lightning.exact.scaling import TOLERANCE
 from vcc_lightning.exact.speech_acts import PRIOR_PLACES, Contexts, SpeechActsState, log_priors, speech_acts
 from vcc_lightning.objective import Terms, entropy, expectations_of_entries, plan_gap, success, terms_from_expectations
 
 
 def solve(
-    lexicon: Any,
+    lexicon: Weights,
     *,
-    epsilon: Any = 1.0,
-    delta: Any = 0.0,
-    data_prior: Any = None,
-    hypothesis_prior: Any = None,
+    epsilon: ArrayLike | Tensor = 1.0,
+    delta: ArrayLike | Tensor = 0.0,
+    data_prior: Weights | None = None,
+    hypothesis_prior: Weights | None = None,
     rounds: int | None = None,
-    start: str = "teacher",
+    start: Literal["teacher", "learner"] = "teacher",
     sparse: bool | None = None,
 ) -> Solution:
     """Alternate p(h|d) ∝ q(d|h) ν(h) and q(d|h) ∝ μ(d) (μ/f_T)^(δ/ε) p(h|d)^(1/ε), starting from a lexicon.
@@ -113,14 +113,15 @@ def solve(
 
 
 def best_teacher(
-    cost: Any, *, epsilon: Any = 1.0, delta: Any = 0.0, data_prior: Any = None, hypothesis_prior: Any = None
+    cost: Weights, *, epsilon: ArrayLike | Tensor = 1.0, delta: ArrayLike | Tensor = 0.0, data_prior: Weights | None = None, hypothesis_prior: Weights | None = None
 ) -> TeacherResult:
     """Minimise E[cost] + ε KL(P_T | μ⊗ν) + δ KL(f_T | μ) over the teacher.
 
     At δ = inf this is entropic optimal transport between μ and ν.
 
     Args:
-        cost: -log p(h|d), or any other cost, [..., K, N], with data in rows. inf rules a pair out.
+        cost: -log p(h|d), or any other cost, [..., K, N], with data in rows. inf rules a pair out. An entry that a
+            sparse cost lacks is 0, and gets a warning.
         epsilon: ε, the weight of the rate, 0 or more, [...].
         delta: δ, the weight of the marginal KL, from 0 to inf, [...].
         data_prior: Weights for μ, [..., K]. Uniform by default.
@@ -135,6 +136,7 @@ def best_teacher(
         [[0.333, 0.167, 0.0], [0.0, 0.167, 0.333]]
     """
     priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
+    warn_of_absent_costs(cost)
     problem = SolverInput.of("cost", cost, priors, {"epsilon": epsilon, "delta": delta})
     if result := linear_domain_teacher(problem):
         return result
@@ -159,19 +161,20 @@ def best_teacher(
 
 
 def rsa(
-    lexicon: Any,
+    lexicon: Weights,
     *,
-    alpha: Any = 1.0,
+    alpha: ArrayLike | Tensor = 1.0,
     depth: int = 1,
-    hypothesis_prior: Any = None,
-    data_costs: Any = None,
-    prior_at: str = "every",
-    delta: Any = 0.0,
+    hypothesis_prior: Weights | None = None,
+    data_costs: Weights | None = None,
+    prior_at: Literal["every", "pragmatic", "last"] = "every",
+    delta: ArrayLike | Tensor = 0.0,
     context_prior: Mapping[Any, Any] | None = None,
     question: Mapping[Any, Any] | None = None,
     informativity: Mapping[Any, Any] | None = None,
     utility: Mapping[Any, Any] | None = None,
     sparse: bool | None = None,
+    observations: Weights | None = None,
 ) -> SpeechActs:
     """Rational Speech Acts: a speaker q(d|h) ∝ exp(α (log p(h|d) - cost(d))), then a listener p(h|d) ∝ q(d|h) ν(h).
 
@@ -192,7 +195,9 @@ def rsa(
             default all labels differ.
         informativity: The weight that the speaker puts on log p, 0 or more, [...]. It is 1 by default.
         utility: What the speaker gains from each pair besides, [..., K, N]. It is 0 by default.
-        sparse: As for `solve`. Contexts are always dense.
+        sparse: As for `solve`. Contexts and observations are always dense.
+        observations: P(o|h) [..., O, N], for a speaker who sees only an observation o. That speaker uses the words that
+            are true of all that o allows, and `teacher` is then q(d|o). A mapping gives one table for each context.
 
     Returns:
         The speaker as `teacher` and the listener as `learner`, in the same forms as for `solve`. Over contexts there
@@ -215,12 +220,17 @@ def rsa(
     vectors = {"data_costs": data_costs, "hypothesis_prior": hypothesis_prior}
     settings = {"alpha": alpha, "delta": delta}
     options = {"context_prior": context_prior, "question": question, "informativity": informativity, "utility": utility}
-    if isinstance(lexicon, Mapping):
-        if sparse:
-            raise InputError("sparse=True does not go with contexts, since a question widens a lexicon's pattern")
-        problem, contexts = as_contexts(lexicon, options, vectors, settings)
+    if is_mapping(observations) and not is_mapping(lexicon):
+        lexicon = dict.fromkeys(observations, lexicon)  # type: ignore[arg-type]
+    if sparse and (is_mapping(lexicon) or observations is not None):
+        kind = "contexts, since a question widens a lexicon's pattern" if is_mapping(lexicon) else "observations"
+        raise InputError(f"sparse=True does not go with {kind}")
+    if is_mapping(lexicon):
+        problem, contexts = as_contexts(lexicon, options, vectors, settings, observations)  # type: ignore[arg-type]
     elif given := [name for name, option in options.items() if option is not None]:
         raise InputError(f"{given[0]} is given by context, so lexicon must be too, as in {{'only': lexicon}}")
+    elif observations is not None:
+        problem, contexts = as_one_context(lexicon, vectors, settings, observations)
     else:
         problem, contexts = SolverInput.of("lexicon", lexicon, vectors, settings, sparse=sparse), None
         if result := linear_domain_speech_acts(problem, depth, prior_at):
@@ -235,27 +245,36 @@ def rsa(
     matrices = _matrices(problem, priors, state.log_teacher, state.log_learner)
     numbers = {"success": success(matrices["teacher_plan"], matrices["learner"])}
     zero = forbid_undefined_gradients(state.speakers, state.teacher_problem, state.log_teachers)
-    fields = _fields(problem, matrices, numbers, state.residual, zero)
+    fields, speaking = _fields(problem, matrices, numbers, state.residual, zero), problem.converter
+    if contexts and contexts.observations:
+        speaking = speaking.with_columns(contexts.observations.labels)
+        fields["teacher"] = speaking.to_matrix(contexts.observed_teacher(state.log_teachers).exp() + zero)
+        _warn_of_unfit(replace(speaking, by_context=bool(speaking.contexts)), contexts, state.log_teachers)
     problem.converter.warn()
-    if contexts is None:
+    if not (contexts and speaking.contexts):
         return SpeechActs(**fields)
-    return ContextSpeechActs(**fields, **_context_fields(problem.converter, contexts, state, zero))
+    return ContextSpeechActs(**fields, **_context_fields(speaking, contexts, state, zero))
 
 
 def _context_fields(converter: Converter, contexts: Contexts, state: SpeechActsState, zero: Tensor) -> dict[str, Any]:
     def teachers() -> dict[Any, Any]:
-        tables = contexts.split(state.log_teachers.exp() + zero).expand_as(contexts.log_lexicons)
+        tables = contexts.split(state.log_teachers.exp() + zero).expand(-1, len(converter.contexts), -1, -1)
         return dict(zip(converter.contexts, map(converter.to_matrix, tables.unbind(1)), strict=True))
 
-    axes = converter.axes and (converter.axes[0], pd.Index(converter.contexts, tupleize_cols=False))
-    return {
-        "teachers": converter.lazy(teachers),
-        "context_posterior": converter.lazy(
-            lambda: replace(converter, axes=axes).to_matrix(
-                contexts.posterior(state.log_evidence, state.log_belief) + zero
-            )
-        ),
-    }
+    def posterior() -> Any:
+        values = contexts.posterior(state.log_evidence, state.log_belief) + zero
+        return converter.with_columns(converter.contexts).to_matrix(values)
+
+    return {"teachers": converter.lazy(teachers), "context_posterior": converter.lazy(posterior)}
+
+
+def _warn_of_unfit(converter: Converter, contexts: Contexts, log_teachers: Tensor) -> None:
+    assert contexts.observations
+    unfit = log_teachers.isneginf().all(1) & (contexts.observations.prior > 0)
+    if bool(unfit.any()):
+        labels = [converter.hypotheses[at] for at in unfit[first_true(unfit.any(1))].nonzero()[:, 0].tolist()]
+        message = f"no datum is true of all that the observation {format_labels(labels)} allows, so its speaker has zeros"
+        converter.add_warning(unfit.any(1), message)
 
 
 def _warn_of_ties(problem: SolverInput, alternation: AlternationProblem, state: AlternationState) -> None:

@@ -15,20 +15,27 @@ from vcc_lightning.exact.conversion import (
     FINITE,
     WEIGHT,
     LabelledMatrix,
+    as_lexicon,
     as_matrix,
     as_prior,
     as_setting,
     entry_name,
+    is_mapping,
     matched_by_label,
     require_room,
     require_same_labels,
 )
+from vcc_lightning.exact.observations import ObservationTables, as_observations
 from vcc_lightning.exact.problem import SolverInput, safe_log
-from vcc_lightning.exact.speech_acts import Contexts
+from vcc_lightning.exact.speech_acts import Contexts, Observations
 
 
 def as_contexts(
-    lexicons: Mapping[Hashable, Any], options: Mapping[str, Any], vectors: dict[str, Any], settings: dict[str, Any]
+    lexicons: Mapping[Hashable, Any],
+    options: Mapping[str, Any],
+    vectors: dict[str, Any],
+    settings: dict[str, Any],
+    observations: Any = None,
 ) -> tuple[SolverInput, Contexts]:
     """Check `lexicons` and the four `options`. Returns the arguments that all contexts share, and the contexts."""
     if not lexicons:
@@ -46,8 +53,11 @@ def as_contexts(
         nothing = torch.zeros(stack.values.shape[-2:], dtype=torch.float64, device="cpu")
         tables = {name: _utility(name, table, lexicons[name], stack) for name, table in given["utility"].items()}
         parts["utility"] = _stacked("utility", [tables.get(name, nothing) for name in names], 2), 3
+    seen = None if observations is None else as_observations(observations, stack, names)
+    parts |= {"observations": (seen.chances, 3)} if seen else {}
     batches = {option: values.shape[: values.ndim - own] for option, (values, own) in parts.items()}
     arguments = (*lexicons.values(), *(value for option in given.values() for value in option.values()))
+    arguments += tuple(observations.values()) if is_mapping(observations) else (observations,)
     shared = replace(
         stack,
         values=stack.values.detach().amax(-3),
@@ -66,7 +76,25 @@ def as_contexts(
     log_prior = safe_log(batch["context_prior"]).log_softmax(1)
     log_lexicons = safe_log(batch["lexicon"], has_zeros=not stack.extremes[0])
     contexts = Contexts(log_lexicons, log_prior, questions, batch.get("informativity"), batch.get("utility"))
-    return problem.over_contexts(names), contexts
+    return problem.over_contexts(names), _with_observations(contexts, problem, seen)
+
+
+def as_one_context(lexicon: Any, vectors: dict[str, Any], settings: dict[str, Any], observations: Any) -> tuple[SolverInput, Contexts]:
+    """Check a plain `lexicon` with its `observations`. Returns the same as `as_contexts`, for one unnamed context."""
+    matrix = as_lexicon("lexicon", lexicon, False)
+    seen = as_observations(observations, matrix, ())
+    matrix = replace(matrix, device=matrix.device or (observations.device if isinstance(observations, Tensor) else None))
+    problem = SolverInput.of("lexicon", matrix, vectors, settings, {"observations": seen.chances.shape[:-3]}).over_contexts(())
+    contexts = Contexts(problem.logs.unsqueeze(1), problem.matrix.new_zeros(len(problem.matrix), 1))
+    return problem, _with_observations(contexts, problem, seen)
+
+
+def _with_observations(contexts: Contexts, problem: SolverInput, seen: ObservationTables | None) -> Contexts:
+    if seen is None:
+        return contexts
+    problem.converter.notes.extend(seen.notes)
+    chances = problem.converter.to_batch(seen.chances, 3)
+    return replace(contexts, observations=Observations.of(chances, problem.vectors["hypothesis_prior"], seen.labels))
 
 
 def _by_context(option: str, given: Any, names: Sequence[Hashable]) -> dict[Hashable, Any]:

@@ -66,6 +66,28 @@ def as_matrix(name: str, given: Any, rule: Rule) -> LabelledMatrix:
     return LabelledMatrix(values, data, hypotheses, extremes, axes, given.device if isinstance(given, Tensor) else None)
 
 
+def is_mapping(given: Any) -> bool:
+    """Whether `given` is a mapping by label. SciPy's dok_array is a dict too."""
+    return isinstance(given, Mapping) and not scipy.sparse.issparse(given)
+
+
+def warn_of_absent_costs(cost: Any) -> None:
+    """Warn of a sparse cost with absent entries. In a lexicon those are forbidden, but as costs of 0 they are free."""
+    if scipy.sparse.issparse(cost):
+        stored, size = cost.tocoo().nnz, math.prod(cost.shape)
+    elif isinstance(cost, Tensor) and cost.layout != torch.strided:
+        stored, size = cost.detach().to_sparse_coo().coalesce().values().numel(), cost.numel()
+    else:
+        return
+    if stored < size:
+        warnings.warn(
+            f"cost is sparse, and its {size - stored:,} absent entries count as costs of 0, so they attract the teacher. "
+            "To forbid those pairs, give a dense cost with inf there",
+            ResultWarning,
+            stacklevel=3,
+        )
+
+
 def as_lexicon(name: str, given: Any, sparse: bool | None) -> LabelledMatrix:
     """Check a lexicon. By default it is held sparse if it is a Series, or sparse and too large to be dense."""
     if sparse not in (None, True, False):
@@ -353,6 +375,10 @@ class Converter:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.data), len(self.hypotheses)
+
+    def with_columns(self, labels: Sequence[Any]) -> "Converter":
+        """The converter for matrices that have the columns `labels` in place of the hypotheses."""
+        return replace(self, hypotheses=labels, axes=self.axes and (self.axes[0], pd.Index(labels, tupleize_cols=False)))
 
     def to_batch(self, values: Tensor, own_dimensions: int) -> Tensor:
         """`values` in float64 with one batch dimension: [B, K, N], [B, count], or [B, 1] for a setting."""

@@ -10,7 +10,9 @@ import math
 
 import numpy as np
 import torch
-from scipy.sparse.linalg import LinearOperator, cg
+from scipy.sparse import block_array, csr_array, diags_array, eye_array, triu
+from scipy.sparse.csgraph import minimum_spanning_tree, reverse_cuthill_mckee
+from scipy.sparse.linalg import LinearOperator, cg, splu
 from torch import Tensor
 
 from vcc_lightning.exact.layout import Layout
@@ -19,7 +21,9 @@ from vcc_lightning.tables.cells import MOST_LEXICON_CELLS
 # Keeps the system regular along the shifts that change no plan.
 _RIDGE = 2e-15
 _ITERATIVE_FROM_LINES = 1_000
-_MAX_ITERATIONS = 2_000
+# Conjugate gradients get a preconditioner only if they need more than the first number of iterations.
+_PLAIN_ITERATIONS, _MAX_ITERATIONS = 150, 2_000
+_WIDEST_BAND = 100
 # A smaller diagonal is mostly rounding.
 _LEAST_DIAGONAL = 1e-12
 
@@ -70,8 +74,40 @@ def _iterate(
 
     target = p.T @ (stay * given) if transposed else prior * (q.T @ given)
     system = LinearOperator((len(prior), len(prior)), product, dtype=np.float64)
-    found, status = cg(system, scale * target, rtol=tolerance, maxiter=_MAX_ITERATIONS)
+    found, status = cg(system, scale * target, rtol=tolerance, maxiter=_PLAIN_ITERATIONS)
+    if status:
+        inverse = _preconditioner(q @ diags_array(prior), stay, prior, scale)
+        found, status = cg(system, scale * target, found, rtol=tolerance, maxiter=_MAX_ITERATIONS, M=inverse)
     return given + (q @ (prior * scale * found) if transposed else stay * (p @ (scale * found))), status == 0
+
+
+def _preconditioner(plan: csr_array, stay: np.ndarray, prior: np.ndarray, scale: np.ndarray) -> LinearOperator:
+    """An approximate inverse of `_iterate`'s system, for a chain that mixes slowly, from a sparse LU factorisation.
+
+    The system is the Schur complement of a graph's Laplacian, whose edges are the entries of `plan` [K, N]. A graph
+    with a narrow band is factorised whole. Any other would fill in, so only its heaviest spanning tree is.
+    """
+    rows, use = plan.shape[0], plan.sum(1)
+    diagonal = np.concatenate([use / stay.clip(_LEAST_DIAGONAL), prior])
+    unit = np.divide(1, np.sqrt(diagonal), out=np.zeros_like(diagonal), where=diagonal > 0)
+    edges = diags_array(unit) @ block_array([[None, plan], [plan.T, None]], format="csr") @ diags_array(unit)
+    order = reverse_cuthill_mckee(edges, symmetric_mode=True)
+    cells = edges[order][:, order].tocoo()
+    if np.abs(cells.row - cells.col).max(initial=0) > _WIDEST_BAND:
+        tree = minimum_spanning_tree(-triu(edges))
+        edges = -(tree + tree.T)
+        order = reverse_cuthill_mckee(edges, symmetric_mode=True)
+    # In this order a tree's leaves come before their parents, so nothing fills in.
+    matrix = ((1 + _LEAST_DIAGONAL) * eye_array(len(unit)) - edges[order][:, order]).tocsc()
+    factors = splu(matrix, "NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
+    places, back = order.argsort()[rows:], np.divide(unit[rows:], scale, out=np.zeros_like(scale), where=scale > 0)
+
+    def solve(vector: np.ndarray) -> np.ndarray:
+        right = np.zeros(len(unit))
+        right[places] = back * vector
+        return back * factors.solve(right)[places]
+
+    return LinearOperator((len(prior), len(prior)), solve, dtype=np.float64)
 
 
 def _factorise(

@@ -85,11 +85,14 @@ class SolverInput:
         batches = {name: matrix.values.shape[:-2]} | {key: values.shape[:-1] for key, values in lines.items()}
         batches |= {key: values.shape for key, values in numbers.items()} | (others or {})
         converter = Converter.of([*vectors.values(), *settings.values()], matrix, batches)
-        if name != "cost" and isinstance(given, pd.DataFrame) and matrix.values.ndim == 2 and not matrix.pattern:
-            weights = pd.DataFrame(matrix.values.numpy(), matrix.data, matrix.hypotheses, copy=False)
+        if name != "cost" and isinstance(given, pd.DataFrame) and matrix.values.ndim == 2:
+            values = given.to_numpy(float) if matrix.pattern else matrix.values.numpy()
+            weights = pd.DataFrame(values, matrix.data, matrix.hypotheses, copy=False)
             converter.notes.extend(
                 f"{total}, but is taken as part of the lexicon" for total in describe_totals(weights)
             )
+        elif name != "cost" and isinstance(given, pd.Series):
+            converter.notes.extend(f"{total}, but is taken as part of the lexicon" for total in describe_totals(given))
         return SolverInput(
             converter,
             converter.to_batch(matrix.values, 2),

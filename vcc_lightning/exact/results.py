@@ -1,17 +1,20 @@
 """What `solve`, `rsa`, `teach` and `best_teacher` return."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.sparse import sparray, spmatrix
 from torch import Tensor
 
 from vcc_lightning.errors import format_labels
 
 Matrix: TypeAlias = np.ndarray | pd.DataFrame | Tensor | pd.Series | sparray | spmatrix
+# What a function takes for a table or a vector of numbers. A Series or a mapping gives them by label.
+Weights: TypeAlias = ArrayLike | Matrix | Mapping[Any, Any]
 Scalar: TypeAlias = float | np.ndarray | Tensor
 
 
@@ -137,7 +140,7 @@ class SpeechActs(_LazyFields):
     """The result of `rsa`.
 
     Attributes:
-        teacher: The speaker q(d|h), [..., K, N]. Each column sums to 1.
+        teacher: The speaker q(d|h), [..., K, N], or with observations q(d|o), [..., K, O]. Each column sums to 1.
         learner: The listener p(h|d), [..., K, N]. Each row sums to 1.
         teacher_plan: P_T = q(d|h) ν(h), [..., K, N].
         learner_plan: P_L = p(h|d) μ(d), [..., K, N].

@@ -5,12 +5,15 @@
     speaker             q_z(d|h) ∝ exp(α [w_z log A_z(d,h) + U_z(d,h) - cost(d)])
     listener            p(h,z|d) ∝ π(z) ν(h) q_z(d|h)
 
-From level 2 on, every speaker addresses the one listener p(h|d). Entries have the batch size B·Z, with a member's
+A speaker who sees only an observation o takes the mean of the bracket under b(h|o), and the listener then has
+Σ_o P(o|h) q_z(d|o) in place of q_z(d|h). From level 2 on, every speaker addresses the one listener p(h|d). Entries have the batch size B·Z, with a member's
 contexts side by side, or B where all contexts agree.
 """
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +25,39 @@ from vcc_lightning.exact.problem import SolverInput, mask_logs, require_somethin
 
 PRIOR_PLACES = ("every", "pragmatic", "last")
 _ACROSS_CONTEXTS = DenseAxis(1)
+_CHUNK_ENTRIES = 2**22
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Observations:
+    """What the speaker of each of B·Z members and contexts sees."""
+
+    log_chances: Tensor  # log P(o|h), [B·Z, O, N]
+    beliefs: Tensor  # b(h|o), [B·Z, O, N]
+    prior: Tensor  # P(o), [B·Z, O]
+    labels: Sequence[Any]
+
+    @staticmethod
+    def of(chances: Tensor, hypothesis_prior: Tensor, labels: Sequence[Any]) -> "Observations":
+        """From P(o|h) [B, Z, O, N] and weights for ν [B, N], by Bayes' rule."""
+        joint = (chances * (hypothesis_prior / hypothesis_prior.sum(1, keepdim=True))[:, None, None]).flatten(0, 1)
+        chances, prior = chances.flatten(0, 1), joint.sum(-1)
+        # An observation that ν rules out is read under a uniform prior.
+        weights = torch.where(prior.unsqueeze(-1) > 0, joint, chances)
+        sums = weights.sum(-1, keepdim=True)
+        return Observations(safe_log(chances), weights / sums.masked_fill(sums == 0, 1), prior, labels)
+
+    def expected(self, gain: Tensor) -> Tensor:
+        """The mean [B·Z, K, O] of `gain` [B·Z, K, N] under each belief. It is -∞ if any allowed hypothesis has that."""
+        allowed = (self.beliefs > 0).to(gain)
+        is_unfit = (gain.isneginf().to(gain) @ allowed.mT > 0) | (allowed.sum(-1) == 0).unsqueeze(1)
+        return (neginf_to_zero(gain) @ self.beliefs.mT).masked_fill(is_unfit, -torch.inf)
+
+    def by_hypothesis(self, log_teachers: Tensor) -> Tensor:
+        """log Σ_o P(o|h) q(d|o), [B·Z, K, N], from log q(d|o) [B·Z, K, O]."""
+        parts = log_teachers.split(max(_CHUNK_ENTRIES // self.log_chances.numel(), 1), 1)
+        return torch.cat([DenseAxis(2).logsumexp(part.unsqueeze(-1) + self.log_chances.unsqueeze(1)) for part in parts], 1)
 
 
 @dataclass(frozen=True)
@@ -34,6 +69,7 @@ class Contexts:
     questions: Tensor | None = None  # each hypothesis's label, as a number under N. [B, Z, N]
     informativity: Tensor | None = None  # [B, Z]
     utility: Tensor | None = None  # [B, Z, K, N]
+    observations: Observations | None = None
 
     def split(self, values: Tensor) -> Tensor:
         """`values` with a dimension for the contexts, [B, Z or 1, ...]."""
@@ -59,14 +95,27 @@ class Contexts:
             gain = logsumexp_by_group(gain, labels, gain.shape[-1]).gather(-1, labels)
         if self.informativity is not None:
             gain = (neginf_to_zero(gain) * self.informativity[..., None, None]).masked_fill(gain.isneginf(), -torch.inf)
-        return (gain if self.utility is None else gain + self.utility).flatten(0, 1)
+        gain = gain if self.utility is None else gain + self.utility
+        if self.observations:
+            return self.observations.expected(gain.expand(-1, self.log_prior.shape[1], -1, -1).flatten(0, 1))
+        return gain.flatten(0, 1)
+
+    def by_hypothesis(self, log_teachers: Tensor) -> Tensor:
+        """The speakers' chances of each datum given a hypothesis, as logs."""
+        return self.observations.by_hypothesis(log_teachers) if self.observations else log_teachers
+
+    def observed_teacher(self, log_teachers: Tensor) -> Tensor:
+        """log q(d|o) [B, K, O], with the context summed out."""
+        assert self.observations
+        log_weights = (self.observations.prior + 1e-300).log().unsqueeze(1)
+        return _ACROSS_CONTEXTS.normalise(self.sum_out(log_teachers + log_weights))[0]
 
 
 @dataclass(frozen=True)
 class SpeechActsState:
     """The agents at the last level, as the entries of their logs."""
 
-    log_teacher: Tensor  # with the context summed out
+    log_teacher: Tensor  # given the hypothesis, with the context summed out
     log_learner: Tensor
     residual: Tensor  # of the worst speaker step, [B]
     log_teachers: Tensor  # of each context
@@ -94,25 +143,32 @@ def speech_acts(problem: SolverInput, depth: int, prior_at: str, contexts: Conte
         return layout.posterior(evidence, log_prior.repeat_interleave(len(evidence) // members, 0))[0]
 
     evidence = contexts.log_lexicons.flatten(0, 1)
+    seen, log_teachers = contexts.observations, evidence
     if is_plain or not depth:
-        speakers, teacher_problem = _speakers(problem, evidence)
-    log_teachers = evidence if depth else layout.columns.normalise(evidence)[0]
+        literal = seen.expected(evidence) if seen else evidence
+        speakers, teacher_problem = _speakers(problem, literal, seen)
+        log_teachers = literal if depth else layout.columns.normalise(literal)[0]
     scales, residual = None, log_prior.new_zeros(members)
     for level in range(depth):
         _log.debug("level %d of %d", level, depth)
         gain = contexts.gain(listener(contexts.sum_out(evidence) if level else evidence, level))
         if not is_plain:
             # Questions and other contexts change what a speaker can say.
-            (speakers, teacher_problem), scales = _speakers(problem, gain), None
+            (speakers, teacher_problem), scales = _speakers(problem, gain, seen), None
         if bool(teacher_problem.hard.any()):
             # A finite α has the costs in μ. The hard speaker weighs them itself.
             costs = speakers.vectors["data_costs"].masked_fill(teacher_problem.alpha.isfinite(), 0)
             gain = into_huge_pages(torch.sub, gain, rows.broadcast(costs))
-        found = teacher_problem.best_teacher(gain, start=scales)
-        log_teachers, scales = found.log_teacher, found.scales
+        is_mute = _is_mute(gain) if seen else None
+        found = teacher_problem.best_teacher(gain if is_mute is None else gain.masked_fill(is_mute, 0), start=scales)
+        log_teachers = found.log_teacher if is_mute is None else found.log_teacher.masked_fill(is_mute, -torch.inf)
+        scales = found.scales
         residual = torch.maximum(residual, contexts.split(found.residual).amax(1))
-        evidence = _keeping_unsaid(layout, contexts, log_teachers, evidence)
-    log_teacher = contexts.sum_out(log_teachers)
+        if seen:
+            # Only the hard speaker leaves a word unsaid that could be said.
+            evidence = evidence.masked_fill(~teacher_problem.hard[:, None, None], -torch.inf)
+        evidence = _keeping_unsaid(layout, contexts, contexts.by_hypothesis(log_teachers), evidence)
+    log_teacher = contexts.sum_out(contexts.by_hypothesis(log_teachers))
     if log_teacher is not log_teachers:
         # In some contexts there may be no way to speak of a hypothesis.
         log_teacher = layout.columns.normalise(log_teacher)[0]
@@ -133,12 +189,21 @@ def log_priors(problem: SolverInput, logs: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _speakers(problem: SolverInput, logs: Tensor) -> tuple[SolverInput, TeacherProblem]:
+def _speakers(problem: SolverInput, logs: Tensor, seen: Observations | None) -> tuple[SolverInput, TeacherProblem]:
     """`problem` with a member for each one of `logs`, and the problem of speakers who keep to their support."""
     speakers = problem.repeated(len(logs) // len(problem.matrix))
+    if seen:
+        converter, vectors = speakers.converter.with_columns(seen.labels), speakers.vectors | {"hypothesis_prior": seen.prior}
+        speakers = replace(speakers, converter=converter, vectors=vectors, stored=Layout(converter.shape))
+        logs = logs.masked_fill(_is_mute(logs), 0)
     priors = log_priors(speakers, logs)
     require_something_left(speakers, priors[1])
     return speakers, speakers.teacher_problem(logs, *priors)[0]
+
+
+def _is_mute(gain: Tensor) -> Tensor:
+    """Whether no datum fits any observation, [B·Z, 1, 1]. Such a speaker is solved for a gain of 0, and then cleared."""
+    return gain.isneginf().flatten(1).all(1)[:, None, None]
 
 
 def _keeping_unsaid(layout: Layout, contexts: Contexts, log_teachers: Tensor, before: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from vcc_lightning._lightning import batches_taken
 from vcc_lightning._utils.seeding import seeded_generator
-from vcc_lightning.agents.base import Learner, Role, Teacher, eval_mode, trainable_parameters
+from vcc_lightning.agents.base import Learner, Role, Teacher, eval_for_backward, eval_mode, trainable_parameters
 from vcc_lightning.agents.learner import GaussianLearner
 from vcc_lightning.agents.likelihoods import ContrastiveLikelihood, Likelihood, LikelihoodName
 from vcc_lightning.agents.teacher import MLPTeacher
@@ -220,7 +220,7 @@ class CommunicationModule(ChannelModule):
         super().on_train_batch_start(batch, batch_idx)
         hypotheses, step = self.take_batch(batch), self.global_step
         for role in self.fixed_roles:
-            self.network(role).eval()
+            eval_for_backward(self.network(role))
         plateau = self.plateau
         is_due = step >= self.recipe.opening_steps and step % CHECK_INTERVAL == 0 and not self.is_tuning
         if plateau and plateau.found_at is None and is_due:

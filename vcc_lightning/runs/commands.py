@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from vcc_lightning._lightning import attach, ranks_of
+from vcc_lightning._utils.devices import device_name
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.files import display_path, locked, require_replaceable
 from vcc_lightning._utils.terminal import echo, format_table, wrap_text
@@ -51,6 +52,7 @@ from vcc_lightning.runs.slurm import job_key, mark_job, requeued_run
 from vcc_lightning.runs.stored import RunRecord, StoredRun
 from vcc_lightning.runs.tasks import TASKS
 from vcc_lightning.runs.trainer import build_trainer, quiet_lightning
+from vcc_lightning.tables.pictures import SUFFIXES
 from vcc_lightning.tables.reading import file_and_sheet
 from vcc_lightning.tables.writing import write_csv
 
@@ -251,6 +253,8 @@ class FitCommand(RunCommand):
             for callback in trainer.callbacks:
                 if isinstance(callback, FolderCallback):
                     callback.dirpath = self.folder
+        processes = f", in each of {trainer.world_size} processes" if trainer.world_size > 1 else ""
+        self.ranks.print(f"The device is {device_name(trainer.strategy.root_device)}{processes}.")
         action = f"Resuming from step {stored.step:,}" if stored else "Training"
         self.ranks.print(action + (f" in {display_path(self.folder)}…" if self.folder else "…"))
         trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=stored and stored.path, weights_only=True)
@@ -360,6 +364,8 @@ class EvaluateCommand(RunCommand):
         source, typed = self.settings["data"].get("path"), list(self.invocation.words)
         if self.config["predict"].out in typed:
             typed.remove(self.config["predict"].out)
+        if out.suffix.lower() in SUFFIXES:
+            raise InputError(f"--out is a CSV file to write, and {out} has a picture's name: choose another --out")
         named = filter(os.path.isfile, typed)
         require_replaceable([out], [*self.stored.files, source and file_and_sheet(Path(source))[0], *named])
         with self.with_other_ranks():

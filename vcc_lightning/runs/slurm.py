@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
+import torch
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment, SLURMEnvironment
 
 from vcc_lightning._utils.files import atomic_write
 from vcc_lightning.callbacks.summary import SUMMARY_FILE
@@ -16,17 +17,19 @@ from vcc_lightning.runs.configs import as_yaml, runs_folder, versions
 _JOB_FILE = ".slurm_job"
 
 
+def is_in_slurm() -> bool:
+    """Whether SLURM's tasks are the ranks. Lightning says no under the job names of a shell, even after srun."""
+    is_started_by_srun = {"SLURM_NTASKS", "SLURM_STEP_ID"} <= set(os.environ) and "SLURM_PTY_PORT" not in os.environ
+    return SLURMEnvironment.detect() or is_started_by_srun
+
+
 def slurm_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The Trainer's settings that follow from the job: one rank for each task, or with one task as outside SLURM."""
     tasks, nodes = int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", 1))
     # A batch script or an allocation's shell sees the number of tasks, but only srun starts them.
     is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
     if tasks == 1 or is_batch_script or "SLURM_PROCID" not in os.environ:
-        plugins = settings["plugins"] if isinstance(settings["plugins"], list) else [settings["plugins"]]
-        plugins = [plugin for plugin in plugins if plugin is not None]
-        if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
-            plugins.append(LightningEnvironment())
-        return {"plugins": plugins}
+        return _with_environment(settings, LightningEnvironment)
     if tasks % nodes:
         raise InputError(
             f"SLURM has {tasks} tasks on {nodes} nodes, but each node needs as many: set --ntasks-per-node"
@@ -37,10 +40,24 @@ def slurm_settings(settings: dict[str, Any]) -> dict[str, Any]:
             f"trainer.devices is {settings['devices']}, but SLURM has started {devices} tasks on each node, which "
             "share one run: leave trainer.devices out, or change --ntasks-per-node"
         )
+    if settings["accelerator"] != "cpu" and torch.cuda.is_available() and torch.cuda.device_count() < devices:
+        raise InputError(
+            f"each of a node's {devices} tasks must see all its GPUs, and this one sees {torch.cuda.device_count()}: "
+            f"give srun --gpus-per-node={devices} in place of --gpus-per-task"
+        )
     # Lightning insists on this variable, which SLURM sets only for its own flag.
     os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(devices))
     unset = {"devices": settings["devices"] == "auto", "num_nodes": settings["num_nodes"] == 1}
-    return {name: number for name, number in {"devices": devices, "num_nodes": nodes}.items() if unset[name]}
+    counts = {name: number for name, number in {"devices": devices, "num_nodes": nodes}.items() if unset[name]}
+    return counts | ({} if SLURMEnvironment.detect() else _with_environment(settings, SLURMEnvironment))
+
+
+def _with_environment(settings: dict[str, Any], environment: type[ClusterEnvironment]) -> dict[str, Any]:
+    """The setting `plugins`, with `environment` added unless the user gave a cluster environment."""
+    given = settings["plugins"] if isinstance(settings["plugins"], list) else [settings["plugins"]]
+    plugins = [plugin for plugin in given if plugin is not None]
+    has_own = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    return {"plugins": plugins if has_own else [*plugins, environment()]}
 
 
 def job_key(settings: dict[str, Any], fingerprint: str | None) -> str | None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -10,18 +11,18 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from vcc_lightning._lightning import ignore_hpc_checkpoints
-from vcc_lightning._utils.devices import has_float64
+from vcc_lightning._utils.devices import has_float64, unusable_gpu
 from vcc_lightning.callbacks.checkpointing import AtomicCheckpointIO
 from vcc_lightning.datamodules.base import DEFAULT_EPOCH
 from vcc_lightning.errors import InputError
 from vcc_lightning.modules.distributed import EnsembleDDPStrategy
 from vcc_lightning.runs.launch import starts_processes
-from vcc_lightning.runs.slurm import slurm_settings
+from vcc_lightning.runs.slurm import is_in_slurm, slurm_settings
 
 # They mean nothing in the one endless epoch of a run that counts steps.
 _EPOCH_SETTINGS = {"min_epochs": None, "limit_train_batches": None, "overfit_batches": 0, "check_val_every_n_epoch": 1}
@@ -54,6 +55,8 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
     # Apple's GPUs are used only on request, since all float64 work would go back and forth to the CPU.
     if settings["accelerator"] == "auto" and not torch.cuda.is_available():
         settings["accelerator"] = "cpu"
+        if cause := unusable_gpu():
+            print(f"vcc: warning: this machine has a GPU, but the run is on the CPU: {cause}", file=sys.stderr)
     try:
         trainer = Trainer(**settings | {"strategy": _strategy(settings)})
         if TorchElasticEnvironment.detect():
@@ -100,7 +103,7 @@ def _processes(settings: dict[str, Any]) -> dict[str, Any]:
     """The devices and nodes that are unset: one device, or what torchrun or SLURM has started."""
     if not TorchElasticEnvironment.detect():
         one = {"devices": 1} if settings["devices"] == "auto" else {}
-        return one | (slurm_settings(settings) if SLURMEnvironment.detect() else {})
+        return one | (slurm_settings(settings) if is_in_slurm() else {})
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     unset = {"devices": settings["devices"] == "auto", "num_nodes": settings["num_nodes"] == 1}
     started = {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}

@@ -12,7 +12,7 @@ import pandas as pd
 from vcc_lightning.errors import InputError, format_labels, pluralize, require_at_most
 from vcc_lightning.tables.cells import MISSING, SPREADSHEET_ERROR
 from vcc_lightning.tables.doubts import is_row_numbers, misspellings
-from vcc_lightning.tables.points import ROW_NAMES, Points, describe_rows
+from vcc_lightning.tables.points import ROW_NAMES, Points, describe_rows, require_header
 from vcc_lightning.tables.reading import Table
 
 MOST_VALUES = 1_000
@@ -42,6 +42,8 @@ def select_attributes(
     """
     table.require_rows()
     is_named = columns is not None
+    if not is_named:
+        require_header(table, list(table.frame))
     names = [name for name in table.frame if not ROW_NAMES.fullmatch(name)] if columns is None else columns
     labels = pd.DataFrame({name: table.column(name).map(as_label) for name in names})
     row_numbers = [] if is_named else [name for name in names if _counts_rows(name, labels[name])]

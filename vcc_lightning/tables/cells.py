@@ -138,9 +138,15 @@ def text_records(path: Path, most_cells: int) -> Iterator[Records]:
 
 
 def _encoding(path: Path) -> str:
-    found = charset_normalizer.from_bytes(path.read_bytes(), threshold=1.0, cp_isolation=list(_ENCODINGS))
+    content = path.read_bytes()
+    found = charset_normalizer.from_bytes(content, threshold=1.0, cp_isolation=list(_ENCODINGS))
     # The library ranks by how natural the text looks, which for a short table of symbols can put mojibake first.
     names = sorted((match.encoding for match in found if "\0" not in str(match)), key=_ENCODINGS.__getitem__)
+    is_plain = content.count(0) < len(content) / 4 and not content.startswith((b"\xff\xfe", b"\xfe\xff", b"PK"))
+    if is_plain and 0 in content:
+        # In UTF-16 about every second byte would be 0.
+        line = content.count(b"\n", 0, content.index(0)) + 1
+        raise InputError(f"{path} is not a text table: line {line} has a NUL character. Save it as UTF-8 CSV or .xlsx")
     if not names:
         raise InputError(f"{path} is not a text table in UTF-8, UTF-16 or Windows-1252: save it as UTF-8 CSV or .xlsx")
     return "utf-8-sig" if names[0] == "utf_8" else names[0]

@@ -79,6 +79,11 @@ def read_choices(given: Any, games: Sequence[ReferenceGame], by: str | None = No
     keys = [each for each in (game, role, datum, hypothesis, participant, group) if each is not None]
     is_tallied = not pd.DataFrame(np.stack(keys, 1)).duplicated().any()
     notes = [*columns.misnamed({"count": lambda cells: cells.max() != 1 and (is_tallied or not (cells % 1).any())})]
+    if key and participant is None and re.fullmatch(_MISNAMED["participant"], key):
+        notes.append(
+            f"the column {by!r} only makes the groups, so intervals and folds go by trial: if it holds the participant, "
+            "name it 'participant'"
+        )
     notes += _misspelt_options(games, choices)
     for rare, usual in misspellings(columns.labels("participant").tolist(), None) if participant is not None else ():
         notes.append(f"the participants {rare!r} and {usual!r} count as two people: if one is misspelt, correct it")

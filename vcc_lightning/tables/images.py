@@ -10,27 +10,24 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from vcc_lightning.errors import InputError, pluralize, require_at_most
+from vcc_lightning.tables.pictures import MOST_VALUES, PictureFolder
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm")
-_MOST_VALUES = 1_000_000
 _CHUNK_ROWS, _CHUNK_ENTRIES = 5_000, 2_000_000
-_UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 
 @dataclass(frozen=True)
 class Images:
     """Some of a source's hypotheses. Indexing picks fewer, and only `read` loads them."""
 
-    load: Callable[[np.ndarray], np.ndarray]  # from positions in the source
+    load: Callable[[np.ndarray], np.ndarray]  # reads the hypotheses at some positions in the source
     positions: Tensor
-    shape: tuple[int, ...]  # of one
+    shape: tuple[int, ...]  # of one hypothesis
     source: str
     names: list[str] | None = None  # of the source's files
-    left_out: int = 0  # files of other kinds
+    remarks: str = ""  # on how the source was read
     classes: Tensor | None = None  # of all the source's hypotheses
 
     def __len__(self) -> int:
@@ -51,11 +48,11 @@ class Images:
 
     @property
     def description(self) -> str:
-        others = f" Left out {pluralize(self.left_out, 'other file')}." if self.left_out else ""
-        return f"Read {pluralize(len(self), 'image')} of {' × '.join(map(str, self.shape))} from {self.source}.{others}"
+        size = " × ".join(map(str, self.shape))
+        return f"Read {pluralize(len(self), 'image')} of {size} from {self.source}.{self.remarks}"
 
     def scan(self) -> tuple[str, tuple[float, float]]:
-        """Read them all once. Returns their checksum, and their lowest and highest value."""
+        """Read every hypothesis once. Returns the checksum, and the lowest and highest value."""
         digest, low, high = hashlib.blake2b(digest_size=16), math.inf, -math.inf
         for part in split(self):
             values = part.read().flatten(1)
@@ -92,10 +89,13 @@ def row_batches(hypotheses: Hypotheses, multiple: int = 1) -> Iterator[Tensor]:
     return map(as_rows, split(hypotheses, multiple))
 
 
-def open_images(path: Path, side: int | None = None) -> Images | None:
-    """The images in a folder or in an .npy array [N, ...]. None if `path` is anything else, such as a table."""
+def open_images(path: Path, side: int | None = None, *, is_colour: bool = False) -> Images | None:
+    """The images in a folder or in an .npy array [N, ...]. None if `path` is anything else, such as a table.
+
+    A folder's pictures are resized to `side` if it is given, and `is_colour` gives grey ones three channels.
+    """
     if path.is_dir():
-        return _folder(path)
+        return _folder_images(PictureFolder(path, side), is_colour)
     try:
         array = np.lib.format.open_memmap(path, "r") if path.suffix.lower() == ".npy" else None
     except (OSError, EOFError, ValueError):
@@ -112,7 +112,7 @@ def array_images(array: Any, source: str) -> Images | None:
     array = array.astype(float).filled(np.nan) if np.ma.is_masked(array) else np.asarray(array)
     if array.dtype.kind not in "biuf" or not array.size:
         raise InputError(f"{source} must hold real numbers; it has {array.dtype} {list(array.shape)}")
-    require_at_most(f"the number of values in one hypothesis of {source}", array[0].size, _MOST_VALUES)
+    require_at_most(f"the number of values in one hypothesis of {source}", array[0].size, MOST_VALUES)
     return Images(array.__getitem__, torch.arange(len(array)), array.shape[1:], source)
 
 
@@ -129,58 +129,18 @@ def bundled_digits() -> Images:
     )
 
 
-def _folder(folder: Path) -> Images:
-    found = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    visible = [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
-    files = [path for path in visible if path.suffix.lower() in _SUFFIXES]
-    if not files:
-        raise InputError(f"{folder} is a folder without images ({', '.join(_SUFFIXES)})")
-    channels, size = 1, None
-    for file in files:
-        picture = _picture(file)
-        size = size or picture.size
-        if picture.size != size:
-            raise InputError(
-                f"{file} is {picture.width} × {picture.height} pixels, but {files[0]} is {size[0]} × {size[1]}: "
-                "resize them all to one size"
-            )
-        channels = max(channels, 1 if Image.getmodebase(picture.mode) == "L" else 3)
-    shape = (channels, picture.height, picture.width)
-    names, others = [file.relative_to(folder).as_posix() for file in files], len(visible) - len(files)
-    return Images(partial(_read, files, channels), torch.arange(len(files)), shape, str(folder), names, others)
-
-
-def _picture(file: Path) -> Image.Image:
-    """The image in `file`, upright, and on white where it is transparent."""
-    try:
-        with Image.open(file) as opened:
-            values = opened.width * opened.height * len(opened.getbands())
-            picture = ImageOps.exif_transpose(opened) if values <= _MOST_VALUES else None
-    except _UNREADABLE as error:
-        raise InputError(f"cannot read the image {file}: {error}") from error
-    if picture is None:
-        raise InputError(f"{file} has {values:,} values, and the limit is {_MOST_VALUES:,}: make the images smaller")
-    if picture.mode in ("I", "F"):
-        raise InputError(f"{file} has 32-bit pixels, whose range is unknown: save the images as one .npy array")
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        return Image.alpha_composite(white, picture.convert("RGBA")).convert(
-            "L" if picture.mode in ("L", "LA") else "RGB"
-        )
-    return picture
-
-
-def _read(files: list[Path], channels: int, positions: np.ndarray) -> np.ndarray:
-    """The images at `positions`, [N, C, H, W], with values in [0, 1]."""
-    images = []
-    for position in positions:
-        picture = _picture(files[position])
-        if picture.mode.startswith("I;16"):
-            images.append(np.repeat(np.asarray(picture, np.float32)[None] / 65535, channels, 0))
-        else:
-            pixels = np.asarray(picture.convert("L" if channels == 1 else "RGB"), np.float32) / 255
-            images.append(np.atleast_3d(pixels).transpose(2, 0, 1))
-    return np.stack(images)
+def _folder_images(folder: PictureFolder, is_colour: bool) -> Images:
+    channels, *size = folder.scan()
+    shape, classes = (3 if is_colour else channels, *size), folder.classes
+    return Images(
+        partial(folder.read, shape),
+        torch.arange(len(folder.pages)),
+        shape,
+        str(folder.folder),
+        folder.names,
+        folder.remarks,
+        None if classes is None else torch.from_numpy(classes),
+    )
 
 
 def some_of(points: Rows, most: int) -> Rows:

@@ -87,13 +87,22 @@ def _numeric_columns(table: Table) -> list[str]:
         raise InputError(
             f"{table.source} has no numeric column; cells must be parted by commas, semicolons, tabs or spaces"
         )
-    counted = [str(position) for position in range(len(columns))]
-    if table.header_line is not None and columns != counted and all(re.fullmatch(_LOOKS_NUMERIC, c) for c in columns):
+    require_header(table, columns)
+    return columns
+
+
+def require_header(table: Table, columns: list[str]) -> None:
+    """Refuse a file whose first line was taken for the names of `columns`, though it may be a row of numbers."""
+    if table.header_line is None or not all(re.fullmatch(_LOOKS_NUMERIC, name) for name in columns):
+        return
+    # pandas numbers the columns 0, 1, …, but among whole numbers that may be a row like any other.
+    is_counted = columns == [str(position) for position in range(len(columns))]
+    cells = table.frame.head(100).loc[:, lambda frame: frame.columns.isin(columns)].astype(str).to_numpy().ravel()
+    if not is_counted or (len(columns) > 1 and all(re.fullmatch(r"\d(\.0)?", cell) for cell in cells)):
         raise InputError(
             f"the first line of {table.source} holds numbers ({', '.join(columns[:3])}): add a header, or if "
             "they are the columns' names, list them in data.columns"
         )
-    return columns
 
 
 def _is_numeric(cells: pd.Series) -> bool:

@@ -310,13 +310,21 @@ def _labels(cells: tuple[str, ...]) -> np.ndarray:
 def _body(rows: Iterator[Record], header: _Header, source: str, word: str, records: Records) -> Iterator[Record]:
     """Yield the `rows` under the header, each cut or padded to its columns. A ragged row is refused.
 
-    Comments, and remarks to the right of the table, are passed over and noted in `records`.
+    Comments, repeats of the header and remarks to the right of the table are passed over and noted in `records`.
     """
     start, end = header.margin, header.margin + len(header.labels)
     # The first column may hold row names.
     unnamed = [start + position for position, label in enumerate(header.labels) if position and not label]
-    passed = {"comment": list[int](), "remark": list[int]()}
+    passed = {"comment": list[int](), "remark": list[int](), "second header": list[int]()}
+    # A first row of numbers may be data, and so may a single name.
+    may_recur = len(header.labels) > 1 and not any(map(is_value, header.labels))
     for line, cells in rows:
+        if may_recur and len(cells) >= end and cells[end - 1].strip().lower() == header.labels[-1].lower():
+            # Files that were joined have it, and each may start with a byte order mark.
+            own = [cell.strip().lstrip("\ufeff").lower() for cell in cells[start:end]]
+            if own == [label.lower() for label in header.labels]:
+                passed["second header"].append(line)
+                continue
         if start or unnamed or len(cells) != end or not cells[-1] or cells[0][:1] == "#":
             error = SPREADSHEET_ERROR.fullmatch(cells[0].strip())
             if error and error[0] != "#N/A" and not records.doubts:
