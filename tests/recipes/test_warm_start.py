@@ -14,10 +14,10 @@ from scipy.stats import multivariate_normal
 from sklearn.mixture import GaussianMixture
 
 import vcc_lightning as vcc
-from vcc_lightning.evaluation.symbols import data_in_use, distinct_data
-from vcc_lightning.exact.best_response import sampled_best_teacher
 from vcc_lightning.classical.em import init_from_teacher, run_em, search_gaussians
 from vcc_lightning.classical.gaussians import m_step
+from vcc_lightning.evaluation.symbols import data_in_use, distinct_data
+from vcc_lightning.exact.best_response import sampled_best_teacher
 from vcc_lightning.objective import compute_terms
 from vcc_lightning.recipes.warm_start import fit_learner, search_with_teacher
 

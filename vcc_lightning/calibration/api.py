@@ -201,7 +201,9 @@ def _free_parameters(free: Any, games: Sequence[ReferenceGame]) -> frozenset[str
     def checked(name: Any) -> str:
         # The table's header was matched in the same way.
         is_utility = isinstance(name, str) and name.lower().startswith("utility")
-        return as_choice("free", column_name(name) if is_utility else name, list(dict.fromkeys([*known, *CONTEXT_COLUMNS])))
+        return as_choice(
+            "free", column_name(name) if is_utility else name, list(dict.fromkeys([*known, *CONTEXT_COLUMNS]))
+        )
 
     names = {"alpha", *_several(() if free is None else free, checked)}
     for column in names.intersection(CONTEXT_COLUMNS):

@@ -63,7 +63,9 @@ class ModelFitter:
         self._played = [games[position] for position in chosen["game"].unique()]
         self._known, self._free, self._ranges = parameters_of(games, free), free, feature_ranges(self._played)
         replacing = [parameter.replaces for parameter in self._known.values() if parameter.replaces]
-        self._chosen_cells, self._all_cells = (Design.of(games, own, replacing) for own in (chosen, choice_counts.cells))
+        self._chosen_cells, self._all_cells = (
+            Design.of(games, own, replacing) for own in (chosen, choice_counts.cells)
+        )
         noise = np.random.default_rng(0).uniform
         nudged = [
             replace(game, lexicons=game.lexicons * (1 - noise(0, _ROUNDINGS, game.lexicons.shape))) for game in games
@@ -128,7 +130,9 @@ class ModelFitter:
         """For the null hypothesis that all groups share the parameters of the model that was `fitted` to all."""
         if not len(fitted.fit.point) or len(counts.groups) < 2 or fitted.fit.log_likelihood < IMPOSSIBLE:
             return math.nan
-        return resampled_p_value(replace(fitted.model, design=self._all_cells), fitted.fit.point, counts, resamples, seed)
+        return resampled_p_value(
+            replace(fitted.model, design=self._all_cells), fitted.fit.point, counts, resamples, seed
+        )
 
     def predict(self, fitted: FittedModel) -> np.ndarray:
         """The probability of every cell, chosen or not."""

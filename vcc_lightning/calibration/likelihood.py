@@ -98,7 +98,9 @@ class GameBatch:
         weights, own = weights.split([self.utilities.shape[1], self.replaced.shape[1]], 1)
         given = torch.stack([self.context_prior, self.informativity], 1) * (1 - self.replaced.sum(1))
         # The margin keeps a gradient at a prior of 0.
-        prior, informativity = (given + torch.einsum("mx,gxcz->mgcz", own + _MARGIN, self.replaced)).flatten(0, 1).unbind(1)
+        prior, informativity = (
+            (given + torch.einsum("mx,gxcz->mgcz", own + _MARGIN, self.replaced)).flatten(0, 1).unbind(1)
+        )
         return Contexts(
             to_batch(self.lexicons.log(), 3),
             safe_log(prior).log_softmax(1),

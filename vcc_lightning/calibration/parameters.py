@@ -73,7 +73,9 @@ def parameters_of(games: Sequence[ReferenceGame], free: Collection[str] = ()) ->
 def context_parameters(games: Sequence[ReferenceGame]) -> dict[str, Parameter]:
     """Each context's prior weight and informativity, as in `context_prior_strict`. Games share those of a context."""
     contexts = dict.fromkeys(context for game in games for context in game.contexts)
-    named = [(column, context) for column in CONTEXT_COLUMNS for context in contexts if context or column == "informativity"]
+    named = [
+        (column, context) for column in CONTEXT_COLUMNS for context in contexts if context or column == "informativity"
+    ]
     return {
         (name := "_".join(filter(None, pair))): replace(PARAMETERS["cost"], name=name, replaces=pair) for pair in named
     }

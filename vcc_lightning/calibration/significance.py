@@ -33,7 +33,9 @@ def resampled_p_value(model: ChoiceModel, shared: Tensor, counts: ChoiceCounts, 
 
     def ratio(groups: np.ndarray, log_probs: Tensor) -> float:
         values = [log_probs @ part.T for part in torch.from_numpy(groups).split(_CHUNK_GROUPS)]
-        return float(sum(part.amax(0).sum() for part in values) - torch.stack([part.sum(1) for part in values]).sum(0).max())
+        return float(
+            sum(part.amax(0).sum() for part in values) - torch.stack([part.sum(1) for part in values]).sum(0).max()
+        )
 
     observed = ratio(counts.group_counts(), log_probs[:, chosen])
     if counts.memberships is None:
@@ -72,4 +74,7 @@ def _dealt(counts: ChoiceCounts, memberships: np.ndarray, generator: np.random.G
     """Counts [G, chosen cells] without end, with the participants' `memberships` shuffled."""
     people = np.arange(len(memberships))
     while True:
-        yield (sparse.csr_array((np.ones(len(people)), (generator.permutation(memberships), people))) @ counts.by_participant).toarray()
+        yield (
+            sparse.csr_array((np.ones(len(people)), (generator.permutation(memberships), people)))
+            @ counts.by_participant
+        ).toarray()

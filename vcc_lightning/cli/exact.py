@@ -1,17 +1,15 @@
 """`vcc solve`, `vcc rsa` and `vcc teach`, which need no training and load no Lightning."""
 
 import json
-import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from vcc_lightning._utils.files import save_png
-from vcc_lightning._utils.terminal import echo, log_progress, wrap_text
+from vcc_lightning._utils.terminal import log_progress
 from vcc_lightning.cli.output import print_result, printed_warnings, remove_stale, require_inputs_kept
 from vcc_lightning.errors import InputError, RunError, format_labels, require_distinct
 from vcc_lightning.evaluation.lessons import by_round, lesson_figure, lesson_json, lesson_text
@@ -49,7 +47,9 @@ def solve_command(command: str, flags: Namespace) -> None:
     if "observations" in arguments:
         settings["observations"] = result.teacher.columns.tolist()  # type: ignore[union-attr]
     if out:
-        remove_stale(out, [f"{name}.csv" for name in CONTEXT_TABLES], _input_files(flags), written_with="context_posterior.csv")
+        remove_stale(
+            out, [f"{name}.csv" for name in CONTEXT_TABLES], _input_files(flags), written_with="context_posterior.csv"
+        )
         readings.append(f"Wrote {_write_solution(out, result, settings)} tables and {_HEAT_MAP} to {out}")
     shown = solution_json(result, settings, notes) if flags.json else [f"\n{solution_text(result, settings)}\n"]
     print_result(shown, readings, flags)
@@ -111,7 +111,9 @@ def _arguments(command: str, flags: Namespace, outputs: list[str]) -> tuple[dict
     if "context_prior" in vectors:
         contexts = next((arguments[n] for n in ("lexicon", "observations") if isinstance(arguments.get(n), dict)), None)
         given = _by_context(vectors["context_prior"], contexts)
-        vectors["context_prior"] = used = dict.fromkeys(contexts or (), 1.0) | arguments.get("context_prior", {}) | given
+        vectors["context_prior"] = used = (
+            dict.fromkeys(contexts or (), 1.0) | arguments.get("context_prior", {}) | given
+        )
         if len(given) < len(used):
             weights = format_labels([f"{short_label(name)} {weight:g}" for name, weight in used.items()], 12, show=str)
             readings.append(f"The contexts' weights are {weights}: --context_prior changes only those that it names.")
@@ -133,7 +135,9 @@ def _observations(paths: list[Path], lexicon: Any, readings: list[str]) -> Any:
     names = _context_names(paths)
     if isinstance(lexicon, dict) and set(names) != set(lexicon):
         if len(names) != len(lexicon):
-            raise InputError(f"--observations needs one file, or {len(lexicon)}, one for each context; got {len(names)}")
+            raise InputError(
+                f"--observations needs one file, or {len(lexicon)}, one for each context; got {len(names)}"
+            )
         names = list(lexicon)
     return {name: file.weights for name, file in zip(names, files, strict=True)}
 
@@ -161,7 +165,9 @@ def _context_arguments(game: ReferenceGame) -> dict[str, Any]:
 
 def _by_context(weights: list[float] | dict[str, float], lexicons: Any) -> dict[str, float]:
     if not isinstance(lexicons, dict):
-        raise InputError("--context_prior needs contexts: several lexicons or observations, or a long table with a context column")
+        raise InputError(
+            "--context_prior needs contexts: several lexicons or observations, or a long table with a context column"
+        )
     if isinstance(weights, list) and len(weights) != len(lexicons):
         raise InputError(f"--context_prior needs {len(lexicons)} numbers, one for each context; got {len(weights)}")
     return weights if isinstance(weights, dict) else dict(zip(lexicons, weights, strict=True))
@@ -180,7 +186,10 @@ def _write_solution(out: Path, result: Any, settings: dict[str, Any]) -> int:
             write_labelled(result.context_posterior, out / "context_posterior.csv")
             cells = pd.concat({name: table.stack() for name, table in result.teachers.items()})
             write_csv(
-                cells.rename_axis(["context", "datum", "observation" if settings.get("observations") else "hypothesis"]).reset_index(name="weight"), out / "teachers.csv"
+                cells.rename_axis(
+                    ["context", "datum", "observation" if settings.get("observations") else "hypothesis"]
+                ).reset_index(name="weight"),
+                out / "teachers.csv",
             )
         save_png(heat_maps(result, settings), out / _HEAT_MAP)
     return len(MATRICES) + has_contexts * len(CONTEXT_TABLES)

@@ -178,7 +178,12 @@ def parse_calibrate(arguments: list[str]) -> Namespace:
     several: dict = {"nargs": "+", "action": "extend"}
     add("--depth", type=depth, metavar="N", help="levels above the literal listener, or limit (default: 1)", **several)
     add("--prior_at", metavar="WHERE", help="the listeners with the prior: every (default), pragmatic, last", **several)
-    add("--free", metavar="NAME", help="what to estimate besides alpha: delta, cost, lapse, utility_NAME, context_prior, informativity", **several)
+    add(
+        "--free",
+        metavar="NAME",
+        help="what to estimate besides alpha: delta, cost, lapse, utility_NAME, context_prior, informativity",
+        **several,
+    )
     add("--by", metavar="COLUMN", help="also fit each participant, or each value of another column")
     add("--folds", type=int, metavar="N", help="also score each model by cross-validation")
     add = parser.add_argument_group("the 95% intervals").add_argument

@@ -69,8 +69,12 @@ def _curve_text(curve: pd.DataFrame) -> str:
     shown = curve.iloc[sorted({*range(0, len(curve), -(-len(curve) // _PRINTED_POINTS)), len(curve) - 1})]
     columns = ["epsilon", "complexity", "accuracy", "loss"]
     rows = [[*(f"{row[name]:z.4f}" for name in columns), f"{row['data']:,}"] for _, row in shown.iterrows()]
-    heading = "The frontier, in nats" + (f": {len(shown)} of its {len(curve)} points" if len(shown) < len(curve) else "")
-    verdict = f"Converged at {curve['converged'].sum()} of {len(curve)} (residual at most {curve['residual'].max():.0e})."
+    heading = "The frontier, in nats" + (
+        f": {len(shown)} of its {len(curve)} points" if len(shown) < len(curve) else ""
+    )
+    verdict = (
+        f"Converged at {curve['converged'].sum()} of {len(curve)} (residual at most {curve['residual'].max():.0e})."
+    )
     return "\n".join([heading, format_table([[*columns, "data"], *rows], left_columns=0), verdict])
 
 

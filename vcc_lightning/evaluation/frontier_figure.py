@@ -23,7 +23,14 @@ def frontier_figure(curve: pd.DataFrame, languages: pd.DataFrame | None) -> Figu
         for name, row in languages.iterrows() if len(languages) <= _MOST_NAMED else ():
             spot = row["complexity"], row["accuracy"]
             side = "right" if spot[0] > 0.8 * right else "left"
-            axes.annotate(short_label(name), spot, (4 if side == "left" else -4, -11), textcoords="offset points", ha=side, parse_math=False)
+            axes.annotate(
+                short_label(name),
+                spot,
+                (4 if side == "left" else -4, -11),
+                textcoords="offset points",
+                ha=side,
+                parse_math=False,
+            )
     axes.set(xlim=(0, right), ylim=(0, top), xlabel="complexity, I(o;d) in nats", ylabel="accuracy, I(h;d) in nats")
     axes.legend(loc="lower right", frameon=False)
     return figure

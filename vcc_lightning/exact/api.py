@@ -17,7 +17,14 @@ from vcc_lightning.exact.alternation import (
     solve_limit,
 )
 from vcc_lightning.exact.contexts import as_contexts, as_one_context
-from vcc_lightning.exact.conversion import Converter, as_choice, as_whole_number, first_true, is_mapping, warn_of_absent_costs
+from vcc_lightning.exact.conversion import (
+    Converter,
+    as_choice,
+    as_whole_number,
+    first_true,
+    is_mapping,
+    warn_of_absent_costs,
+)
 from vcc_lightning.exact.diagnostics import has_ties, name_first_selected, warn_if_unconverged
 from vcc_lightning.exact.layout import select_members
 from vcc_lightning.exact.linear_domain import linear_domain_limit, linear_domain_speech_acts, linear_domain_teacher
@@ -113,7 +120,12 @@ def solve(
 
 
 def best_teacher(
-    cost: Weights, *, epsilon: ArrayLike | Tensor = 1.0, delta: ArrayLike | Tensor = 0.0, data_prior: Weights | None = None, hypothesis_prior: Weights | None = None
+    cost: Weights,
+    *,
+    epsilon: ArrayLike | Tensor = 1.0,
+    delta: ArrayLike | Tensor = 0.0,
+    data_prior: Weights | None = None,
+    hypothesis_prior: Weights | None = None,
 ) -> TeacherResult:
     """Minimise E[cost] + ε KL(P_T | μ⊗ν) + δ KL(f_T | μ) over the teacher.
 
@@ -273,7 +285,9 @@ def _warn_of_unfit(converter: Converter, contexts: Contexts, log_teachers: Tenso
     unfit = log_teachers.isneginf().all(1) & (contexts.observations.prior > 0)
     if bool(unfit.any()):
         labels = [converter.hypotheses[at] for at in unfit[first_true(unfit.any(1))].nonzero()[:, 0].tolist()]
-        message = f"no datum is true of all that the observation {format_labels(labels)} allows, so its speaker has zeros"
+        message = (
+            f"no datum is true of all that the observation {format_labels(labels)} allows, so its speaker has zeros"
+        )
         converter.add_warning(unfit.any(1), message)
 
 

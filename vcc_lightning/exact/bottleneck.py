@@ -73,7 +73,10 @@ class BottleneckProblem:
 
     def path(self) -> list[Code]:
         """Codes from a small ε up to silence."""
-        codes, teacher = list[Code](), self._merged(torch.eye(len(self.prior), dtype=torch.float64), 0.0, _FINE_TOLERANCE)
+        codes, teacher = (
+            list[Code](),
+            self._merged(torch.eye(len(self.prior), dtype=torch.float64), 0.0, _FINE_TOLERANCE),
+        )
         codes.append(self._code(0.0, teacher, 0.0, True))
         for number, epsilon in enumerate(epsilons := self._path_epsilons(), 1):
             _log.debug("step %d of %d, with %d data", number, len(epsilons), len(teacher))
@@ -160,13 +163,17 @@ class BottleneckProblem:
                     gone, kept, taken = [*gone, datum], [*kept, other], taken | pair
             if not gone:
                 break
-            teacher = teacher.index_add(0, torch.tensor(kept), teacher[gone])[sorted(set(range(len(teacher))) - set(gone))]
+            teacher = teacher.index_add(0, torch.tensor(kept), teacher[gone])[
+                sorted(set(range(len(teacher))) - set(gone))
+            ]
         return teacher
 
     def _path_epsilons(self) -> list[float]:
         """Rising values of ε, which are dense near 0 and near the squared maximal correlation of o and h."""
         outer = self.prior.unsqueeze(1) * self.joint.sum(0)
-        top = min(float(torch.linalg.matrix_norm((self.joint - outer) / outer.sqrt().clamp_min(_LEAST_MASS), 2)) ** 2, 1.0)
+        top = min(
+            float(torch.linalg.matrix_norm((self.joint - outer) / outer.sqrt().clamp_min(_LEAST_MASS), 2)) ** 2, 1.0
+        )
         shares = torch.linspace(_FIRST_LOGIT, _LAST_LOGIT, _PATH_POINTS, dtype=torch.float64).sigmoid()
         # Speech can outlast the stability of silence.
         beyond = top + (1 - top) * torch.linspace(0, 1, 21, dtype=torch.float64)[1:].square()
@@ -181,7 +188,11 @@ class BottleneckProblem:
 
 def mutual_information(joint: Tensor) -> float:
     """Between the rows and the columns of a `joint` distribution, in nats."""
-    return max(float(entr(joint.sum(0)).sum() + entr(joint.sum(1)).sum() - entr(joint).sum()), 0.0) if len(joint) > 1 else 0.0
+    return (
+        max(float(entr(joint.sum(0)).sum() + entr(joint.sum(1)).sum() - entr(joint).sum()), 0.0)
+        if len(joint) > 1
+        else 0.0
+    )
 
 
 def _merging_loss(joint: Tensor, others: Tensor) -> Tensor:

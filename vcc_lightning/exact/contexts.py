@@ -79,12 +79,18 @@ def as_contexts(
     return problem.over_contexts(names), _with_observations(contexts, problem, seen)
 
 
-def as_one_context(lexicon: Any, vectors: dict[str, Any], settings: dict[str, Any], observations: Any) -> tuple[SolverInput, Contexts]:
+def as_one_context(
+    lexicon: Any, vectors: dict[str, Any], settings: dict[str, Any], observations: Any
+) -> tuple[SolverInput, Contexts]:
     """Check a plain `lexicon` with its `observations`. Returns the same as `as_contexts`, for one unnamed context."""
     matrix = as_lexicon("lexicon", lexicon, False)
     seen = as_observations(observations, matrix, ())
-    matrix = replace(matrix, device=matrix.device or (observations.device if isinstance(observations, Tensor) else None))
-    problem = SolverInput.of("lexicon", matrix, vectors, settings, {"observations": seen.chances.shape[:-3]}).over_contexts(())
+    matrix = replace(
+        matrix, device=matrix.device or (observations.device if isinstance(observations, Tensor) else None)
+    )
+    problem = SolverInput.of(
+        "lexicon", matrix, vectors, settings, {"observations": seen.chances.shape[:-3]}
+    ).over_contexts(())
     contexts = Contexts(problem.logs.unsqueeze(1), problem.matrix.new_zeros(len(problem.matrix), 1))
     return problem, _with_observations(contexts, problem, seen)
 

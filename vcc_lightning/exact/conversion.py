@@ -378,7 +378,9 @@ class Converter:
 
     def with_columns(self, labels: Sequence[Any]) -> "Converter":
         """The converter for matrices that have the columns `labels` in place of the hypotheses."""
-        return replace(self, hypotheses=labels, axes=self.axes and (self.axes[0], pd.Index(labels, tupleize_cols=False)))
+        return replace(
+            self, hypotheses=labels, axes=self.axes and (self.axes[0], pd.Index(labels, tupleize_cols=False))
+        )
 
     def to_batch(self, values: Tensor, own_dimensions: int) -> Tensor:
         """`values` in float64 with one batch dimension: [B, K, N], [B, count], or [B, 1] for a setting."""

@@ -72,12 +72,22 @@ class Frontier:
             complexity, accuracy = problem.measure(teacher)
             excess = [code.epsilon * complexity - accuracy - code.loss_at(code.epsilon) for code in self._codes]
             nearest = self._codes[int(np.argmin(excess))]
-            rows[name] = complexity, accuracy, nearest.epsilon, min(excess), _gnid(teacher, nearest.teacher, problem.prior)
+            rows[name] = (
+                complexity,
+                accuracy,
+                nearest.epsilon,
+                min(excess),
+                _gnid(teacher, nearest.teacher, problem.prior),
+            )
         if beyond := [name for name, row in rows.items() if row[3] < -_BEYOND]:
-            notes.append(f"the language {format_labels(beyond)} lies beyond the curve, so the curve is a local minimum there")
+            notes.append(
+                f"the language {format_labels(beyond)} lies beyond the curve, so the curve is a local minimum there"
+            )
         for note in notes:
             warnings.warn(note, ResultWarning, stacklevel=2)
-        return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="language", tupleize_cols=False), _COLUMNS, float)
+        return pd.DataFrame(
+            list(rows.values()), pd.Index(list(rows), name="language", tupleize_cols=False), _COLUMNS, float
+        )
 
     def _counts(self, name: str, given: Any) -> Tensor:
         """A language's counts [K, O], in the order of the beliefs' observations."""
@@ -91,7 +101,9 @@ class Frontier:
                 )
             return counts.new_zeros(len(counts), len(observations)).index_add_(1, torch.from_numpy(places), counts)
         if counts.shape[1:] != (len(observations),):
-            raise InputError(f"{name} needs {len(observations):,} columns, one for each observation; got {list(counts.shape)}")
+            raise InputError(
+                f"{name} needs {len(observations):,} columns, one for each observation; got {list(counts.shape)}"
+            )
         return counts
 
 
@@ -111,7 +123,9 @@ class _Teachers(Sequence):
         return teacher if axes is None else pd.DataFrame(teacher, columns=axes[0])
 
 
-def frontier(beliefs: Weights, *, observation_prior: Weights | None = None, epsilons: ArrayLike | None = None) -> Frontier:
+def frontier(
+    beliefs: Weights, *, observation_prior: Weights | None = None, epsilons: ArrayLike | None = None
+) -> Frontier:
     """Minimise H(h) - I(h;d) + ε I(o;d) over teachers q(d|o) who see only an observation o: the information bottleneck.
 
     Args:
@@ -148,7 +162,9 @@ def frontier(beliefs: Weights, *, observation_prior: Weights | None = None, epsi
         path = problem.path()
         codes = path if wanted is None else [problem.at(epsilon, path) for epsilon in wanted]
     if unconverged := [code.epsilon for code in codes if not code.converged]:
-        warnings.warn(f"the frontier did not converge at epsilon = {format_labels(unconverged)}", ResultWarning, stacklevel=2)
+        warnings.warn(
+            f"the frontier did not converge at epsilon = {format_labels(unconverged)}", ResultWarning, stacklevel=2
+        )
 
     def column(values: list[Any], dtype: torch.dtype = torch.float64) -> Any:
         return _as_given(torch.tensor(values, dtype=dtype, device="cpu"), table)

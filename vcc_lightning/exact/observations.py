@@ -46,9 +46,13 @@ def as_observations(given: Any, lexicon: LabelledMatrix, contexts: Sequence[Hash
         if empty := [lexicon.hypotheses[at] for at in (lowest == 0).nonzero()[:, 0].tolist()]:
             raise InputError(f"{name} gives no observation at all for the hypothesis {format_labels(empty)}")
         if bool((sums.amin(-1) < (1 - _UNEVEN) * sums.amax(-1)).any()):
-            notes.append(f"the columns of {name} have unequal sums: each is P(o|h) for one hypothesis, and was scaled to 1")
+            notes.append(
+                f"the columns of {name} have unequal sums: each is P(o|h) for one hypothesis, and was scaled to 1"
+            )
         rows = torch.tensor([places[label] for label in table.data], device=values.device)
-        chances.append(values.new_zeros(*values.shape[:-2], len(labels), values.shape[-1]).index_add(-2, rows, values / sums))
+        chances.append(
+            values.new_zeros(*values.shape[:-2], len(labels), values.shape[-1]).index_add(-2, rows, values / sums)
+        )
     device = next((part.device for part in chances if not part.is_cpu), chances[0].device)
     try:
         stacked = torch.stack(torch.broadcast_tensors(*(part.to(device) for part in chances)), -3)
@@ -60,7 +64,12 @@ def as_observations(given: Any, lexicon: LabelledMatrix, contexts: Sequence[Hash
 def _by_hypothesis(name: str, table: LabelledMatrix, lexicon: LabelledMatrix) -> LabelledMatrix:
     """`table`, with its columns in the order of the lexicon's. They are matched by label if both have labels."""
     if table.axes and lexicon.axes:
-        order = matched_by_label(name, list(zip(table.hypotheses, range(len(table.hypotheses)), strict=True)), lexicon.hypotheses, "hypothesis")
+        order = matched_by_label(
+            name,
+            list(zip(table.hypotheses, range(len(table.hypotheses)), strict=True)),
+            lexicon.hypotheses,
+            "hypothesis",
+        )
         return replace(table, values=table.values[..., order])
     if len(table.hypotheses) != len(lexicon.hypotheses):
         raise InputError(

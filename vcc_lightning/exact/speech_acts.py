@@ -57,7 +57,9 @@ class Observations:
     def by_hypothesis(self, log_teachers: Tensor) -> Tensor:
         """log Σ_o P(o|h) q(d|o), [B·Z, K, N], from log q(d|o) [B·Z, K, O]."""
         parts = log_teachers.split(max(_CHUNK_ENTRIES // self.log_chances.numel(), 1), 1)
-        return torch.cat([DenseAxis(2).logsumexp(part.unsqueeze(-1) + self.log_chances.unsqueeze(1)) for part in parts], 1)
+        return torch.cat(
+            [DenseAxis(2).logsumexp(part.unsqueeze(-1) + self.log_chances.unsqueeze(1)) for part in parts], 1
+        )
 
 
 @dataclass(frozen=True)
@@ -193,7 +195,10 @@ def _speakers(problem: SolverInput, logs: Tensor, seen: Observations | None) -> 
     """`problem` with a member for each one of `logs`, and the problem of speakers who keep to their support."""
     speakers = problem.repeated(len(logs) // len(problem.matrix))
     if seen:
-        converter, vectors = speakers.converter.with_columns(seen.labels), speakers.vectors | {"hypothesis_prior": seen.prior}
+        converter, vectors = (
+            speakers.converter.with_columns(seen.labels),
+            speakers.vectors | {"hypothesis_prior": seen.prior},
+        )
         speakers = replace(speakers, converter=converter, vectors=vectors, stored=Layout(converter.shape))
         logs = logs.masked_fill(_is_mute(logs), 0)
     priors = log_priors(speakers, logs)

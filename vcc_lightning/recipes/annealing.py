@@ -4,8 +4,7 @@ A teacher that turns deterministic early keeps the few data that chance gave it.
 moves to ε in a straight line, over most of the run. Meanwhile an extra weight on marginal_kl keeps all data in use.
 """
 
-import os
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from vcc_lightning.agents.base import trainable_parameters
 from vcc_lightning.agents.learner import NetworkLearner
@@ -16,11 +15,23 @@ from vcc_lightning.objective import Objective
 from vcc_lightning.recipes.base import OneCycleRecipe, PeakRates, Start, network_rate
 from vcc_lightning.recipes.vectors import is_plain, start_at_mean_
 
-T = {
-    **dict(share=0.7, w_sum=0.9, w_draw=0.35, w_score=0.7, d=1.0, d_sum=0.0, lr=1.2, lr_sum=0.6, gum=0.2),
-    **eval("dict(%s)" % os.environ.get("T", "")),
-}
+_ANNEALING_SHARE = 0.7  # of the run's steps
+_LARGEST_GUMBEL_EPSILON = 0.2
 _UNITS_ROWS = 5_000
+
+
+class Annealing(NamedTuple):
+    """Where annealing begins, and how large its steps are. The values below are empirical."""
+
+    first_epsilon: float  # the rate's weight at step 0
+    extra_delta: float  # added to δ at step 0
+    rate_multiple: float  # the peak learning rate, as a multiple of `network_rate`
+
+
+_SUMMED, _DRAWN = Annealing(0.9, 1.0, 0.6), Annealing(0.35, 1.0, 1.2)
+_SCORED_CHOICE = Annealing(0.7, 1.0, 1.2)  # the score function, with a learner of attributes
+# Noise makes a teacher fall silent at a lower weight.
+_NOISY = Annealing(0.3, 0.0, 1.2)
 
 
 class AnnealingRecipe(OneCycleRecipe):
@@ -28,12 +39,8 @@ class AnnealingRecipe(OneCycleRecipe):
     annealing_steps, first_epsilon, extra_delta = 0, 0.0, 0.0
 
     def start(self, channel: Channel, start: Start) -> None:
-        is_summed = not channel.training_draws
-        share = T["lr_sum"] if is_summed else T["lr"]
-        self.peaks = PeakRates(*(share * network_rate(agent) for agent in (channel.teacher, channel.learner)))
-        is_scored_choice = getattr(channel, "training_estimator", None) == "sample" and channel.likelihood.value_counts
-        self.first_epsilon = T["w_sum"] if is_summed else T["w_score"] if is_scored_choice else T["w_draw"]
-        self.extra_delta = T["d_sum"] if is_summed else T["d"]
+        self.first_epsilon, self.extra_delta, multiple = self._settings(channel)
+        self.peaks = PeakRates(*(multiple * network_rate(agent) for agent in (channel.teacher, channel.learner)))
         # A language that exists already would only be disturbed.
         self.annealing_steps = int(not start.trained and bool(trainable_parameters(channel.learner)))
         self.set_length(start.steps)
@@ -57,11 +64,14 @@ class AnnealingRecipe(OneCycleRecipe):
         return self.annealing_steps
 
     def set_length(self, steps: int) -> None:
-        self.annealing_steps = int(T["share"] * steps) if self.annealing_steps else 0
+        self.annealing_steps = int(_ANNEALING_SHARE * steps) if self.annealing_steps else 0
+
+    def _settings(self, channel: Any) -> Annealing:
+        return _DRAWN if channel.training_draws else _SUMMED
 
 
 class MessageRecipe(AnnealingRecipe):
-    """The same for messages. It also settles the estimator `auto`, and a checkpoint keeps that choice."""
+    """Annealing for messages. The start also settles the estimator `auto`, and a checkpoint keeps that choice."""
 
     def __init__(self, objective: Objective, channel: Messages) -> None:
         super().__init__(objective)
@@ -93,8 +103,14 @@ class MessageRecipe(AnnealingRecipe):
             channel.use_estimator(state["estimator"])
         channel.has_exact_rate = state["exact_rate"]
 
+    def _settings(self, channel: Messages) -> Annealing:
+        if channel.error_rate:
+            return _NOISY
+        is_scored_choice = channel.training_estimator == "sample" and channel.likelihood.value_counts
+        return _SCORED_CHOICE if is_scored_choice else super()._settings(channel)
+
     def _suits_gumbel(self, channel: Messages) -> bool:
         """Gumbel-softmax learns quickest where the learner picks a value or a candidate, but its bias grows with ε."""
         is_choice = bool(channel.likelihood.value_counts) or not channel.likelihood.has_density
         are_built_in = isinstance(channel.teacher, NetworkTeacher) and isinstance(channel.learner, NetworkLearner)
-        return is_choice and are_built_in and self.objective.epsilon <= T["gum"]
+        return is_choice and are_built_in and self.objective.epsilon <= _LARGEST_GUMBEL_EPSILON
