@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-# The networks are too small to gain much from threads, so each core runs its own tests.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# The networks are too small to gain much from threads, so each core runs its own tests. `check-gpu` is for a GPU.
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow docs bench check-gpu install
 
@@ -23,7 +23,7 @@ test-slow: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build --strict
 
-# PARTS may name some of: solver sparse pragmatics training embeddings commands growth vae messages
+# PARTS may name some of: solver sparse pragmatics training embeddings commands growth vae messages games frontier
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks $(PARTS)

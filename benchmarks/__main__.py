@@ -8,7 +8,19 @@ from importlib import import_module
 import ot
 import torch
 
-PARTS = ("solver", "sparse", "pragmatics", "training", "embeddings", "commands", "growth", "vae", "messages")
+PARTS = (
+    "solver",
+    "sparse",
+    "pragmatics",
+    "training",
+    "embeddings",
+    "commands",
+    "growth",
+    "vae",
+    "messages",
+    "games",
+    "frontier",
+)
 
 
 def main() -> None:

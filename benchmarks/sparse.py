@@ -8,7 +8,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, diags_array
 
 import vcc_lightning as vcc
 from benchmarks.timing import Race, duration, seconds
@@ -28,6 +28,28 @@ def zipf(words: int, own: int = 2) -> csr_array:
     rows = np.concatenate([*(random.permutation(words) for _ in range(own)), random.integers(words, size=len(common))])
     columns = np.concatenate([np.arange(own * words) % meanings, common])
     return csr_array((random.zipf(2, len(rows)).astype(float), (rows, columns)), (words, meanings))
+
+
+def tridiagonal(words: int) -> csr_array:
+    bands = np.random.default_rng(0).uniform(0.5, 1.5, (3, words))
+    return diags_array([bands[0, 1:], bands[1], bands[2, 1:]], offsets=[-1, 0, 1], format="csr")
+
+
+def zipf_rows(words: int) -> csr_array:
+    """1 meaning to 3 words, and about 4 entries to a word: one by turns, and the rest dealt to words by Zipf's law."""
+    random, meanings, chances = np.random.default_rng(0), words // 3, 1 / np.arange(1, words + 1)
+    rows = np.concatenate([np.arange(words), random.choice(words, 4 * words, p=chances / chances.sum())])
+    columns = np.concatenate([np.arange(words) % meanings, random.integers(meanings, size=4 * words)])
+    return csr_array((random.lognormal(size=len(rows)), (rows, columns)), (words, meanings))
+
+
+def slow_mixing() -> None:
+    for name, make, words in (("tridiagonal", tridiagonal, 10_000), ("Zipf's law over the rows", zipf_rows, 60_000)):
+        small, large = (partial(vcc.solve, make(size), sparse=True) for size in (words // 10, words))
+        assert large().converged
+        growth = Race.of(small, large, 3)
+        times = " and ".join(duration(min(side)) for side in (growth.ours, growth.theirs))
+        print(f"{name}, to {words:,} words: ten times the size takes {growth.ratio:.1f} times as long, of 25: {times}")
 
 
 def scaling_loop(lexicon: csr_array) -> tuple[csr_array, int]:
@@ -79,6 +101,7 @@ def race(lexicon: csr_array) -> list[Race]:
 
 def main() -> None:
     warnings.simplefilter("ignore")
+    slow_mixing()
     usual, larger = race(zipf(_WORDS)), race(zipf(10 * _WORDS))
     for name, (small, large) in zip(("solve", "rsa"), zip(usual, larger, strict=True), strict=True):
         ours, theirs = min(large.ours) / min(small.ours), min(large.theirs) / min(small.theirs)

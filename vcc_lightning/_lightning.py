@@ -33,7 +33,7 @@ def ignore_hpc_checkpoints(trainer: Any) -> None:
 
 
 def data_source(trainer: Trainer, stage: str) -> Any:
-    """What the Trainer was given for a stage, or None. Its `instance` is a loader, or a module that makes one.
+    """The Trainer's data source for a stage, or None. The source's `instance` is a loader or a DataModule.
 
     `trainer.train_dataloader` is empty until training starts, and to fill it early would start a resumed run's
     batches from step 0. The stage "val" is the validation within a fit.
@@ -50,7 +50,7 @@ def data_source(trainer: Trainer, stage: str) -> Any:
 
 
 def attach(trainer: Trainer, module: LightningModule, datamodule: LightningDataModule) -> None:
-    """What `trainer.fit` does first, so that the parts can be set up before it is called."""
+    """Attach the module and the data to the Trainer as `trainer.fit` does, so that both can be set up earlier."""
     trainer._data_connector.attach_data(module, datamodule=datamodule)
 
 
@@ -71,5 +71,5 @@ def without_lightnings_signals(trainer: Any) -> Iterator[None]:
 
 
 def is_running(module: LightningModule) -> bool:
-    """Whether a Trainer is at work on `module`. Its `trainer` raises if none is attached."""
+    """Whether a Trainer is running `module`. Reading `module.trainer` would raise without a Trainer."""
     return module._trainer is not None and module._trainer.state.status == "running"

@@ -19,7 +19,7 @@ class Stopped(RunError):
 
 
 class ResultWarning(UserWarning):
-    """Something that the reader of a result must know. Commands print it and go on."""
+    """A warning about a result. Commands print the warning and go on."""
 
 
 def require_non_negative(name: str, value: float) -> None:
@@ -38,7 +38,7 @@ def require_one_of(name: str, value: object, choices: Sequence[str]) -> None:
 
 
 def normalised_weights(name: str, weights: Sequence[float] | None, count: int, *, of: str) -> list[float]:
-    """Check `count` weights and scale them to sum to 1. None gives equal ones. `of` names an item in errors."""
+    """Check `count` weights and scale them to sum to 1. None gives equal weights. `of` names an item in errors."""
     if weights is None:
         return [1 / count] * count
     if len(weights) != count:

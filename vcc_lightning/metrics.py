@@ -94,7 +94,7 @@ def scoring_draws(channel: Channel, draws: int = SCORING_DRAWS) -> int:
 
 
 def hits(channel: Channel, hypotheses: Tensor, generator: torch.Generator) -> Tensor:
-    """In the games of `hypotheses` [N, D], whether the likeliest datum makes the target the likeliest candidate, [N]."""
+    """For each of `hypotheses` [N, D], whether the likeliest datum makes that target the likeliest candidate."""
     assert isinstance(channel.likelihood, ContrastiveLikelihood)
     heard = channel.transmit(channel.likeliest(hypotheses)[None], channel.noise(len(hypotheses), 1, generator))[0]
     return channel.likelihood.hits(channel.learner, heard, channel.standardized(hypotheses))

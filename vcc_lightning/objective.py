@@ -50,7 +50,7 @@ class Terms(NamedTuple):
 
 @dataclass
 class Objective:
-    """The ε and δ of a model in training. All its parts share this one object, so a change reaches them at once."""
+    """The ε and δ of a model in training. The model's parts share this object, so a change reaches all at once."""
 
     epsilon: float = 1.0
     delta: float = 0.0
@@ -109,14 +109,14 @@ def expectations(
 
 
 def expectations_of_entries(plan: Tensor, log_ratio: Tensor, log_learner: Tensor, marginal: Tensor) -> Expectations:
-    """The same from the entries of P_T, log(q/μ) and log p, which may leave out zeros of P_T, and from f_T."""
+    """The distortion, the rate and f_T, from f_T and the entries of P_T, log(q/μ) and log p where P_T > 0."""
     return Expectations(-_expected(plan, log_learner), _expected(plan, log_ratio), marginal)
 
 
 def expectations_of_plan(
     plan: Tensor, data_marginal: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor, distortion: Tensor | None
 ) -> Expectations:
-    """The same expectations from the teacher's plan P_T [..., K, N] and its f_T [..., K], in one pass.
+    """The distortion, the rate and f_T, from the teacher's plan P_T [..., K, N] and f_T [..., K], in one pass.
 
     Without a `distortion`, the learner is taken to be the best one, and f_T must then have no zero.
     """
@@ -182,7 +182,7 @@ def _weighted_sum(
 
 
 def _weighted(weight: float | Tensor, term: Tensor) -> Tensor | float:
-    """A term of weight 0 is absent, even where it is infinite. One of weight ∞ is a constraint."""
+    """`weight` times a term. A term of weight 0 is absent even if infinite, and a term of weight ∞ is a constraint."""
     if not isinstance(weight, Tensor):
         return weight * term if weight else 0.0
     constraint = weight.isinf()

@@ -9,7 +9,6 @@ import pytest
 from contexts import PoliteGame
 from experiments import cells, games_table, log_likelihood, random_games, simulated
 from scipy.optimize import minimize, minimize_scalar
-from scipy.stats import chi2
 
 import vcc_lightning as vcc
 
@@ -89,8 +88,8 @@ def test_each_person_gets_their_own_maximum_and_likelihood_ratio_interval():
         assert (row.alpha, row.log_likelihood) == pytest.approx(best_alpha(own), abs=1e-4)
         drops = [row.log_likelihood - log_likelihood(GAMES, own, alpha=end) for end in (row.alpha_low, row.alpha_high)]
         assert drops == pytest.approx([1.92, 1.92], abs=0.03)
-    gain = result.groups["log_likelihood"].sum() - result.models["log_likelihood"][0]
-    assert result.comparison["p_value"][0] == pytest.approx(chi2.sf(2 * gain, 2), rel=1e-6, abs=0)
+    # No resample of 199 comes near people who differ so much.
+    assert result.comparison["p_value"][0] == 1 / 200
     assert result.comparison["bic"][0] < result.comparison["shared_bic"][0]
 
 

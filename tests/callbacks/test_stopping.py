@@ -218,7 +218,7 @@ def test_checkpoints_open_in_a_fresh_process_in_their_own_precision(vcc_command)
             print(saved["format_version"], *{v.dtype for name, v in saved["state_dict"].items() if "weight" in name})
     """
     done = subprocess.run([sys.executable, "-c", script, *stored, new], capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines() == ["1 torch.float32", "1 torch.float64", "2 torch.float64"]
+    assert done.stdout.splitlines() == ["1 torch.float32", "1 torch.float64", "3 torch.float64"]
     assert vcc.load(new).teach([[0, 5000]]).probs.dtype == torch.float64
 
 

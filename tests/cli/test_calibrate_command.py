@@ -234,7 +234,7 @@ def test_a_mistake_in_a_table_is_named_with_its_line(vcc_command, name, old, new
         ("--depth -1", "depth must be a whole number, 0 or more; got -1"),
         ("--depth 1.5", "--depth: invalid depth value"),
         ("--prior_at first", "prior_at must be one of 'every', 'pragmatic', 'last'; got 'first'"),
-        ("--free epsilon", "free must be one of 'alpha', 'delta', 'cost', 'lapse'; got 'epsilon'"),
+        ("--free epsilon", "free must be one of 'alpha', 'delta', 'cost', 'lapse', 'informativity', 'context_prior';"),
         ("--bootstrap -1", "bootstrap must be a whole number"),
         ("--bootstrap 100000000000", "bootstrap must be at most 20,000"),
         ("--games absent.csv", "there is no file absent.csv"),

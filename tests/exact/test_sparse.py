@@ -174,3 +174,27 @@ def test_ties_and_empty_lines_are_reported_as_for_a_dense_lexicon():
 def test_a_bad_sparse_lexicon_is_refused_by_name(given, settings, message):
     with pytest.raises(ValueError, match=message):
         vcc.rsa(given, **{"sparse": True} | settings)
+
+
+def test_absent_costs_are_not_taken_as_free_in_silence():
+    with pytest.warns(UserWarning, match="2 absent entries count as costs of 0"):
+        vcc.best_teacher(scipy.sparse.csr_array([[1.0, 0], [0, 2]]))
+
+
+def test_a_dok_array_is_a_lexicon_and_no_mapping_of_contexts():
+    np.testing.assert_allclose(vcc.rsa(scipy.sparse.dok_array([[1.0, 1], [0, 1]])).learner, [[0.75, 0.25], [0, 1]])
+
+
+def test_totals_are_named_in_a_table_that_is_held_sparse():
+    table = pd.DataFrame([[1, 2, 0], [2, 1, 1], [0, 3, 1], [1, 1, 4]], list("abcd"), list("xyz"))
+    with pytest.warns(UserWarning, match="totals"):
+        vcc.solve(table.assign(All=table.sum(axis=1)), sparse=True)
+
+
+@pytest.mark.parametrize("size", [1_200, 10_000])
+def test_a_lexicon_that_mixes_slowly_gets_both_marginals(size):
+    bands = np.random.default_rng(0).uniform(0.5, 1.5, (3, size))
+    result = vcc.solve(
+        scipy.sparse.diags_array([bands[0, 1:], bands[1], bands[2, 1:]], offsets=[-1, 0, 1]), sparse=True
+    )
+    assert result.converged and max(abs(result.teacher_plan.sum(axis) - 1 / size).sum() for axis in (0, 1)) < 1e-9

@@ -22,6 +22,9 @@ GRADIENT_STEPS = {
     "paper": f"{MIXTURE} --model.recipe paper --model.covariance tied --model.learn_data_prior true",
     "vectors": "fit --config vae --model.delta 2 --trainer.max_steps 60",
     "messages": "fit --config attributes --model.delta 2 --trainer.max_steps 60",
+    "convolutions": "fit --config digits --trainer.max_steps 60 --trainer.deterministic true",
+    "GRUs": "fit --config triples --model.teacher GRUTeacher --model.learner GRULearner --trainer.max_steps 60",
+    "game": "fit --config referential --trainer.max_steps 60 --trainer.deterministic true",
     "joint": f"{LEXICON} --model.minimisation joint --trainer.max_steps 60",
     "alternating": f"{LEXICON} --model.recipe paper --model.rounds 2 --trainer.max_steps 60",
 }
@@ -76,13 +79,20 @@ def test_members_that_finish_between_logged_steps_end_as_on_the_cpu(vcc_command)
 
 
 @needs_cuda
-@pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-mixed"])
-@pytest.mark.parametrize("run", ["fast, full covariance", "joint", "least squares"])
+@pytest.mark.parametrize("precision", ["32-true", "64-true", "16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("run", ["fast, full covariance", "convolutions", "GRUs", "joint", "least squares"])
 def test_a_resume_on_a_gpu_is_exact(vcc_command, run, precision):
     line = f"{RUNS[run]} --trainer.accelerator cuda --trainer.precision {precision}"
     assert vcc_command(f"{line} --name stopped {signal_at(9)}").status == 1
     assert vcc_command("fit --ckpt_path logs/stopped/version_0").status == 0
     assert largest_difference(trained(vcc_command, line, "unbroken"), "logs/stopped/version_0") == 0
+
+
+@needs_cuda
+def test_a_users_gru_learns_a_lexicon(vcc_command):
+    line = "fit --config discrete --data.size 4 --model.learner own_classes.RecurrentLearner --model.minimisation joint"
+    summary = summary_of(trained(vcc_command, f"{line} --trainer.max_steps 300 --trainer.accelerator cuda", "run"))
+    assert summary["loss"] < summary["initial_loss"]
 
 
 class ForbidWaiting(Callback):

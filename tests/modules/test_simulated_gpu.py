@@ -7,9 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import simulated_gpu
+import torch
 from helpers import SMALL_FLAGS, largest_difference, members_of, normal, signal_at, summary_of
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from parts import ROWS, loss_of, small_lexicon_module, small_module, trainer
 from processes import Forked
+from torch.utils.data import DataLoader
 
+import vcc_lightning as vcc
 from vcc_lightning._utils import devices
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -25,6 +30,8 @@ RUNS = {
     "messages": f"fit --config attributes --model.delta 2 {SHORT}",
     "drawn messages": f"fit --config attributes --model.estimator sample --model.teacher GRUTeacher "
     f"--model.delta 2 {SHORT}",
+    "game": f"fit --config zipf --model.likelihood contrastive --model.channel.estimator gumbel {SHORT}",
+    "ordered": f"fit --config tokeniser --model.delta 2 {SHORT}",
     "joint": JOINT,
     "alternating": f"{LEXICON} --model.recipe paper --model.rounds 2",
     "least squares": f"{LEXICON} --model.delta 1",
@@ -52,6 +59,8 @@ def on_device(line, has_float64=True):
         "vectors",
         "messages",
         "drawn messages",
+        "game",
+        "ordered",
         "joint",
         "alternating",
     ],
@@ -90,3 +99,29 @@ def test_such_a_device_refuses_float64_networks(vcc_command, monkeypatch):
     monkeypatch.setattr(devices, "WITHOUT_FLOAT64", {"cpu"})
     outcome = vcc_command("fit --config discrete --trainer.accelerator cpu")
     assert outcome.status == 2 and "set trainer.precision to 32-true" in outcome.err
+
+
+def own_script(has_float64):
+    """Tensors and agents that a user has put on the device, float64 rows, and a second fit."""
+    simulated_gpu.install(has_float64=has_float64)
+
+    def fit(module, data):
+        device = {"accelerator": simulated_gpu.Accelerator(), "strategy": SingleDeviceStrategy("simulated:0")}
+        trainer(max_steps=60, inference_mode=False, **device).fit(module, data)
+        return module
+
+    rows, eye = ROWS.to("simulated:0"), torch.eye(2).repeat(3, 1, 1).to("simulated:0")
+    plain = loss_of(fit(small_module(), DataLoader(ROWS.double(), 150)).cpu())
+    assert loss_of(fit(small_module(), vcc.PointsDataModule(rows, holdout=0)).cpu()) < plain + 0.5
+    assert (
+        loss_of(fit(small_module(teacher=vcc.MLPTeacher(2, 3).to("simulated:0")), DataLoader(ROWS, 150)).cpu())
+        < plain + 0.5
+    )
+    fit(small_module(), vcc.MixtureDataModule(vcc.GaussianMixture(rows[:3], eye)))
+    module, data = small_lexicon_module(minimisation="joint").float(), vcc.LexiconDataModule(size=3)
+    fit(fit(module, data), data)
+
+
+@pytest.mark.parametrize("has_float64", [True, False])
+def test_a_users_script_runs_on_the_device(has_float64):
+    Forked("--version", 1, partial(own_script, has_float64)).succeed()

@@ -13,6 +13,8 @@ import torch
 from helpers import SMALL_FLAGS, largest_difference, signal_at
 from parts import IGNORED, ROWS, difference, fitted, loader, small_module, trainer, weights_of
 from processes import Forked
+from scipy.optimize import minimize
+from scipy.special import rel_entr
 from scipy.stats import multivariate_normal, norm
 from sklearn.decomposition import PCA, FactorAnalysis
 from torch import nn
@@ -69,24 +71,37 @@ def test_a_gaussian_reaches_its_closed_form_at_any_delta(variances, dimension, e
     assert summary["rate"] == pytest.approx(rate, abs=0.1) and summary["marginal_kl"] < 0.01
 
 
-@pytest.mark.parametrize(
-    ("delta", "loss", "rate", "marginal_kl"),
-    [slow(0, 3.3482, 1.7143, 0.7256), slow(1, 3.8395, 0.9596, 0.2301), (2, 3.9753, 0.6789, 0.0831)],
-)
-def test_two_clusters_reach_the_answer_by_quadrature(delta, loss, rate, marginal_kl):
+def by_quadrature(delta):
+    """The least loss of linear agents on TWO_CLUSTERS, with its rate and marginal_kl. The datum is gain · x + noise."""
+    grid, variance = np.linspace(-8, 8, 4001), 3**2 + 0.25
+
+    def terms(point):
+        gain, noise = point[0], math.exp(point[1])
+        spread = gain**2 * variance + noise
+        learner_variance = (variance * noise / spread + 0.3) / 2
+        marginal = norm([[-3 * gain], [3 * gain]], (0.25 * gain**2 + noise) ** 0.5).pdf(grid).mean(0)
+        rate, marginal_kl = (spread - 1 - math.log(noise)) / 2, rel_entr(marginal, norm.pdf(grid)).sum() * 0.004
+        return math.log(2 * math.pi * math.e * learner_variance) + rate + delta * marginal_kl, rate, marginal_kl
+
+    return terms(minimize(lambda point: terms(point)[0], [0.3, -2], method="Nelder-Mead", tol=1e-9).x)
+
+
+@pytest.mark.parametrize("delta", [slow(0), slow(1), 2])
+def test_two_clusters_reach_the_answer_by_quadrature(delta):
+    loss, rate, marginal_kl = by_quadrature(delta)
+    assert loss == pytest.approx([3.3482, 3.8395, 3.9753][delta], abs=1e-4)
     _, summary = trained(vcc.MixtureDataModule(TWO_CLUSTERS), data_dimension=1, delta=delta)
     print(summary)
     assert summary["loss"] == pytest.approx(loss, abs=0.02) and summary["rate"] == pytest.approx(rate, abs=0.1)
     assert summary["marginal_kl_bounds"] == pytest.approx([marginal_kl] * 2, abs=0.02)
 
 
-@pytest.mark.slow
 def test_a_random_start_reaches_the_closed_form_too():
     rates = {"teacher_learning_rate": 0.02, "learner_learning_rate": 0.02}
     _, summary = trained(
-        vcc.MixtureDataModule(gaussian(SMALL_SPECTRUM)), 4000, data_dimension=2, recipe="paper", **rates
+        vcc.MixtureDataModule(gaussian(SMALL_SPECTRUM)), 2000, data_dimension=2, recipe="paper", **rates
     )
-    assert summary["loss"] == pytest.approx(8.2057, abs=0.02)
+    assert summary["loss"] == pytest.approx(8.2057, abs=0.02) and summary["initial_loss"] > 10
 
 
 @pytest.mark.parametrize(("covariance", "peer"), [("spherical", PCA), slow("diagonal", FactorAnalysis)])

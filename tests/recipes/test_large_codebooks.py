@@ -6,7 +6,7 @@ import torch
 from helpers import gaussian_problem, generator, largest_difference, normal, signal_at
 from processes import Forked
 from scipy.stats import norm
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, homogeneity_score
 from sklearn.mixture import GaussianMixture
 
 import vcc_lightning as vcc
@@ -52,6 +52,14 @@ def test_the_trained_networks_do_as_well_as_scikit_learn_on_new_rows():
     peer = GaussianMixture(40, covariance_type="diag", random_state=0).fit(points)
     assert (np.exp(teacher) * (teacher - log_joint)).sum(1).mean() < 0.05 - peer.score(held_out)
     assert min(run.summary["data_use"]) > 0.005
+
+
+def test_gradient_steps_alone_find_clusters_from_random_weights():
+    points, labels = embeddings(2_000, 20, 4)
+    model = {"vocabulary_size": 8, "recipe": "paper", "teacher_learning_rate": 3e-3, "learner_learning_rate": 3e-3}
+    run = vcc.fit("points", table=points[:1_500], model=model | {"stop_early": False}, trainer={"max_steps": 400})
+    assert run.summary["loss"] < run.summary["initial_loss"] - 5 and not run.summary["skip_connection"]
+    assert homogeneity_score(labels[1_500:], run.teach(points[1_500:], exact=True).mode) > 0.95
 
 
 @pytest.mark.parametrize("flags", ["", "--model.epsilon 8 --model.delta 20", "--model.covariance spherical"])

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import SMALL_FLAGS, STORED, checkpoint_of, largest_difference, signal_at
 from processes import ON_LOOPBACK_CPU, Forked, finished, free_port, started
 
@@ -67,3 +68,28 @@ def test_a_requeued_job_carries_on_and_ignores_a_stray_checkpoint(vcc_command, e
     assert vcc_command(f"validate --ckpt_path {folder}").status == 0
     enter_job(1, JOB_ID=78)
     assert "Training in logs/gaussian3/version_1" in vcc_command(line).out
+
+
+@pytest.mark.parametrize("name", ["interactive", "bash"])
+def test_srun_inside_an_allocation_shares_one_run_too(name):
+    more = {"MASTER_PORT": str(free_port()), "SLURM_JOB_NAME": name}
+    tasks = [Forked(FIT, 1, partial(set_variables, job(2, rank) | more)) for rank in (0, 1)]
+    assert [bool(task.succeed()) for task in tasks] == [True, False] and len(
+        list(Path("logs/gaussian3").iterdir())
+    ) == 1
+
+
+def test_a_task_that_sees_only_its_own_gpu_is_told_what_to_do(vcc_command, enter_job, monkeypatch):
+    enter_job(2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert "--gpus-per-node=2 in place of --gpus-per-task" in vcc_command("fit").err
+
+
+def test_a_run_names_its_device_and_a_gpu_that_it_cannot_use(vcc_command, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    outcome = vcc_command(FIT.removesuffix(" --trainer.accelerator cpu"))
+    assert outcome.summary["device"] == "cpu" and "The device is cpu" in outcome.out
+    assert "GPU" in outcome.err and torch.__version__ in outcome.err

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Callback
 from torch import nn
-from torch.distributions import Categorical, Independent, Laplace
+from torch.distributions import Categorical, Independent, Laplace, Poisson
 
 import vcc_lightning as vcc
 
@@ -53,6 +53,17 @@ class TableLearner(vcc.Learner):
 
     def forward(self, context):
         return Categorical(logits=self.gain * self.table(context))
+
+
+class RecurrentLearner(vcc.Learner):
+    """For a lexicon. On a GPU, cuDNN refuses a GRU's backward pass in evaluation mode."""
+
+    def __init__(self, vocabulary_size: int, hypotheses: int):
+        super().__init__()
+        self.embedding, self.gru = nn.Embedding(vocabulary_size, 8), nn.GRU(8, hypotheses)
+
+    def forward(self, context):
+        return Categorical(logits=self.gru(self.embedding(context)[None])[1][0])
 
 
 class NoisyTeacher(vcc.Teacher):
@@ -107,3 +118,8 @@ class Linger(Callback):
         while (trainer.global_step, trainer.datamodule.seed) == (self.step, self.seed) and Path("linger").exists():
             Path("lingering").touch()
             time.sleep(0.02)
+
+
+class Counts(vcc.Likelihood):
+    def distribution(self, outputs, dimension, variance_floor):
+        return Independent(Poisson(outputs.exp()), 1)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import SUPPORT
 from openpyxl import Workbook
 
 import vcc_lightning as vcc
@@ -199,3 +200,23 @@ def test_a_hypothesis_named_datum_survives_being_written(vcc_command):
     # The mark tells Excel the encoding.
     assert Path("out/teacher_plan.csv").read_bytes().startswith(",datum,größe,high".encode("utf-8-sig"))
     pd.testing.assert_frame_equal(pd.read_csv("out/teacher_plan.csv", index_col=0), vcc.solve(lexicon).teacher_plan)
+
+
+def fit_on_attributes(vcc_command, path):
+    return vcc_command(f"fit --config attributes --data.path {path} --trainer.fast_dev_run true")
+
+
+def test_a_header_that_is_repeated_is_no_row_of_attributes(vcc_command):
+    outcome = fit_on_attributes(vcc_command, SUPPORT.parent / "cases/files/attributes-two-headers.csv")
+    assert outcome.status == 0 and "Read 4 rows" in outcome.out and "second header" in outcome.out
+
+
+def test_whole_numbers_without_a_header_lose_no_row(vcc_command):
+    outcome = fit_on_attributes(vcc_command, SUPPORT.parent / "cases/files/attributes-no-header.txt")
+    assert outcome.status == 2 and "header" in outcome.err
+
+
+def test_a_nul_is_named_with_its_line(vcc_command):
+    Path("pets.csv").write_bytes(b"kind,mood\ncat,calm\ndog,cr\0oss\n" + b"hen,calm\n" * 5)
+    outcome = fit_on_attributes(vcc_command, "pets.csv")
+    assert outcome.status == 2 and "line 3" in outcome.err and "NUL" in outcome.err

@@ -83,7 +83,7 @@ class Ranks:
         return bool(self.all_reduce_max(flag))
 
     def gather_object(self, value: Value) -> list[Value]:
-        """On rank 0, the list of every rank's `value`. On other ranks, a list of their own alone."""
+        """On rank 0, the list of every rank's `value`. On any other rank, a list of that rank's `value` alone."""
         if self.world_size == 1:
             return [value]
         values: list[Any] | None = [None] * self.world_size if self.is_global_zero else None
@@ -122,7 +122,7 @@ def destroy_process_groups() -> None:
 
 @cache
 def _cpu_group(world: Any, timeout: timedelta | None) -> Any:
-    """Flags go from CPU to CPU. Through a GPU, reading one would wait for all the work queued there."""
+    """A process group on the CPU, for flags. Reading a flag from a GPU would wait for all the work queued there."""
     try:
         return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
     except RuntimeError as error:

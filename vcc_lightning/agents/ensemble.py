@@ -72,7 +72,7 @@ class StackedAgent(nn.Module):
         return self.layers[-1][0].shape[-1]
 
     def features(self) -> Tensor | None:
-        """What a perceptron's last layer sees, [B, width, contexts]. None stands for the one-hot inputs."""
+        """The inputs of a perceptron's last layer, [B, width, contexts]. None stands for the one-hot contexts."""
         signal = None
         for layer in self.layers[:-1]:
             signal = _linear(*layer, signal).relu_()

@@ -33,7 +33,7 @@ class DataFormat:
 
 
 class DataSize(int):
-    """An agent's `vocabulary_size` argument: K, or J for vectors. It also has the `channel`, and a message's `length`."""
+    """An agent's `vocabulary_size` argument: K, or J for vectors, with the attributes `channel` and `length`."""
 
     channel: DataFormat
     length: int
@@ -61,6 +61,10 @@ def draw_symbols(log_probs: Tensor, uniform: Tensor) -> Tensor:
 
 def shape_of(dimension: Dimension) -> tuple[int, ...]:
     return (dimension,) if isinstance(dimension, int) else tuple(dimension)
+
+
+def dimension_of(shape: tuple[int, ...]) -> Dimension:
+    return shape[0] if len(shape) == 1 else shape
 
 
 def size_of(dimension: Dimension) -> int:

@@ -190,7 +190,7 @@ class GaussianLearner(MLPLearner):
         if gaussians.correlated:
             factor = torch.linalg.cholesky(gaussians.spread)
             deviation = factor.diagonal(dim1=-2, dim2=-1)
-            rows, columns = torch.tril_indices(*factor.shape[-2:], -1)
+            rows, columns = torch.tril_indices(factor.shape[-1], factor.shape[-1], -1)
             variance, shear = deviation.square(), (factor / deviation.unsqueeze(-2))[:, rows, columns]
         else:
             variance = gaussians.spread[:, : self.likelihood.variance_count(self.dimension)]

@@ -11,7 +11,7 @@ from torch.nn.functional import one_hot
 
 from vcc_lightning._utils.recorded import RecordsArguments
 from vcc_lightning._utils.resources import require_memory
-from vcc_lightning.agents.formats import Dimension, shape_of, size_of
+from vcc_lightning.agents.formats import Dimension, dimension_of, shape_of, size_of
 from vcc_lightning.agents.standardizer import reshaped
 from vcc_lightning.classical.gaussians import Covariance, has_correlations
 from vcc_lightning.errors import InputError, require_at_most, require_one_of
@@ -67,7 +67,7 @@ class Likelihood(RecordsArguments):
         """An agent's `dimension` argument."""
         if self.value_counts:
             return len(self.value_counts), max(self.value_counts)
-        return self.shape[0] if len(self.shape) == 1 else self.shape
+        return dimension_of(self.shape)
 
     @property
     def entries_per_pair(self) -> int:
@@ -123,7 +123,8 @@ class Likelihood(RecordsArguments):
         values = getattr(getattr(belief, "base_dist", None), "_num_events", None)
         if self.value_counts and values != max(self.value_counts):
             raise InputError(
-                f"{type(learner).__name__} must return Independent(Categorical(logits=[B, A, V]), 1); got {belief!r:.80}"
+                f"{type(learner).__name__} must return Independent(Categorical(logits=[B, A, V]), 1); "
+                f"got {belief!r:.80}"
             )
 
 
@@ -296,7 +297,7 @@ def named_likelihood(name: str, covariance: Covariance = "diagonal", candidates:
 
 
 class Family(str):
-    """A learner's `covariance` argument: a Gaussian's covariance, or another family's name. It has the `likelihood`."""
+    """A learner's `covariance` argument: a covariance or a family's name, with the attribute `likelihood`."""
 
     likelihood: Likelihood
 

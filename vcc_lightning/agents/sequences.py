@@ -48,7 +48,7 @@ class Autoregressive(Distribution):
         return cls(log_probs, lambda rest: rest[..., 0, :], lambda rest, _: rest[..., 1:, :], log_probs.shape[1])
 
     def with_end(self) -> Self:
-        """The same speaker, whose message ends at its first 0."""
+        """A copy of this distribution in which the first 0 ends a message."""
         ending = copy(self)
         ending.has_end = True
         return ending
@@ -94,7 +94,7 @@ class Autoregressive(Distribution):
         return total
 
     def unroll(self, choose: Callable[[int, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """The messages whose symbols `choose(position, log_probs)` picks, and those log-probabilities [..., N, L, K]."""
+        """The messages that `choose(position, log_probs)` picks, and each position's `log_probs` [..., N, L, K]."""
         state, said, log_probs = self._state, list[Tensor](), list[Tensor]()
         for position in range(self.event_shape[0]):
             state = self._step(state, said[-1]) if said else state

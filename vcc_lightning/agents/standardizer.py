@@ -53,7 +53,7 @@ class Standardizer(nn.Module):
         return self.scale.log().sum()
 
     def inverse(self, belief: Distribution) -> Distribution:
-        """`belief`, a distribution in standardised units, in the data's own. Gaussians and mixtures keep their class."""
+        """Convert `belief` from standardised units to the data's units. Gaussians and mixtures keep their class."""
         if self.is_identity:
             return belief
         if isinstance(belief, MixtureSameFamily):

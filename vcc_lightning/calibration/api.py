@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -34,7 +34,7 @@ from vcc_lightning.tables.long_tables import column_name
 _log = logging.getLogger(__name__)
 # Each one is scored at every point of a grid, which can have 13,000.
 _MOST_SAMPLES = 20_000
-TableOrPath = pd.DataFrame | dict[str, Any] | str | os.PathLike[str]
+TableOrPath: TypeAlias = pd.DataFrame | dict[str, Any] | str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,7 +103,8 @@ def calibrate(
         prior_at: One or several of "every", "pragmatic" and "last". Each pair with a depth is a model.
         free: What to estimate besides α: any of "delta", "cost" (a weight on the costs), "lapse", and
             "utility_NAME" (a weight on that column). "context_prior" and "informativity" free that value of every
-            context but the first, which sets the scale. "context_prior_NAME" and "informativity_NAME" free one context's.
+            context but the first, which sets the scale. "context_prior_NAME" and "informativity_NAME" free the value
+            of one context.
         bootstrap: The number of samples for the 95% intervals, up to 20,000. 0 skips them.
         seed: The samples and the folds depend on it and on the choices alone.
         by: A column of the choices, such as "participant". Each model is then also fitted to each of its groups.
@@ -253,6 +254,6 @@ def _as_depth(given: Any) -> Depth:
 
 
 def _several(given: Any, checked: Callable[[Any], Any]) -> list[Any]:
-    """`given`, which is one value or many, as a list of `checked` values without repeats."""
+    """The value or values `given`, as a list of `checked` values without repeats."""
     is_many = isinstance(given, Iterable) and not isinstance(given, str)
     return list(dict.fromkeys(map(checked, given if is_many else [given])))

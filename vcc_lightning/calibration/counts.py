@@ -33,7 +33,7 @@ class ChoiceCounts:
 
     @staticmethod
     def of(games: Sequence[ReferenceGame], choices: Choices, *, keep_ruled_out: bool) -> "ChoiceCounts":
-        """Count `choices` by cell. Those that a zero rules out are left out, unless `keep_ruled_out`."""
+        """Count `choices` by cell. Choices that a zero weight rules out are left out, unless `keep_ruled_out`."""
         teaches = choices.role == ROLES.index("teacher")
         given, answer = np.where(teaches, [choices.hypothesis, choices.datum], [choices.datum, choices.hypothesis])
         questions, asked = np.unique(np.stack([choices.game, choices.role, given], 1), axis=0, return_inverse=True)
@@ -124,7 +124,7 @@ class ChoiceCounts:
             raise InputError(f"{how_many:,} {what} of {cells:,} cells would not fit in memory: ask for fewer")
 
     def labelled(self, games: Sequence[ReferenceGame]) -> pd.DataFrame:
-        """The cells under the user's labels, each with its share of its question's choices that are not left out."""
+        """The cells under the user's labels, with each cell's share of the fitted choices for its question."""
         cells = self.cells
         labels = [
             (games[game].name, ROLES[role], games[game].data[datum], games[game].hypotheses[hypothesis])

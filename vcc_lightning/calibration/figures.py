@@ -120,7 +120,7 @@ def groups_figure(result: Calibration, by: str) -> Figure:
 
 
 def _draw_intervals(axes: Axes, rows: np.ndarray, shared: float) -> None:
-    """Draw the intervals of `rows` [groups, (estimate, low, high)]. One without an end runs off the panel."""
+    """Draw the intervals of `rows` [groups, (estimate, low, high)]. An unbounded interval runs off the panel."""
     finite = np.append(rows[np.isfinite(rows)], 0)
     typical = float(np.median(np.abs(finite))) or 1.0
     if np.abs(finite).max() > 8 * typical:

@@ -192,7 +192,7 @@ class ChoiceModel:
         return logs, torch.stack([converged for _, converged in parts]).all(0)[copies]
 
     def log_likelihood_grid(self, points: Tensor, samples: Tensor) -> Tensor:
-        """The log-likelihood [M, S] of each of `samples` [S, C] at each point. One prediction serves them all."""
+        """The log-likelihood [M, S] of each of `samples` [S, C] at each of M points, from one prediction per point."""
         rows = []
         for chunk in points.split(self.chunk_size):
             logs, trusted = self.log_probs(chunk)

@@ -86,7 +86,7 @@ def maximize(
 def _quadratic_model(
     value_and_grad: ValueAndGrad, points: Tensor, members: Tensor, pinned: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Values, gradients and Hessians. A speaker with δ has first derivatives only, so those are differenced."""
+    """Values, gradients and Hessians. The Hessians are finite differences, since δ allows first derivatives only."""
     count, (member, axis) = len(points), (~pinned).nonzero().T
     nudge = torch.where(points[member, axis] > _DIFFERENCE_STEP, -_DIFFERENCE_STEP, _DIFFERENCE_STEP).to(points.dtype)
     nudged = points[member].index_put((torch.arange(len(axis)), axis), nudge, accumulate=True)
@@ -97,7 +97,7 @@ def _quadratic_model(
 
 
 def _newton_step(gradient: Tensor, hessian: Tensor, held: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
-    """Newton's step, turned uphill and cut to `radius` along each axis of curvature, and the gain of a full one."""
+    """Newton's step, turned uphill and cut to `radius` along each axis of curvature, and the uncut step's gain."""
     curvature, axes = torch.linalg.eigh(hessian.masked_fill(held[:, :, None] | held[:, None], 0))
     slope = (gradient.masked_fill(held, 0)[:, None] @ axes)[:, 0]
     # Along a flat ridge, both are rounding.

@@ -19,7 +19,7 @@ _MOST_GRID_POINTS = 13_000
 
 @dataclass(frozen=True)
 class Parameter:
-    """One parameter and its range. Its coordinate starts at 0, and a step in it is a ratio, except near the value 0."""
+    """One parameter and its range. The search's coordinate starts at 0, and is logarithmic except near the value 0."""
 
     name: str
     fixed: float  # its value unless it is free
@@ -43,7 +43,7 @@ class Parameter:
         return self.unit * (math.sinh(coordinate - self.upper / 2) if self.signed else math.expm1(coordinate))
 
     def interval(self, low: float, high: float) -> tuple[float, float]:
-        """The values at two coordinates. An end of the range stands for all that lies beyond it."""
+        """The parameter's values at two coordinates. An end of the range stands for every value beyond that end."""
         return (
             -self.limit if self.signed and low <= 0 else self.value(low),
             self.limit if high >= self.upper else self.value(high),
@@ -71,7 +71,7 @@ def parameters_of(games: Sequence[ReferenceGame], free: Collection[str] = ()) ->
 
 
 def context_parameters(games: Sequence[ReferenceGame]) -> dict[str, Parameter]:
-    """Each context's prior weight and informativity, as in `context_prior_strict`. Games share those of a context."""
+    """Each context's prior weight and informativity, as in `context_prior_strict`. All games share them."""
     contexts = dict.fromkeys(context for game in games for context in game.contexts)
     named = [
         (column, context) for column in CONTEXT_COLUMNS for context in contexts if context or column == "informativity"
@@ -130,7 +130,7 @@ class ParameterSpace:
         return values | {each.name: each.values(points[:, [at]]) for at, each in enumerate(self.parameters)}
 
     def grid(self) -> Tensor:
-        """A regular grid [M, P], or a fixed sample of a large one. Without free parameters it is a single point."""
+        """A regular grid [M, P], or a fixed sample of a large grid. Without free parameters there is a single point."""
         sides = [np.linspace(0, parameter.upper, parameter.grid) for parameter in self.parameters]
         if math.prod(map(len, sides)) <= _MOST_GRID_POINTS:
             return torch.from_numpy(np.array(list(product(*sides)), dtype=np.float64))

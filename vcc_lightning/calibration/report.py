@@ -100,7 +100,7 @@ def _groups_text(groups: pd.DataFrame, comparison: pd.DataFrame, by: str) -> lis
         format_table(cells, left_columns=1 + len(shown)),
         *more,
         "",
-        wrap_text(f"A fit for each {by} against the shared fit. A small p says that they differ:"),
+        wrap_text(f"A fit for each {by} against the shared fit. A small p, by resampling, says that they differ:"),
         "",
         format_table(totals),
     ]

@@ -1,6 +1,6 @@
 """Whether groups differ: the p value of the likelihood ratio, by resampling.
 
-Its χ² approximation fails where each group has few choices: with ten trials each, identical people would seem to differ.
+The χ² approximation fails where groups have few choices: with ten trials each, identical people would seem to differ.
 Shapes use G groups, C cells and M parameter points.
 """
 
@@ -21,13 +21,13 @@ _CHUNK_GROUPS = 2_000
 
 
 def resampled_p_value(model: ChoiceModel, shared: Tensor, counts: ChoiceCounts, resamples: int, seed: int) -> float:
-    """The share of `resamples` without a difference between the groups whose likelihood ratio is as large as the real one.
+    """The share of `resamples`, drawn with identical groups, whose likelihood ratio reaches the observed ratio.
 
     `model` predicts all cells, and `shared` [P] is its estimate for all choices. Where the groups are sets of
     participants, those are dealt to the groups again. Otherwise each group answers its own questions again, as the
     shared fit predicts. Every ratio takes its maxima over the same points, so the test holds although they are rough.
     """
-    generator, chosen = np.random.default_rng(derived_seed(seed, "p value")), counts.chosen.index.to_numpy()
+    generator, chosen = np.random.default_rng(derived_seed(seed, "p value")), counts.chosen.index.to_numpy(copy=True)
     parts = [model.log_probs(part) for part in _points(model, shared, generator).split(model.chunk_size)]
     log_probs = torch.cat([logs[converged] for logs, converged in parts])
 
@@ -55,7 +55,7 @@ def _points(model: ChoiceModel, shared: Tensor, generator: np.random.Generator) 
 
 
 def _simulated(counts: ChoiceCounts, chances: np.ndarray, generator: np.random.Generator) -> Iterator[np.ndarray]:
-    """Counts [G, C] over all cells without end, in which each group answers as often as it did, with those `chances` [C]."""
+    """Endless simulated counts [G, C]. Each group keeps its number of answers, and picks cells by `chances` [C]."""
     cells, groups = counts.cells, counts.group_counts()
     asked = counts.chosen.reset_index(drop=True).groupby("question").indices
     options = {question: own.index.to_numpy() for question, own in cells[~cells["left_out"]].groupby("question")}

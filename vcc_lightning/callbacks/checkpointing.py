@@ -55,7 +55,7 @@ class BetweenSteps(FolderCallback):
             self.after_step(trainer, module)
 
     def _waits_for_epoch(self, trainer: Trainer) -> bool:
-        """Whether to save at the epoch's end and not now. After a resume from the other one, Lightning miscounts."""
+        """Whether to save at the epoch's end. Lightning miscounts after a resume from an epoch's last batch."""
         return trainer.is_last_batch and trainer.max_steps == -1
 
 
@@ -105,7 +105,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 @contextmanager
 def signal_handlers(signals: Iterable[int], handler: Any) -> Iterator[None]:
-    """Handle `signals` with `handler` for a while. Outside the main thread, which cannot, it does nothing."""
+    """Handle `signals` with `handler` inside the block. Only the main thread can, so others change nothing."""
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in signals if is_main}
     try:
@@ -123,7 +123,7 @@ class StopSignals:
         self._entered: list[Any] = []
 
     def __enter__(self) -> Self:
-        """It may be entered again from within, and then keeps a signal that it has noted."""
+        """Start to note signals. A nested entry keeps any signal that has been noted."""
         self.received = self.received if self._entered else 0
         self._entered.append(signal_handlers(_SIGNALS, self._note))
         self._entered[-1].__enter__()

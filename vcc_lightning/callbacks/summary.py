@@ -155,7 +155,7 @@ def read_summary(path: Path) -> dict[str, Any]:
 
 
 def _checked(module: CommunicationModule | LexiconModule, seed: int, scores: dict[str, Any]) -> dict[str, Any]:
-    """`scores`, if they are finite, with what made the run."""
+    """`scores` with the run's steps, seed, device, ε and δ. Raises a RunError if a score is not finite."""
     for name, value in scores.items():
         if isinstance(value, float) and not math.isfinite(value):
             where = f" on the {scores['scored_on']}" if "scored_on" in scores else ""

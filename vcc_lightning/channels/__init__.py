@@ -1,4 +1,4 @@
-"""Channels: one class for each kind of datum, which joins a teacher and a learner and computes the objective's terms."""
+"""Channels: one class for each kind of datum, which joins the two agents and computes the objective's terms."""
 
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.channels.messages import Messages

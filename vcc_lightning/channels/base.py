@@ -113,14 +113,14 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         return draw_symbols(self.log_teacher(hypotheses).T, noise.T.to(self.weight))
 
     def transmit(self, data: Tensor, noise: Tensor) -> Tensor:
-        """What the learner hears of `data` [S, N, ...] that were drawn with `noise`."""
+        """The data [S, N, ...] that the learner hears, if the teacher sent `data` that were drawn with `noise`."""
         return data
 
     def track_marginal(self, estimates: Any, ranks: Ranks, *, step: int, is_needed: bool) -> None:
         """Update any estimate of f_T with a training step's `estimates`. The estimate `is_needed` if δ > 0."""
 
     def predictions(self, hypotheses: Tensor) -> Tensor:
-        """What `trainer.predict` gives: q(d|h), [N, K]."""
+        """The result of `trainer.predict`: q(d|h), [N, K]."""
         choice: Any = self.teach(hypotheses)
         return choice.probs
 
@@ -235,7 +235,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         return self.standardizer(hypotheses[:, : self.dimension]).to(self.weight)
 
     def teacher_input(self, hypotheses: Tensor) -> Tensor:
-        """What the teacher sees of `hypotheses`, in its units and shape. That is the observation, if there is one."""
+        """The teacher's input for `hypotheses`, in the teacher's units and shape: the observation, if there is one."""
         if not self.observation_shape:
             return self.likelihood.network_input(self.standardized(hypotheses))
         observed = self.observation_standardizer(hypotheses[:, -math.prod(self.observation_shape) :])

@@ -36,7 +36,7 @@ class Density(nn.Module, ABC):
 
     @torch.no_grad()
     def track(self, data: Tensor, ranks: Ranks, *, step: int, is_needed: bool) -> None:
-        """Take one step of EM on this rank's `data` and those of the others, but only now and then unless it `is_needed`."""
+        """Take one step of EM on all ranks' `data`. Unless the density `is_needed`, most calls skip the step."""
         if not is_needed and step % _IDLE_INTERVAL:
             return
         with torch.autocast(data.device.type, enabled=False):

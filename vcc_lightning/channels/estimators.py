@@ -47,7 +47,7 @@ def speak(choice: Any, uniform: Tensor) -> Speech:
 
 
 def gumbel_softmax(choice: Any, uniform: Tensor) -> Speech:
-    """One-hot draws by `uniform` numbers [1, N, L, K], with the gradient of a softmax at temperature 1. It is biased."""
+    """One-hot draws by `uniform` numbers [1, N, L, K], with the biased gradient of a softmax at temperature 1."""
     gumbel = -(-uniform.clamp_min(1e-20).log()).log()
     if isinstance(choice, Autoregressive):
         log_probs = choice.unroll(lambda position, own: (own + gumbel[..., position, :]).argmax(-1))[1]

@@ -81,7 +81,7 @@ class Messages(Channel):
                 f"{_MOST_ENUMERATED:,}"
             )
 
-    def connect(self, *parts: Any) -> None:  # type: ignore[override]
+    def connect(self, *parts: Any) -> None:
         super().connect(*parts)
         self.density = MessageDensity(self.length, self.size).to(self.weight)
         self.are_few = self.count <= min(_FEW_MESSAGES, _FEW_BELIEF_ENTRIES / self.belief_entries)
@@ -187,7 +187,7 @@ class Messages(Channel):
         return torch.cat([best.to(self.weight), self.teach(hypotheses).log_prob(best).to(self.weight)[:, None]], 1)
 
     def likeliest(self, hypotheses: Tensor) -> Tensor:
-        """The likeliest messages [N, L]. Among many that are not said independently, the likeliest ones found."""
+        """The likeliest messages [N, L]. A search finds them if messages are many and their symbols depend."""
         choice = self.teach(hypotheses)
         if is_independent(choice) or (isinstance(choice, Autoregressive) and not self.scores_exactly):
             return choice.mode
@@ -312,6 +312,7 @@ class Messages(Channel):
 
         if speech.log_probs is None or not self.has_exact_rate:
             # The gradient of log q(d|h) itself has mean 0, so it would only add noise to the rate's.
+            assert speech.log_teacher is not None
             rates = speech.log_teacher.detach() - self.log_prior_of(messages)
             return Draws(messages, log_learner, rates, log_ratio, speech.log_teacher)
         chances = speech.log_probs.exp() * speech.spoken.unsqueeze(-1)
@@ -323,7 +324,7 @@ class Messages(Channel):
         return Draws(messages, log_learner, rates, terms, scored, self._marginal_kl_from_terms)
 
     def _marginal_terms(self, chances: Tensor, messages: Tensor) -> Tensor:
-        """For each draw, the `chances` [S, N, L, K] of its symbols, and last the density's view of how they depend.
+        """For each draw, the `chances` [S, N, L, K] of the symbols, followed by the fitted dependence between symbols.
 
         marginal_kl is the sum of each position's own KL, which has an exact gradient, and of that dependence. With the
         density alone, the teacher would flee from the density's lag, and fall silent.
@@ -363,7 +364,7 @@ class Messages(Channel):
         return self.weight.dtype if hasattr(self, "learner") else torch.result_type(data, 1.0)
 
     def _distinct(self, hypotheses: Tensor) -> tuple[Tensor, Tensor]:
-        """The distinct rows of attributes, with their shares. A GPU would wait for their number, so there all stay."""
+        """The distinct rows of attributes, with their shares. On a GPU all rows stay, since counting would wait."""
         sizes = self.likelihood.value_counts
         if not (sizes and self.is_reconstructing and hypotheses.is_cpu) or math.prod(sizes) > 2**62:
             return hypotheses, self.weight.new_full((len(hypotheses),), 1 / len(hypotheses))

@@ -43,7 +43,7 @@ class Symbols(Channel):
             )
         self.learn_prior, self.given_log_prior = learn_prior, torch.tensor(shares, dtype=torch.float64).log()
 
-    def connect(self, *parts: Any) -> None:  # type: ignore[override]
+    def connect(self, *parts: Any) -> None:
         super().connect(*parts)
         self.data_logits = nn.Parameter(self.given_log_prior.to(self.weight, copy=True), self.learn_prior)
         self.has_best_response = self.is_reconstructing
@@ -73,7 +73,7 @@ class Symbols(Channel):
             return super().log_learner(hypotheses, data)
 
     def gaussian_problem(self, objective: Objective) -> GaussianProblem:
-        """What EM needs to know in order to fit this channel's learner."""
+        """The objective, μ and the form of the covariance, with which EM fits this channel's learner."""
         floor = getattr(self.learner, "variance_floor", DEFAULT_VARIANCE_FLOOR)
         covariance = getattr(self.likelihood, "covariance", "diagonal")
         components = self.learner.components if isinstance(self.learner, MixtureLearner) else 1

@@ -44,7 +44,7 @@ class Vectors(Channel):
         super().__init__(int(dimension))
         self.teacher_outputs, self.count = 2 * self.size, math.inf
 
-    def connect(self, *parts: Any) -> None:  # type: ignore[override]
+    def connect(self, *parts: Any) -> None:
         super().connect(*parts)
         self.density = VectorDensity(self.size).to(self.weight)
 

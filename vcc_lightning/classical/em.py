@@ -99,7 +99,7 @@ class GaussianProblem(Problem):
         return own.on_floor(self.variance_floor)
 
     def dequantised(self, points: Tensor) -> "GaussianProblem":
-        """This problem, for `points` [N, D] whose columns are spread evenly over the steps that they are rounded to.
+        """A copy of this problem that treats each column of `points` [N, D] as spread over its rounding step.
 
         A step Δ is noise of variance Δ²/12, so no fit gains by a smaller variance.
         """
@@ -226,9 +226,8 @@ def search_gaussians(
 
 
 def _on_device(problem: GaussianProblem, device: torch.device) -> GaussianProblem:
-    return replace(
-        problem, **{name: part.to(device) for name, part in vars(problem).items() if isinstance(part, Tensor)}
-    )
+    moved: dict[str, Any] = {name: part.to(device) for name, part in vars(problem).items() if isinstance(part, Tensor)}
+    return replace(problem, **moved)
 
 
 def _search_few_starts(points: Tensor, problem: GaussianProblem, generator: torch.Generator) -> GaussianFits:
@@ -289,7 +288,7 @@ def _ranked(fits: GaussianFits, points: Tensor, problem: GaussianProblem) -> Gau
 
 
 def rank_fits(fits: GaussianFits, points: Tensor, problem: GaussianProblem) -> Tensor:
-    """The starts' indices in order of loss. Those with a Gaussian that has collapsed onto a few `points` come last.
+    """The starts' indices in order of loss. A start whose Gaussian has collapsed onto a few `points` comes last.
 
     A large cluster that is constant in some direction rests on the variance floor too, but is real.
     """

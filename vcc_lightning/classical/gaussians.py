@@ -47,11 +47,11 @@ class Gaussians:
         return variances.amin(-1) < _NEAR_FLOOR * variance_floor
 
     def less(self, variances: Tensor) -> "Gaussians":
-        """The same means, with `variances` [D] taken from each covariance's diagonal."""
+        """A copy of these Gaussians, with `variances` [D] taken from each covariance's diagonal."""
         return Gaussians(self.mean, self.spread - (variances.diag() if self.correlated else variances))
 
     def cost_of_noise(self, variances: Tensor) -> Tensor:
-        """What independent noise of those `variances` [D] in the points adds to each mean cost, [..., K, 1]."""
+        """The rise in each mean cost [..., K, 1], if the points get independent noise with `variances` [D]."""
         precisions = torch.linalg.inv(self.spread).diagonal(dim1=-2, dim2=-1) if self.correlated else 1 / self.spread
         return (precisions * variances).sum(-1, keepdim=True) / 2
 

@@ -126,7 +126,7 @@ def _input_files(flags: Namespace) -> list[Any]:
 
 
 def _observations(paths: list[Path], lexicon: Any, readings: list[str]) -> Any:
-    """One table of P(o|h), or several by context. They take the names of the lexicon's contexts in order, or their own."""
+    """One table of P(o|h), or a mapping by context. The contexts are named as the lexicon's, or after the files."""
     files = [open_lexicon(path) for path in paths]
     refuse_doubts([doubt for file in files for doubt in file.doubts])
     readings += [file.description for file in files]

@@ -106,9 +106,11 @@ def parse_lexicon_command(command: str, arguments: list[str]) -> Namespace:
     add("--hypothesis_prior", metavar="NUMBERS", help="weights over the hypotheses (default: uniform)")
     if command != "teach":
         add("--delta", type=float, default=0.0, metavar="D", help="the marginal KL's weight, 0 to inf (default: 0)")
-    add = _add_table_flags(parser, "datum")
+    add_to_table = _add_table_flags(parser, "datum")
     if command != "teach":
-        add("--sparse", action="store_const", const=True, help="keep to the stored pairs (default: if it is too large)")
+        add_to_table(
+            "--sparse", action="store_const", const=True, help="keep to the stored pairs (default: if it is too large)"
+        )
     add = parser.add_argument_group("the output").add_argument
     add("--json", action="store_true", help="print the whole result as JSON")
     add(

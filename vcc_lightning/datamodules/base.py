@@ -49,7 +49,7 @@ class SeededDataModule(LightningDataModule, ABC):
 
     @abstractmethod
     def scoring_in_words(self) -> str:
-        """What validation takes its metrics on."""
+        """The rows or points that validation scores, in words."""
 
     def save_table(self, path: Path) -> None:
         """Write `table` to a file."""
@@ -73,7 +73,7 @@ class SeededDataModule(LightningDataModule, ABC):
         return self.trainer is None or self.trainer.max_epochs not in (None, -1)
 
     def serve(self, module: Any) -> None:
-        """Take what the reading of the input depends on from `module`."""
+        """Take the settings of `module` that change how the input is read, such as the likelihood."""
 
     def setup(self, stage: str | None = None) -> None:
         if self.trainer and self.trainer.lightning_module:
@@ -96,7 +96,7 @@ class SeededDataModule(LightningDataModule, ABC):
         return Epoch(self, min(usual, whole_run) if whole_run > 0 else usual)
 
     def state_dict(self) -> dict[str, Any]:
-        """Lets a resume draw what the run would have, and tell whether it was given the same table."""
+        """The seed and the table's checksum, with which a resume draws the same batches and notices another table."""
         return {"fingerprint": self.fingerprint, "seed": self.seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -160,7 +160,7 @@ def unsplit_loader(batches: Any, load: Callable[[Any], Any] | None = None) -> Da
 
 
 def path_or_table(given: Any) -> tuple[str | None, Any]:
-    """What was given as `path`, as a file's name and a table, of which one is None."""
+    """Split the argument `path` into a file's name and a table, of which one is None."""
     if isinstance(given, str | os.PathLike):
         return os.fspath(given), None
     return None, given.detach().cpu() if isinstance(given, Tensor) else given

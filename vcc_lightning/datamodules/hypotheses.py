@@ -54,7 +54,7 @@ class HypothesisSource:
         """Refuse too few hypotheses for that many data, and if each `must_vary`, a constant coordinate."""
 
     def sample(self, size: int, purpose: str) -> Tensor:
-        """Up to `size` hypotheses in random order, drawn apart from those for any other purpose."""
+        """Up to `size` hypotheses in random order. Each `purpose` has a random stream of its own."""
         generator = seeded_generator(self.seed, purpose)
         if isinstance(self.marginal, PointCloud):
             rows = self.marginal.rows

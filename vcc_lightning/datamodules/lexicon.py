@@ -22,7 +22,7 @@ _DEFAULT_SIZE = 20
 
 
 class Member(NamedTuple):
-    """One pair of networks. All that is random about it follows from these fields and the run's seed."""
+    """One pair of networks. Its weights, lexicon and noise follow from these fields and the run's seed."""
 
     repeat: int
     noise_scale: float = 0.0
@@ -45,7 +45,7 @@ class Member(NamedTuple):
 
 
 class MemberGrid:
-    """The members of an ensemble by number: each repeat's unperturbed one, followed by its perturbed ones."""
+    """An ensemble's members by number: each repeat's unperturbed member, followed by its perturbed members."""
 
     def __init__(self, repeats: int, noise_scales: Sequence[float], *, both_pairings: bool) -> None:
         pairings = (False, True) if both_pairings else (True,)
@@ -164,7 +164,7 @@ class LexiconDataModule(SeededDataModule):
     test_dataloader = predict_dataloader = val_dataloader
 
     def predicted_hypotheses(self) -> None:
-        """A lexicon's module predicts all of its own."""
+        """None, since a LexiconModule predicts for every hypothesis of the lexicon."""
 
     def scoring_in_words(self) -> str:
         has_several = self.repeats > 1 or self.scales

@@ -34,6 +34,7 @@ Shapes = tuple[tuple[int, ...], tuple[int, ...] | None]  # of one hypothesis, an
 
 def parts_of(batch: Any) -> tuple[Tensor, Tensor | None]:
     """A batch's hypotheses [N, ...], and its observations [N, ...] if it is a mapping that has them."""
+    hypotheses: Any
     if isinstance(batch, Mapping) and "hypothesis" in batch:
         parts = batch["hypothesis"], batch.get("observation")
         # A class is one number for each row.
@@ -43,8 +44,8 @@ def parts_of(batch: Any) -> tuple[Tensor, Tensor | None]:
     for part in (hypotheses, *([] if observations is None else [observations])):
         if not isinstance(part, Tensor):
             raise InputError(
-                'a batch must be a tensor, a mapping {"observation": x, "hypothesis": y} of tensors, or a tuple or list '
-                f"whose first item is one; got {type(part).__name__}"
+                'a batch must be a tensor, a mapping {"observation": x, "hypothesis": y} of tensors, or a tuple or '
+                f"list whose first item is one; got {type(part).__name__}"
             )
     if observations is not None and len(observations) != len(hypotheses):
         raise InputError(f"a batch has {len(observations)} observations for {len(hypotheses)} hypotheses")
@@ -52,7 +53,7 @@ def parts_of(batch: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def rows_of(batch: Any, shapes: Shapes | None = None) -> tuple[Tensor, Shapes]:
-    """A batch as rows [N, D], or with observations [N, D + O], and its shapes. These must be any given `shapes`."""
+    """A batch as rows [N, D], or with observations [N, D + O], and its shapes, which must equal `shapes` if given."""
     hypotheses, observations = parts_of(batch)
     found = tuple(hypotheses.shape[1:]), None if observations is None else tuple(observations.shape[1:])
     shape, observation_shape = shapes or found
@@ -109,7 +110,7 @@ class LoaderSource(HypothesisSource):
         self.batches_per_pass, self.batch_size = sample.batches, sample.batch_size
         self.extremes = extremes_of(sample.extremes[:, : self.dimension])
         self._validation = data_source(trainer, "val" if stage == "fit" else stage)
-        self._limit = trainer.limit_test_batches if stage == "test" else trainer.limit_val_batches
+        self._limit: Any = trainer.limit_test_batches if stage == "test" else trainer.limit_val_batches
 
     @cached_property
     def _scored(self) -> _Sample:

@@ -136,7 +136,7 @@ class PointsDataModule(HypothesisDataModule):
         # A trained module reads a table as it did in training.
         is_known = self._known_values is not None or getattr(module, "is_built", False)
         takes_attributes = self._known_values is not None if takes_attributes is None and is_known else takes_attributes
-        shape = getattr(module, "hparams", {}).get("hypothesis_shape") or ()
+        shape: Any = getattr(module, "hparams", {}).get("hypothesis_shape") or ()
         sends_messages = bool(getattr(getattr(module, "channel", None), "length", None))
         # A module that was built for these very pictures changes nothing.
         wants_colour = len(shape) == 3 and shape[0] == 3

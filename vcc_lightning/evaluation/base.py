@@ -235,7 +235,7 @@ def as_floats(values: Mapping[str, Tensor]) -> dict[str, Any]:
 def prediction_table(
     module: Any, predictions: Tensor, hypotheses: Any, names: list[str] | None, identifiers: pd.DataFrame
 ) -> pd.DataFrame:
-    """A row for each of `hypotheses`: its `identifiers`, its coordinates if they have `names`, and the teacher's choice.
+    """A row for each of `hypotheses`, with `identifiers`, any coordinates in `names`, and the teacher's choice.
 
     `predictions` are from the module's `predict_step`.
     """

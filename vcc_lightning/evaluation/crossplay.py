@@ -72,7 +72,7 @@ def crossplay_losses(agents: Sequence[CrossplayAgents], batches: Iterable[tuple[
 
 
 def _distortions(log_teacher: Tensor, log_learner: Tensor, weights: Tensor) -> Tensor:
-    """What it costs if teacher t says d and learner l hears e, [t, l, d, e]."""
+    """The distortion [t, l, d, e] if teacher t says datum d and learner l hears datum e."""
     ruled_out, pattern = log_learner.isneginf(), "tdn,len->tlde"
     plan = log_teacher.exp() * weights
     distortions = -torch.einsum(pattern, plan, log_learner.masked_fill(ruled_out, 0))
@@ -149,7 +149,7 @@ def _gaps(losses_by_pair: CrossplayLosses) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _distinctive(names: Sequence[str]) -> list[str]:
-    """Each path without the parts that all of them have."""
+    """Each path without the parts that all the paths share."""
     paths = [re.split(r"[/\\,]", name) for name in names]
     shared = set.intersection(*map(set, paths))
     labels = [" ".join(part for part in parts if part not in shared) or parts[-1] for parts in paths]

@@ -10,7 +10,7 @@ _MOST_NAMED = 20
 
 
 def frontier_figure(curve: pd.DataFrame, languages: pd.DataFrame | None) -> Figure:
-    """Draw the `complexity` and the `accuracy` of the `curve`, and those of any `languages`."""
+    """Draw accuracy against complexity, for the `curve` and for any `languages`."""
     figure = Figure(figsize=(7, 5), dpi=130, layout="constrained")
     axes, ordered = figure.subplots(), curve.sort_values("complexity")
     across, up = ordered["complexity"].to_numpy(), ordered["accuracy"].to_numpy()

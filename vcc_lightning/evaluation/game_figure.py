@@ -104,15 +104,16 @@ def _draw_points(
     else:
         projection = Projection.through(channel.standardizer, rows, names)
         spots, labels = projection.project(rows), projection.labels
-    game_axes.scatter(*spots[: channel.likelihood.candidates].T, color="0.6", s=20)
+    x, y = spots.T
+    game_axes.scatter(x[: channel.likelihood.candidates], y[: channel.likelihood.candidates], color="0.6", s=20)
     for target, choice in enumerate(choices):
-        game_axes.scatter(*spots[target], color=_RIGHT if choice == target else _WRONG, s=60)
+        game_axes.scatter(x[target], y[target], color=_RIGHT if choice == target else _WRONG, s=60)
         game_axes.annotate(texts[target], spots[target], (5, 5), textcoords="offset points")
         if choice != target:
             game_axes.annotate("", spots[choice], spots[target], arrowprops={"arrowstyle": "->", "color": _WRONG})
     game_axes.set_title("One game's candidates, and some targets with their data.\nAn arrow leads to a wrong choice")
     for members, colour in zip(groups, datum_colours(len(groups)), strict=True):
-        group_axes.scatter(*spots[members.numpy()].T, color=colour, s=14, linewidths=0)
+        group_axes.scatter(x[members.numpy()], y[members.numpy()], color=colour, s=14, linewidths=0)
     for axes in (game_axes, group_axes):
         for axis, label in zip((axes.xaxis, axes.yaxis), labels, strict=True):
             axis.set_label_text(label, parse_math=False)

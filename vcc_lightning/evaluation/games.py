@@ -65,13 +65,14 @@ class GameEvaluator(Evaluator):
         return values | self._standard_errors() | (language_summary(self) if channel.length else {})
 
     def table(self, summary: Summary) -> str:
-        heading = f"In {summary['games']:,} games of {summary['candidates']:,}, on {summary['scored_points']:,} {summary['scored_on']}:"
+        heading = "In {games:,} games of {candidates:,}, on {scored_points:,} {scored_on}:".format_map(summary)
         trained = [f"{summary[name]:z.4f} ± {summary[f'{name}_standard_error']:.4f}" for name in _NAMES]
         bounds = ["" if summary[f"{name}_bound"] is None else f"{summary[f'{name}_bound']:z.4f}" for name in _NAMES]
         chance = [f"{1 / summary['candidates']:.4f}"] * 2 + [f"{math.log(summary['candidates']):.4f}"]
         rows = {"trained teacher and learner": trained, "bound for any agents": bounds, "chance": chance}
         table = format_table([[heading, *_NAMES], *([f"  {label}", *cells] for label, cells in rows.items())])
-        return f"{table}\n  loss {summary['loss']:z.4f}, {format_metrics({**summary, 'success': None, 'distortion': None})}"
+        others = format_metrics({**summary, "success": None, "distortion": None})
+        return f"{table}\n  loss {summary['loss']:z.4f}, {others}"
 
     def findings(self, summary: Summary) -> Iterator[str]:
         if summary["scored_on"].startswith("rows"):

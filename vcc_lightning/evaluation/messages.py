@@ -66,7 +66,7 @@ class MessageEvaluator(Evaluator):
 
     def measure(self, points: Hypotheses) -> dict[str, Any]:
         metric, is_exact = self.metric(points), not self.draws(points)
-        values = {"cc": None} | as_floats(metric.compute())
+        values: dict[str, Any] = {"cc": None} | as_floats(metric.compute())
         errors = [None, None] if is_exact else (metric.draw_variances.sqrt() / len(points)).tolist()
         values |= {
             f"{name}_standard_error": error
@@ -86,8 +86,8 @@ class MessageEvaluator(Evaluator):
         if summary["loss_standard_error"] is None:
             yield f"Training {trained}. These scores are exact sums."
         else:
-            high = summary["marginal_kl_bounds"][1]
-            yield f"Training {trained}. These scores draw real messages. marginal_kl is a lower bound, and at most {high:.3f}."
+            bounds = f"marginal_kl is a lower bound, and at most {summary['marginal_kl_bounds'][1]:.3f}"
+            yield f"Training {trained}. These scores draw real messages. {bounds}."
         if best is not None and (gap := summary["loss"] - best) > NOTABLE_NATS:
             yield f"The teacher is {gap:.3f} nats short of the best response to its learner, which may say anything."
         yield from super().findings(summary)

@@ -41,7 +41,7 @@ def trend_table(found: dict[str, dict[str, Any]]) -> pd.DataFrame:
 
 
 def _trend(scales: pd.Series, distances: pd.Series) -> dict[str, Any]:
-    """Means and deviations by scale, and a line through all points, as in the paper. What is undetermined is None."""
+    """Means and deviations by scale, and a line through all points, as in the paper. Undetermined values are None."""
     groups = distances.groupby(scales)
     slope = intercept = r_squared = None
     if len(groups) > 1:

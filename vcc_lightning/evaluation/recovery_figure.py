@@ -71,7 +71,7 @@ def are_images(shape: tuple[int, ...]) -> bool:
 
 
 def as_pixels(images: Tensor, limits: tuple[float, float]) -> np.ndarray:
-    """`images` [N, C, H, W] or [N, H, W] as colours [N, H, W, 3]. Unless there are three channels, their mean is grey."""
+    """`images` [N, C, H, W] or [N, H, W] as colours [N, H, W, 3], in grey unless there are three channels."""
     images = images if images.ndim == 4 else images.unsqueeze(1)
     images = images.movedim(-1, 1) if images.shape[-1] in (1, 3, 4) and images.shape[1] > 4 else images
     images = images if images.shape[1] == 3 else images.mean(1, keepdim=True).expand(-1, 3, -1, -1)
@@ -114,10 +114,8 @@ def draw_clouds(
         labels = projection.labels
         axes.scatter(*projection.project(hypotheses).T, color=GREY, label="hypotheses", **DOTS)
         axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
-        is_sparse = len(cloud.unique(dim=0)) < 100
-        axes.scatter(
-            *projection.project(cloud).T, color="C0", alpha=0.6, label=label, **DOTS | {"s": 40 if is_sparse else 5}
-        )
+        dots: dict[str, Any] = DOTS | {"s": 40 if len(cloud.unique(dim=0)) < 100 else 5}
+        axes.scatter(*projection.project(cloud).T, color="C0", alpha=0.6, label=label, **dots)
     for axis, text in zip((axes.xaxis, axes.yaxis), labels, strict=False):
         axis.set_label_text(text, parse_math=False)
     axes.legend(frameon=False, markerscale=1.5)

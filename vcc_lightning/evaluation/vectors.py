@@ -53,21 +53,23 @@ class VectorEvaluator(Evaluator):
             yield f"The teacher uses {used} of its {count} dimensions, each with a rate above {SILENT_NATS} nats."
         if epsilon == 1 and not delta:
             gap = max(summary["loss"] + summary["log_likelihood"], 0)
-            yield f"The teacher is {gap:.3f} nats short of the best response to its learner, which need not be Gaussian."
+            yield (
+                f"The teacher is {gap:.3f} nats short of the best response to its learner, which need not be Gaussian."
+            )
         else:
             yield "The log-likelihood is the best loss for this learner only at ε = 1 and δ = 0."
         for name in ("linear", "silent"):
-            lead = (
-                0
-                if summary[f"best_{name}_loss"] is None
-                else summary["loss"] - delta * low - summary[f"best_{name}_loss"]
-            )
+            best = summary[f"best_{name}_loss"]
+            lead = 0 if best is None else summary["loss"] - delta * low - best
             if lead > NOTABLE_NATS and (name == "silent" or not delta):
-                yield f"The best {name} pair is {lead:.3f} nats better: the networks need more steps, or have overfitted."
+                yield (
+                    f"The best {name} pair is {lead:.3f} nats better: the networks need more steps, or have overfitted."
+                )
         if delta * (high - low) > NOTABLE_NATS:
             yield (
-                f"The loss takes marginal_kl at its lower bound. At the upper one it would be {delta * (high - low):.3f} "
-                "nats higher, but that bound is loose where the mutual information nears the log of the number of points."
+                f"The loss takes marginal_kl at its lower bound. At the upper one it would be "
+                f"{delta * (high - low):.3f} nats higher, but that bound is loose where the mutual information nears "
+                "the log of the number of points."
             )
         if epsilon < 1 and self.channel.may_diverge and self.channel.likelihood.family != "spherical":
             yield (
@@ -79,7 +81,7 @@ class VectorEvaluator(Evaluator):
         return vector_figure(self.channel, self.figure_points(), self.coordinates, summary)
 
     def _simple_pairs(self, trained: Summary) -> dict[str, Any]:
-        """The losses of the best linear pair, or under a Bernoulli or categorical likelihood of the best silent pair."""
+        """The losses of the best linear pair, or under a discrete likelihood of the best silent pair."""
         sample, points, likelihood = (
             self.source.sample(LINEAR_POINTS, "reference"),
             self.points,

@@ -81,7 +81,7 @@ def next_round(alternation: AlternationProblem, state: AlternationState) -> Alte
 
 
 def max_log_increase(log_before: Tensor, log_after: Tensor) -> Tensor:
-    """The largest relative rise of a log-probability, [B]. Unlike a change in the plan, it shows a growing 1e-30."""
+    """The largest relative rise of a log-probability, [B]. The rise shows growth even in an entry of 1e-30."""
     return ((log_after - log_before) / (1 - log_after)).nan_to_num(0).amax((1, 2))
 
 
@@ -148,7 +148,7 @@ def solve_limit(alternation: AlternationProblem) -> AlternationState:
 
 @torch.no_grad()
 def distance_left(alternation: AlternationProblem, state: AlternationState) -> Tensor:
-    """The ℓ1 by which one more round moves the plans, or if that is nothing, the ℓ1 to the limit. [B]"""
+    """The ℓ1 [B] by which one more round moves the plans, or if they do not move, their ℓ1 to the limit."""
     distance = _distance(alternation, state, next_round(alternation, state))
     still = distance <= TOLERANCE
     if bool(still.any()):

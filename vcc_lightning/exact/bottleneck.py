@@ -114,7 +114,7 @@ class BottleneckProblem:
         return self._code(epsilon, teacher, max(gain, 0), gain <= tolerance)
 
     def _improved(self, code: Code, rival: Code) -> Code:
-        """`code`, or what `rival` leads to at the same ε if that is better. Only a rival with fewer data is tried."""
+        """The better of `code` and the optimum that `rival` reaches at the same ε. The rival must have fewer data."""
         step = (rival.epsilon - code.epsilon) * max(code.complexity - rival.complexity, 0)
         if len(rival.stored) >= len(code.stored) or rival.loss_at(code.epsilon) > code.loss_at(code.epsilon) + step / 2:
             return code

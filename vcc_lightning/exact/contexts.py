@@ -157,7 +157,7 @@ def _stacked(option: str, members: list[Tensor], own_dimensions: int) -> Tensor:
 
 
 def _numbers(option: str, given: Mapping[Hashable, Any], names: Sequence[Hashable]) -> Tensor:
-    """A number for each context, [..., Z]. One that is left out has 1."""
+    """A number for each context, [..., Z]. A context that is left out has 1."""
     values = [given.get(name, 1.0) for name in names]
     if all(isinstance(value, int | float) and WEIGHT.allows(value) for value in given.values()):
         return torch.from_numpy(np.array(values, dtype=np.float64))

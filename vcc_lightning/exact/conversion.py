@@ -72,7 +72,7 @@ def is_mapping(given: Any) -> bool:
 
 
 def warn_of_absent_costs(cost: Any) -> None:
-    """Warn of a sparse cost with absent entries. In a lexicon those are forbidden, but as costs of 0 they are free."""
+    """Warn of a sparse cost with absent entries, which count as 0. In a lexicon, absent pairs are forbidden."""
     if scipy.sparse.issparse(cost):
         stored, size = cost.tocoo().nnz, math.prod(cost.shape)
     elif isinstance(cost, Tensor) and cost.layout != torch.strided:
@@ -81,8 +81,8 @@ def warn_of_absent_costs(cost: Any) -> None:
         return
     if stored < size:
         warnings.warn(
-            f"cost is sparse, and its {size - stored:,} absent entries count as costs of 0, so they attract the teacher. "
-            "To forbid those pairs, give a dense cost with inf there",
+            f"cost is sparse, and its {size - stored:,} absent entries count as costs of 0, so they attract the "
+            "teacher. To forbid those pairs, give a dense cost with inf there",
             ResultWarning,
             stacklevel=3,
         )

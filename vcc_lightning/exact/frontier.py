@@ -1,7 +1,7 @@
 """`frontier`: the most accurate languages for their complexity, and real languages beside them."""
 
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,7 +48,7 @@ class Frontier:
     _codes: list[Code] = field(repr=False)
     _beliefs: LabelledMatrix = field(repr=False)
 
-    def compare(self, languages: Mapping[Hashable, Weights]) -> pd.DataFrame:
+    def compare(self, languages: Mapping[Any, Weights]) -> pd.DataFrame:
         """Place `languages` against the frontier, at its own `epsilons`.
 
         Args:
@@ -97,7 +97,8 @@ class Frontier:
             places = self._beliefs.axes[0].get_indexer(table.axes[1])
             if unknown := table.axes[1][places < 0].tolist():
                 raise InputError(
-                    f"{name} has the unknown observation {format_labels(unknown)}; the labels are {format_labels(observations)}"
+                    f"{name} has the unknown observation {format_labels(unknown)}; "
+                    f"the labels are {format_labels(observations)}"
                 )
             return counts.new_zeros(len(counts), len(observations)).index_add_(1, torch.from_numpy(places), counts)
         if counts.shape[1:] != (len(observations),):
@@ -170,7 +171,9 @@ def frontier(
         return _as_given(torch.tensor(values, dtype=dtype, device="cpu"), table)
 
     return Frontier(
-        *(column([getattr(code, name) for code in codes]) for name in ("epsilon", "complexity", "accuracy")),
+        column([code.epsilon for code in codes]),
+        column([code.complexity for code in codes]),
+        column([code.accuracy for code in codes]),
         column([problem.entropy + code.loss_at(code.epsilon) for code in codes]),
         _Teachers(codes, table),
         column([code.converged for code in codes], torch.bool),

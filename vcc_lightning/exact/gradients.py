@@ -49,7 +49,7 @@ def _zero_with_gradient(logs: Tensor) -> Tensor:
 
 
 class _ImplicitStep(torch.autograd.Function):
-    """Zero, with the gradient of the scales that keep their `equation` solved."""
+    """A zero whose gradient is the implicit gradient of the scales that solve `equation`."""
 
     @staticmethod
     def forward(context: Any, equation: Tensor, layout: Layout, *fixed: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ Batch = TypeVar("Batch")
 
 
 class Axis(ABC):
-    """Operations on every row, or on every column. A line is one of those, and a vector has a number for each line."""
+    """Operations on every row, or on every column. A line is a row or a column, and a vector has a number per line."""
 
     @abstractmethod
     def broadcast(self, vector: Tensor) -> Tensor:

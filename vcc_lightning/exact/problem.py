@@ -126,7 +126,7 @@ class SolverInput:
         return {name: values for name, values in self.vectors.items() if name != "data_costs"}
 
     def over_contexts(self, names: Sequence[Any]) -> "SolverInput":
-        """The same arguments for the contexts `names`. They are held dense, since a question widens a support."""
+        """These arguments for the contexts `names`. The lexicons are dense, since a question widens a support."""
         return replace(self, converter=replace(self.converter, contexts=names), stored=Layout(self.converter.shape))
 
     def repeated(self, times: int) -> "SolverInput":

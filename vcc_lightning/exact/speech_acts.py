@@ -6,8 +6,8 @@
     listener            p(h,z|d) ∝ π(z) ν(h) q_z(d|h)
 
 A speaker who sees only an observation o takes the mean of the bracket under b(h|o), and the listener then has
-Σ_o P(o|h) q_z(d|o) in place of q_z(d|h). From level 2 on, every speaker addresses the one listener p(h|d). Entries have the batch size B·Z, with a member's
-contexts side by side, or B where all contexts agree.
+Σ_o P(o|h) q_z(d|o) in place of q_z(d|h). From level 2 on, every speaker addresses the one listener p(h|d).
+Entries have the batch size B·Z, with a member's contexts side by side, or B where all contexts agree.
 """
 
 import logging
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Observations:
-    """What the speaker of each of B·Z members and contexts sees."""
+    """The observations of the speaker, for each of B·Z members and contexts."""
 
     log_chances: Tensor  # log P(o|h), [B·Z, O, N]
     beliefs: Tensor  # b(h|o), [B·Z, O, N]
@@ -49,7 +49,7 @@ class Observations:
         return Observations(safe_log(chances), weights / sums.masked_fill(sums == 0, 1), prior, labels)
 
     def expected(self, gain: Tensor) -> Tensor:
-        """The mean [B·Z, K, O] of `gain` [B·Z, K, N] under each belief. It is -∞ if any allowed hypothesis has that."""
+        """The mean [B·Z, K, O] of `gain` [B·Z, K, N] under each belief: -∞ if an allowed hypothesis has gain -∞."""
         allowed = (self.beliefs > 0).to(gain)
         is_unfit = (gain.isneginf().to(gain) @ allowed.mT > 0) | (allowed.sum(-1) == 0).unsqueeze(1)
         return (neginf_to_zero(gain) @ self.beliefs.mT).masked_fill(is_unfit, -torch.inf)
@@ -90,7 +90,7 @@ class Contexts:
         return rows.normalise(log_likelihood + self.log_prior.unsqueeze(1))[0].exp()
 
     def gain(self, log_learner: Tensor) -> Tensor:
-        """w log A + U, which is what a speaker wants from the listener `log_learner`."""
+        """w log A + U, the speaker's utility before costs, against the listener `log_learner`."""
         gain = self.split(log_learner)
         if self.questions is not None:
             gain, labels = torch.broadcast_tensors(gain, self.questions.unsqueeze(2))
@@ -207,7 +207,7 @@ def _speakers(problem: SolverInput, logs: Tensor, seen: Observations | None) -> 
 
 
 def _is_mute(gain: Tensor) -> Tensor:
-    """Whether no datum fits any observation, [B·Z, 1, 1]. Such a speaker is solved for a gain of 0, and then cleared."""
+    """Whether no datum fits any observation, [B·Z, 1, 1]. Such a speaker is solved for no gain, and then cleared."""
     return gain.isneginf().flatten(1).all(1)[:, None, None]
 
 

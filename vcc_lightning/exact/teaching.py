@@ -5,8 +5,8 @@ Shapes use E episodes and R rounds. Beliefs are held as logs, since they underfl
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from vcc_lightning.exact.diagnostics import warn_if_unconverged
 from vcc_lightning.exact.gradients import needs_grad
 from vcc_lightning.exact.layout import Layout, neginf_to_zero
 from vcc_lightning.exact.problem import SolverInput, mask_logs, safe_log
-from vcc_lightning.exact.results import Teaching
+from vcc_lightning.exact.results import Teaching, Weights
 from vcc_lightning.exact.scaling import FULL_PRECISION, TOLERANCE, sinkhorn_iterations
 from vcc_lightning.exact.zeros import blocks_of
 
@@ -33,15 +33,15 @@ _log = logging.getLogger(__name__)
 
 
 def teach(
-    lexicon: Any,
+    lexicon: Weights,
     *,
-    target: Any,
+    target: Hashable,
     rounds: int | None = None,
-    agents: str = "cooperative",
-    hypothesis_prior: Any = None,
+    agents: Literal["cooperative", "literal"] = "cooperative",
+    hypothesis_prior: Weights | None = None,
     episodes: int = 1000,
     seed: int = 0,
-    shown: Sequence[Any] | None = None,
+    shown: Sequence[Hashable] | None = None,
 ) -> Teaching:
     """In each round the teacher draws d ~ q(d|target), and the learner's belief b(h) becomes ∝ b(h) q(d|h).
 

@@ -29,7 +29,7 @@ _NEGLIGIBLE = 10**12
 
 
 class _Flows(NamedTuple):
-    """The edges in use, with what each carries as a Python integer."""
+    """The edges in use, with each edge's flow as a Python integer."""
 
     hypothesis: np.ndarray
     datum: np.ndarray
@@ -63,7 +63,7 @@ class Blocks:
 
 @torch.no_grad()
 def blocks_of(layout: Layout, logs: Tensor, log_data_prior: Tensor, log_hypothesis_prior: Tensor) -> Blocks:
-    """The blocks of the finite entries of `logs`. Each hypothesis with a prior needs a datum that has one too."""
+    """The blocks of the finite entries of `logs`. A hypothesis with a positive prior needs a datum with one too."""
     data, hypotheses = layout.shape
     log_priors = torch.cat([log_data_prior, log_hypothesis_prior], 1)
     blocks = torch.zeros_like(log_priors, dtype=torch.int64)

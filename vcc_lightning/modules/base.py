@@ -4,6 +4,7 @@ import inspect
 import io
 import math
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -85,7 +86,10 @@ class AgentsModule(LightningModule, ABC):
         self.recipe_name: Any = recipe
         self.init_from, self.frozen = None if init_from is None else Path(init_from).expanduser(), frozen
         self._factories = {"teacher": teacher, "learner": learner, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
-        self.save_hyperparameters(ignore=[role for role in ROLES if isinstance(self._factories[role], nn.Module)])
+        with warnings.catch_warnings():
+            # A channel is a module, but the next line replaces it with its description.
+            warnings.filterwarnings("ignore", "Attribute 'channel' is an instance of")
+            self.save_hyperparameters(ignore=[role for role in ROLES if isinstance(self._factories[role], nn.Module)])
         self._make_hyperparameters_plain()
         self.teacher_learning_rate, self.learner_learning_rate = teacher_learning_rate, learner_learning_rate
         # The agents that only the optimiser may change.
@@ -147,7 +151,7 @@ class AgentsModule(LightningModule, ABC):
 
     @property
     def hparams_initial(self) -> AttributeDict:
-        """What loggers get. Lightning's own copy is from before the values were made plain and the shapes known."""
+        """The hyperparameters for loggers. Lightning's own copy lacks the shapes, and may hold objects."""
         return AttributeDict(deepcopy(dict(self.hparams)) | self._initial_objective)
 
     @property
@@ -230,10 +234,10 @@ class AgentsModule(LightningModule, ABC):
 
     @abstractmethod
     def copy_agents(self, checkpoint: dict[str, Any], roles: tuple[Role, ...], source: Path) -> None:
-        """Take the weights of `roles` from another run's checkpoint, with all that they depend on."""
+        """Take the weights of `roles` from another run's checkpoint, with the units and buffers that they need."""
 
     def load_initial_agents(self) -> None:
-        """Copy the agents of `init_from`, unless these are trained already. So a resume does not need that run."""
+        """Copy the agents of `init_from`, unless this module is trained already. So a resume does not need that run."""
         if self.init_from is None or self._trained:
             return
         path = checkpoint_path(self.init_from)
@@ -296,7 +300,7 @@ class AgentsModule(LightningModule, ABC):
 
     @abstractmethod
     def trial_loss(self) -> Tensor:
-        """The loss that this rank's weights give now, without any change to them."""
+        """The loss of this rank's present weights, which stay unchanged."""
 
     @torch.no_grad()
     def require_finite_loss(self) -> None:

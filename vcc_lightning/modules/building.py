@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from vcc_lightning._utils.devices import has_float64
 from vcc_lightning.agents.base import ROLES, Role, eval_mode, trainable_parameters
-from vcc_lightning.agents.formats import DataSize
+from vcc_lightning.agents.formats import DataSize, dimension_of
 from vcc_lightning.agents.likelihoods import Family, Likelihood
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.channels.flags import CHANNEL_FLAGS
@@ -52,7 +52,7 @@ class ChannelModule(AgentsModule):
     plateau: Plateau | None = None  # under `stop_early`
 
     def declare(self, shape: Any, observation_shape: Any, attribute_values: Any) -> None:
-        """Take what the user says about the hypotheses. The agents are built at once if that is enough."""
+        """Take the shapes and the values that the user declared, and build the agents if those are complete."""
         self.coordinates: list[str] | None = None  # their names, if the data had any
         self.attribute_values = checks.declared_values(attribute_values, self.likelihood)  # in `infer`'s order
         self._best_response = BestResponse(self.objective)
@@ -144,7 +144,7 @@ class ChannelModule(AgentsModule):
         return rows
 
     def as_rows(self, given: Any, *, for_teacher: bool) -> Tensor:
-        """What a user passed to `teach`, or as candidates to `infer`, as checked rows."""
+        """The hypotheses that a user passed to `teach`, or as candidates to `infer`, as checked rows [N, D]."""
         self.require_built()
         if for_teacher and self.channel.observation_shape:
             rows = as_points(given, self.channel.observation_shape, None)
@@ -160,7 +160,7 @@ class ChannelModule(AgentsModule):
         return self.channel.has_best_response and self._best_response.is_solved
 
     def solve_potentials(self, source: HypothesisSource) -> None:
-        """Find what the best response needs to know of ν, if δ > 0."""
+        """Solve the best response's potentials on a sample of ν, if δ > 0."""
         self._best_response.solve(self.channel, source)
 
     def best_response(self, hypotheses: Hypotheses) -> Tensor:
@@ -238,7 +238,7 @@ class ChannelModule(AgentsModule):
                 )
 
     def get_extra_state(self) -> Tensor:
-        """The shapes, so that a module without agents can load this state: the hypothesis's, 0, and the observation's."""
+        """The hypothesis's shape, 0, and the observation's shape, from which a fresh module builds its agents."""
         channel = self.channel
         return torch.tensor([*channel.shape, 0, *(channel.observation_shape or ())] if self.is_built else [0])
 
@@ -249,11 +249,7 @@ class ChannelModule(AgentsModule):
         agents = (value for name, value in state.items() if name.startswith(("channel.teacher.", "channel.learner.")))
         weight = next((value for value in agents if isinstance(value, Tensor) and value.is_floating_point()), None)
         if weight is not None and "channel.standardizer.centre" in state:
-            sizes = (
-                state["_extra_state"].tolist()
-                if "_extra_state" in state
-                else [len(state["channel.standardizer.centre"]), 0]
-            )
+            sizes = state.get("_extra_state", torch.tensor([len(state["channel.standardizer.centre"]), 0])).tolist()
             shape, observed = tuple(sizes[: sizes.index(0)]), tuple(sizes[sizes.index(0) + 1 :])
             self._cast(weight.dtype) if self.is_built else self._build(shape, observed or None, weight.dtype)
             transfer.match_buffers(self.channel, state)
@@ -274,19 +270,11 @@ class ChannelModule(AgentsModule):
                 f"model.attribute_values has {len(values)} attributes, and a hypothesis has shape {list(shape)}"
             )
         likelihood.shape, likelihood.value_counts = shape, [len(own) for own in values] if values else None
-        seen = (
-            likelihood.dimension
-            if observation_shape is None
-            else observation_shape[0]
-            if len(observation_shape) == 1
-            else observation_shape
-        )
+        seen = likelihood.dimension if observation_shape is None else dimension_of(observation_shape)
         size, kinds, dtype = DataSize.of(self.channel), self.factory_kinds, self._keeping_digits(dtype)
         teacher = self.agent("teacher", kinds["teacher"], seen, size).to("cpu", dtype)
-        learner = self.agent("learner", kinds["learner"], size, likelihood.dimension, Family.of(likelihood)).to(
-            "cpu", dtype
-        )
-        self.channel.to(dtype).connect(teacher, learner, likelihood, observation_shape)
+        learner = self.agent("learner", kinds["learner"], size, likelihood.dimension, Family.of(likelihood))
+        self.channel.to(dtype).connect(teacher, learner.to("cpu", dtype), likelihood, observation_shape)
         with eval_mode(self.channel):
             self.channel.require_agents_fit()
         if self.frozen:
@@ -298,14 +286,11 @@ class ChannelModule(AgentsModule):
         self.finish_building()
 
     def _keeping_digits(self, dtype: Any) -> Any:
-        """`dtype`, or float64 if a ready agent has that and the Trainer's device does too. A cast would round it."""
+        """`dtype`, or float64 if a ready agent is in float64 and the device allows it. A cast would round weights."""
         given = [agent for agent in self._factories.values() if isinstance(agent, nn.Module)]
         is_double = any(weight.dtype == torch.float64 for agent in given for weight in agent.parameters())
-        return (
-            torch.float64
-            if is_double and (not hasattr(self, "source") or has_float64(self.trainer.strategy.root_device))
-            else dtype
-        )
+        is_possible = not hasattr(self, "source") or has_float64(self.trainer.strategy.root_device)
+        return torch.float64 if is_double and is_possible else dtype
 
     def _cast(self, dtype: Any) -> None:
         if dtype != self.channel.weight.dtype:

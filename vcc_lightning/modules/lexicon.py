@@ -364,14 +364,14 @@ class LexiconModule(AgentsModule):
         return {name: prior[0] for name, prior in self._first_problem(data).vectors.items()}
 
     def all_gather_members(self, values: Tensor) -> Tensor:
-        """Every member's values [B, ...], in float64 on the CPU, from those of this rank's. All ranks must ask."""
+        """Every member's values [B, ...] in float64 on the CPU, from this rank's values. Every rank must call this."""
         metric = MemberMetric(self.member_count, values.shape[1:], self.ranks)
         metric.update(self.shard, values)
         # torchmetrics squeezes a single number.
         return metric.compute().view(self.member_count, *values.shape[1:])
 
     def report(self, values: Mapping[str, float], shown: Sequence[str] = ()) -> None:
-        """Log `values` at the step just taken, whether or not Lightning writes that one."""
+        """Log `values` at the step just taken, whether or not Lightning logs that step."""
         for name, value in values.items():
             # As a tensor, or Lightning would move it to the GPU and read it back at every step.
             self.log(name, torch.tensor(value), prog_bar=name in shown, logger=False, batch_size=1)
@@ -529,6 +529,6 @@ def _weight_dtype(state: Mapping[str, Any]) -> torch.dtype:
 
 
 def _sparse_identity(size: int, dtype: torch.dtype) -> Tensor:
-    """A dense one would take gigabytes for a long lexicon."""
+    """A sparse identity matrix. A dense identity would take gigabytes for a long lexicon."""
     diagonal = torch.arange(size).expand(2, -1)
     return sparse_matrix(diagonal, torch.ones(size, dtype=dtype), (size, size))

@@ -60,7 +60,7 @@ def log_language(module: Any, stage: str) -> None:
 
 
 def labelled_sample(source: HypothesisSource, most: int, *, distinct: bool) -> tuple[Tensor, Tensor | None]:
-    """At most `most` of the scored hypotheses [N, D], with their labels [N]. Unlabelled ones may be kept `distinct`."""
+    """At most `most` scored hypotheses [N, D], with their labels [N]. `distinct` drops unlabelled repeats."""
     points, labels = source.scoring_points, source.scoring_labels
     if distinct and labels is None:
         points = as_rows(points[:100_000]).unique(dim=0)

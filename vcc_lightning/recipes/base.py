@@ -36,7 +36,7 @@ class PeakRates(NamedTuple):
 
 @dataclass(frozen=True)
 class Start:
-    """What a recipe's start may use."""
+    """The data, the random generator and the permissions that a recipe's start gets."""
 
     sample: Callable[[int], Tensor]  # gives up to that many hypotheses from ν, in random order
     generator: torch.Generator
@@ -153,7 +153,7 @@ class OneCycleRecipe(Recipe):
 def descend(
     weights: Iterable[Tensor], loss: Callable[[], Tensor], rates: Iterable[float], optimizer: Any = None
 ) -> torch.optim.Adam:
-    """Take a step of Adam on `loss()` at each of the `rates`. Returns the optimiser, with which a later call may go on."""
+    """Take a step of Adam on `loss()` at each of the `rates`. Returns the optimiser, for a later call to reuse."""
     optimizer = optimizer or torch.optim.Adam(list(weights), betas=_BETAS, fused=True)
     for rate in rates:
         optimizer.param_groups[0]["lr"] = rate

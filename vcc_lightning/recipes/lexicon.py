@@ -27,7 +27,7 @@ _PATIENCE = 10
 
 @dataclass(frozen=True)
 class _Tolerances:
-    """What least squares can resolve in one precision."""
+    """The smallest differences that least squares can resolve in one precision."""
 
     floor: float  # the lowest log-probability: below ε = 1 they fall without end, and would take the digits along
     unchanged: float  # a round that raises no log-probability by more has changed nothing
@@ -138,7 +138,7 @@ class LexiconRecipe(nn.Module):
         return (log_prob, other) if role == "teacher" else (other, log_prob)
 
     def total(self, losses: Tensor) -> Tensor:
-        """The sum of `losses` [B], so that each member has its gradient as if alone. A finished one has none."""
+        """The sum of the unfinished members' `losses` [B], so that each member has its gradient as if alone."""
         total = torch.where(self.active, losses, losses.detach()).sum()
         # After a solved phase nothing has a gradient, and the optimiser's step is empty.
         return total if total.requires_grad else total.requires_grad_()
@@ -221,7 +221,7 @@ class LastLayerSolver:
     @staticmethod
     @torch.no_grad()
     def of(stacked: StackedAgent) -> "LastLayerSolver | None":
-        """The solver for `stacked`, or None if its last layer is frozen, or hidden features cannot separate contexts."""
+        """The solver for `stacked`. None if the last layer is frozen, or its inputs cannot tell contexts apart."""
         if not stacked.is_mlp or not all(weight.requires_grad for weight in stacked.layers[-1]):
             return None
         if len(stacked.layers) == 1:
@@ -239,7 +239,7 @@ class LastLayerSolver:
 
     @torch.no_grad()
     def write(self, wanted: Tensor, where: Tensor) -> Tensor:
-        """Set the logits to `wanted` wherever `where` is true, by the least change of weights. Returns them all."""
+        """Set the logits to `wanted` wherever `where` is true, by the least change of weights. Returns all logits."""
         weight, bias = self.stacked.layers[-1]
         gap = torch.where(where, wanted - to_float64(self.stacked.output(self.features)), 0)
         if self.inverse is None:

@@ -32,7 +32,7 @@ def default_rounds(shape: Sequence[int]) -> int:
 
 @dataclass(frozen=True)
 class PhaseSchedule:
-    """Divides a run into phases. One that least squares solves takes one step, and the others share the rest."""
+    """Divides a run into phases. A phase solved by least squares takes one step, and other phases share the rest."""
 
     minimisation: Minimisation
     pretrain: bool
@@ -82,7 +82,7 @@ class PhaseSchedule:
 
 
 def peak_rate(stacked: StackedAgent, *, peak: float | None, tuned: bool) -> float:
-    """The given `peak`, or else the paper's, or if `tuned`, one that falls with the network's width."""
+    """The given `peak`, or else the paper's rate, or if `tuned`, a rate that falls with the network's width."""
     if not tuned:
         return paper_rate(0, peak)
     return peak or (min(_HIGHEST_PEAK, 1 / stacked.width) if stacked.is_mlp else _PEAK_FOR_OWN_CLASS)

@@ -53,7 +53,7 @@ def is_plain(learner: Any) -> bool:
 
 @torch.no_grad()
 def start_at_mean_(learner: Any, points: Tensor) -> None:
-    """Give a plain Bernoulli learner the mean of `points` [N, D] as its first belief. Other learners stay as they are."""
+    """Give a plain Bernoulli learner the mean of `points` [N, D] as its first belief. Other learners do not change."""
     if isinstance(learner.likelihood, BernoulliLikelihood):
         learner.network[-1].bias.copy_(points.mean(0).logit(eps=1e-3))
 

@@ -43,7 +43,7 @@ SMALLEST_EPSILON = 0.05
 
 
 def fit_learner(channel: Symbols, mixtures: Mixtures, generator: torch.Generator) -> None:
-    """Fit the learner to `mixtures`: by least squares on its last layer, or else by likelihood steps on their samples."""
+    """Fit the learner to `mixtures`, by least squares on the last layer or else by likelihood steps on samples."""
     learner = channel.learner
     if isinstance(learner, GaussianLearner) and not has_frozen_parameters(learner) and learner.assign(mixtures):
         return
@@ -61,7 +61,7 @@ def init_teacher_(teacher: nn.Module, points: Tensor) -> None:
 
 
 def teacher_rate(teacher: nn.Module) -> float:
-    """The teacher's peak learning rate. A wider or deeper network needs a smaller one, or its units die.
+    """The teacher's peak learning rate. A wider or deeper network needs a smaller rate, or its units die.
 
     The constants are empirical: they give 0.4 for a linear teacher in the plane, and 0.01 for the paper's.
     """

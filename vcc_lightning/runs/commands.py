@@ -153,7 +153,7 @@ def as_list(value: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class FitOptions:
-    """What a caller in Python adds to an invocation."""
+    """The options that `vcc.fit` adds to the command's settings."""
 
     table: Any = None  # stands in for data.path
     callbacks: Sequence[Callback] = ()  # objects, which a config cannot hold
@@ -307,7 +307,7 @@ class FitCommand(RunCommand):
 
 
 def _program() -> list[str]:
-    """How to call this installation, whose environment may not be activated."""
+    """The command that calls this installation, whose environment may not be activated."""
     script = Path(sys.executable).with_name("vcc")
     if not script.is_file():
         return [sys.executable, "-m", "vcc_lightning"]

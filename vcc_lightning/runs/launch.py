@@ -41,7 +41,7 @@ def starts_processes(trainer: Trainer) -> bool:
 
 @cache
 def exit_with_parent() -> bool:
-    """If vcc started this process, end it when the parent ends, and return True. A rank would wait half an hour."""
+    """If vcc started this process, make it end with its parent and return True. An orphan would wait half an hour."""
     parent = os.environ.pop(PARENT_VARIABLE, None)
     if parent and os.name == "posix":
         threading.Thread(target=_exit_without, args=(int(parent),), daemon=True).start()
@@ -50,7 +50,7 @@ def exit_with_parent() -> bool:
 
 @contextmanager
 def process_group(trainer: Trainer, ranks: Ranks, settings: dict[str, Any]) -> Iterator[None]:
-    """Join the other ranks for a while. They must have the same `settings`, which are keyed by flag."""
+    """Join the other ranks inside the block. All ranks must have the same `settings`, which are keyed by flag."""
     if ranks.world_size == 1:
         yield
         return
@@ -134,7 +134,7 @@ def require_delegable(settings: dict[str, Any], callback_objects: Sequence[objec
 
 
 def fit_by_command(folder: Path, checkpoint: Path | None, tags: Mapping[str, Any]) -> None:
-    """Train the run whose config is in `folder`, passing on its output and its errors, and our signals."""
+    """Train the run in `folder` in a child process. Output and errors come back, and signals go to the child."""
     command = [sys.executable, "-m", "vcc_lightning", "fit", f"--config={folder / CONFIG_FILE}"]
     command += [f"--ckpt_path={checkpoint}"] if checkpoint else []
     variables = {

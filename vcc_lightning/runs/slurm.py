@@ -61,20 +61,20 @@ def _with_environment(settings: dict[str, Any], environment: type[ClusterEnviron
 
 
 def job_key(settings: dict[str, Any], fingerprint: str | None) -> str | None:
-    """What identifies one run of one job, which a requeued job repeats. None outside SLURM."""
+    """The text that identifies one run of one job, and that a requeued job repeats. None outside SLURM."""
     if job := os.environ.get("SLURM_JOB_ID"):
         return f"{job} {hashlib.blake2b(f'{as_yaml(settings)}{fingerprint}'.encode(), digest_size=16).hexdigest()}"
     return None
 
 
 def mark_job(folder: Path, key: str) -> None:
-    """Record in a run's `folder` the job that has it now."""
+    """Record the present job's key in a run's `folder`."""
     with atomic_write(folder / _JOB_FILE) as file:
         file.write(key.encode())
 
 
 def requeued_run(settings: dict[str, Any], key: str) -> Path | None:
-    """The folder in which this job began the same run: an unfinished one, or after a requeue any."""
+    """The folder in which this job began the same run. A finished run counts only after a requeue."""
     is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     for _, folder in sorted(versions(runs_folder(settings)).items(), reverse=True):
         is_own = (folder / _JOB_FILE).is_file() and (folder / _JOB_FILE).read_text() == key

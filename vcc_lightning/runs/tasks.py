@@ -34,7 +34,7 @@ def _lexicon_predictions(teacher: Tensor, module: LexiconModule, data: LexiconDa
 
 
 class Task(NamedTuple):
-    """What `vcc fit` assembles for one kind of hypotheses.
+    """The module, the DataModule and the callbacks that `vcc fit` assembles for one kind of hypotheses.
 
     `predictions` makes the table of `vcc predict` from those of `predict_step`, the module and the DataModule.
     """

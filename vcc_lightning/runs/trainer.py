@@ -49,7 +49,7 @@ _IDLE_WARNINGS = (
 
 
 def build_trainer(settings: dict[str, Any]) -> Trainer:
-    """The Trainer for the parsed `settings`, with the unset ones filled in. Those that cannot work are refused."""
+    """The Trainer for the parsed `settings`, with defaults filled in. Settings that cannot work are refused."""
     settings = settings | {name: value for name, value in _WHEN_UNSET.items() if settings[name] is None}
     settings |= _length(settings) | _processes(settings) | {"enable_autolog_hparams": False}
     # Apple's GPUs are used only on request, since all float64 work would go back and forth to the CPU.
@@ -80,7 +80,7 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
 
 
 def _length(settings: dict[str, Any]) -> dict[str, Any]:
-    """Check how long the run is, and say when it validates."""
+    """Check the run's length, and return the settings for its length and its validation."""
     by_epochs = settings["max_epochs"] is not None
     counts = {name: settings[name] for name in ("max_epochs", "log_every_n_steps", "accumulate_grad_batches")}
     if not by_epochs or settings["max_steps"] != -1:
@@ -100,7 +100,7 @@ def _length(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _processes(settings: dict[str, Any]) -> dict[str, Any]:
-    """The devices and nodes that are unset: one device, or what torchrun or SLURM has started."""
+    """Defaults for `devices` and `num_nodes`: one device, or the processes that torchrun or SLURM has started."""
     if not TorchElasticEnvironment.detect():
         one = {"devices": 1} if settings["devices"] == "auto" else {}
         return one | (slurm_settings(settings) if is_in_slurm() else {})

@@ -35,7 +35,7 @@ class Plot(NamedTuple):
         return f"{self.y}_against_{self.x}" if self.x else self.y
 
     def references(self, cells: pd.DataFrame) -> dict[str, str]:
-        """The columns to draw beside y, and what they are."""
+        """The reference columns to draw beside y, with their labels."""
         known = {} if self.x in METRICS else METRICS[self.y].references
         return {name: meaning for name, meaning in known.items() if name in cells}
 
@@ -138,7 +138,7 @@ def _lay_out(axes: Axes, labels: Sequence[str]) -> np.ndarray:
 
 
 def _dodge(places: np.ndarray, position: int, count: int) -> float:
-    """The sideways shift of one series, which keeps its bars from covering those of the others."""
+    """The sideways shift of one series, which keeps its error bars from covering those of other series."""
     step = min(_DODGE * np.ptp(places), np.diff(np.sort(places)).min() / (3 * count)) if len(places) > 1 else 1
     return step * (position - (count - 1) / 2)
 

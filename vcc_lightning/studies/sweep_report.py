@@ -162,7 +162,7 @@ def with_values(runs: pd.DataFrame, trials: Sequence[Trial], axes: Sequence[str]
 
 
 def sweep_claims(finished: pd.DataFrame, axes: Sequence[str]) -> list[Claim]:
-    """What must hold between well-trained runs, wherever the grid can test it. `finished` is from `with_values`."""
+    """The claims that must hold between well-trained runs, where the grid can test them. See `with_values`."""
     rows = finished.to_dict("records")
     found = [_larger_is_no_worse(rows, axes), _references_hold(rows), _delta_holds_the_marginal(rows)]
     return [claim for claim in found if claim.cases]

@@ -22,7 +22,7 @@ _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class Failure(NamedTuple):
-    """What stands for the result of a call that raised, or whose process died."""
+    """The result of a call that raised, or whose process died."""
 
     cause: str
 
@@ -61,7 +61,7 @@ class Workers:
         return len(self._workers)
 
     def map(self, function: Callable[[Item], Any], items: Sequence[Item]) -> Iterator[tuple[Item, Any]]:
-        """Yield each item with its result or its Failure, as they end. What fails after `stop` is left out."""
+        """Yield each item with its result or its Failure, as the calls end. Failures after `stop` are left out."""
         waiting, idle = deque(items), deque(self._workers)
         running: dict[Future, tuple[_Worker, Item]] = {}
         while running or (waiting and not self.is_stopping):
@@ -137,7 +137,7 @@ def _initialize(threads: int) -> None:
 
 
 def _exit_with_parent() -> None:
-    """An orphan would go on writing to folders that the next command takes for its own."""
+    """End this process with its parent. An orphan would go on writing to the next command's folders."""
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()

@@ -96,7 +96,7 @@ def decode(codes: np.ndarray, values: list[list[str]], columns: list[str]) -> pd
 
 
 def _placeholders(cells: pd.Series) -> list[str]:
-    """The values that may stand for a missing one: NA and its like, and a spreadsheet's errors."""
+    """The values that may mean "missing": NA and its like, and a spreadsheet's errors."""
     return [label for label in cells.unique() if label.casefold() in MISSING or SPREADSHEET_ERROR.fullmatch(label)]
 
 
@@ -106,7 +106,7 @@ def _counts_rows(name: str, cells: pd.Series) -> bool:
 
 
 def _values_of(source: str, cells: pd.Series, *, is_named: bool) -> list[str]:
-    """The distinct `cells`, in the order of numbers if they all are, and otherwise in that of text."""
+    """The distinct `cells`, sorted as numbers if all are numbers, and otherwise as text."""
     values = cells.drop_duplicates()
     if len(values) == len(cells) > 2 and not is_named:
         raise InputError(

@@ -56,7 +56,7 @@ def require_lexicon_fits(source: object, data: int, hypotheses: int) -> None:
 
 
 def has_decimal_commas(cells: Iterable[str]) -> bool:
-    """Whether some number has a comma that cannot part thousands, and none has such a point."""
+    """Whether some number has a comma that cannot part thousands, and no number has a decimal point."""
     cells = set(cells)
     return _has_decimal_mark(cells, ",") and not _has_decimal_mark(cells, ".")
 

@@ -22,7 +22,7 @@ _MOST_CHOICES = 1e10
 
 
 def _misspelt_options(games: Sequence[ReferenceGame], choices: "Choices") -> Iterator[str]:
-    """Warn of labels in `games` that look misspelt. Each is one more option, and would change the fit."""
+    """Warn of labels in `games` that look misspelt. Such a label adds an option, and would change the fit."""
     for number, game in enumerate(games):
         true = game.lexicon > 0
         for kind, labels, links, chosen in (
@@ -81,8 +81,8 @@ def read_choices(given: Any, games: Sequence[ReferenceGame], by: str | None = No
     notes = [*columns.misnamed({"count": lambda cells: cells.max() != 1 and (is_tallied or not (cells % 1).any())})]
     if key and participant is None and re.fullmatch(_MISNAMED["participant"], key):
         notes.append(
-            f"the column {by!r} only makes the groups, so intervals and folds go by trial: if it holds the participant, "
-            "name it 'participant'"
+            f"the column {by!r} only makes the groups, so intervals and folds go by trial: if it holds the "
+            "participant, name it 'participant'"
         )
     notes += _misspelt_options(games, choices)
     for rare, usual in misspellings(columns.labels("participant").tolist(), None) if participant is not None else ():

@@ -48,7 +48,7 @@ def find_totals(numbers: np.ndarray, first: Collection[Any], last: Collection[An
 
 
 def _agree(written: np.ndarray, computed: np.ndarray, terms: int) -> bool:
-    """Whether they are equal, but for the rounding of `terms` numbers with decimals."""
+    """Whether two sets of values are equal, but for the rounding of `terms` numbers with decimals."""
     gap = np.abs(written - computed)
     is_rounded = terms == 1 or bool((computed % 1).any() or (written % 1).any())
     return bool(written.any() and (gap <= (min(0.005 * terms, 0.02) if is_rounded else 1e-9) * np.abs(written)).all())

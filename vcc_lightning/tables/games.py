@@ -34,7 +34,7 @@ _CONTEXTS = Schema("contexts", _KEYS[1:], _OPTIONAL | {"weight": r"weights"}, _G
 
 @dataclass(frozen=True)
 class ReferenceGame:
-    """One display of an experiment, with Z contexts. Most have one."""
+    """One display of an experiment, with Z contexts. Most games have one context."""
 
     name: str
     contexts: list[str]
@@ -59,7 +59,7 @@ class ReferenceGame:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is only a lexicon with a prior and costs."""
+        """Whether the game is only a lexicon with a prior and costs."""
         has_utility = any(table.any() for table in self.utilities.values())
         return self.informativity.tolist() == [1] and not self.has_questions and not has_utility
 

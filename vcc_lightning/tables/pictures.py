@@ -72,7 +72,7 @@ class PictureFolder:
 
     @property
     def remarks(self) -> str:
-        """What a user should know about how the folder was read, as sentences that each start with a space."""
+        """Sentences on how the folder was read, each of which starts with a space."""
         stacks = [file for file, page in self.pages if page == 1]
         others = f" and {len(stacks) - 1:,} more" if stacks[1:] else ""
         left_out = " and ".join(pluralize(count, kind) for kind, count in self.left_out.items())
@@ -153,7 +153,7 @@ def _from_16_bits(picture: Image.Image) -> Image.Image:
 
 
 def _from_8_bits(picture: Image.Image, is_gif: bool) -> Image.Image:
-    """`picture` as grey or RGB. One with a palette is grey if it uses only greys."""
+    """`picture` as grey or RGB. A picture with a palette is grey if it uses only greys."""
     is_grey = picture.mode in ("1", "L", "LA")
     has_palette = is_gif or picture.mode in ("P", "PA")
     if picture.has_transparency_data:

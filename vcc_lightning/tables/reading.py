@@ -152,7 +152,7 @@ class Table:
     hidden_columns: list[str] = field(default_factory=list)
 
     def doubts_about(self, columns: Collection[str], *, named: bool = False) -> list[str]:
-        """The doubts that bear on `columns`. One that the user has `named` may be hidden."""
+        """The doubts that bear on `columns`. A column that the user has `named` may be hidden."""
         formulas = [
             f"{self.source}, cell {cell} is a formula that was never calculated: open the workbook in a spreadsheet, "
             "and save it"
