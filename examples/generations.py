@@ -1,7 +1,7 @@
 """Pass a language down generations of newcomers, and plot its structure: python generations.py [GENERATIONS [STEPS]].
 
-In each one, a new learner hears the old teacher describe half of the combinations. A new teacher then learns to talk to
-that learner, and becomes the old teacher of the next generation.
+In each generation a new learner hears the old teacher describe half of the combinations. A new teacher learns to talk
+to that learner, and the new pair then plays together on all combinations.
 """
 
 import sys
@@ -12,7 +12,7 @@ import pandas as pd
 import vcc_lightning as vcc
 
 given = [int(word) for word in sys.argv[1:]]
-generations, steps = *given, *(8, 1000)[len(given) :]
+generations, steps = *given, *(8, 600)[len(given) :]
 
 
 def train(name: str, holdout: float, **start: str) -> tuple[str, dict]:
@@ -31,7 +31,8 @@ history = [scores]
 for generation in range(1, generations + 1):
     lightning.seed_everything(generation)  # another half is held out
     pupil, _ = train(f"learner_{generation}", 0.5, init_from=pair, frozen="teacher")
-    pair, scores = train(f"teacher_{generation}", 0, init_from=pupil, frozen="learner")
+    newcomers, _ = train(f"teacher_{generation}", 0, init_from=pupil, frozen="learner")
+    pair, scores = train(f"pair_{generation}", 0, init_from=newcomers)
     history.append(scores)
 
 structure = pd.DataFrame(history)[["success", "topographic_similarity", "positional_disentanglement"]].astype(float)

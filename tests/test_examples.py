@@ -1,6 +1,7 @@
 """The scripts in examples/, run as they are written."""
 
 import json
+import math
 import re
 import runpy
 import subprocess
@@ -85,3 +86,22 @@ def test_a_language_is_passed_down(monkeypatch):
     assert len(run("generations.py")["structure"]) == 2 and Path("logs/generations/structure.png").is_file()
     old, new = (pd.read_csv(f"logs/generations/{name}/language.csv") for name in ("founders", "learner_1"))
     pd.testing.assert_frame_equal(old, new)
+
+
+def test_the_erasure_channel_reaches_its_closed_form():
+    means = run("erasure.py")["model"].infer([0, 1, 2, 3]).mean
+    assert sorted(means[:3, 0].tolist()) == pytest.approx([-6, 0, 6], abs=0.2)
+    assert means[3].tolist() == pytest.approx([0, 3], abs=0.2)
+    # The blank leaves the variances of all the points, 25 and 19, and a symbol leaves 1 and 1.
+    loss = math.log(2 * math.pi * math.e) + 0.2 * math.log(25 * 19) / 2 + 0.5 * math.log(3)
+    assert summary()["loss"] == pytest.approx(loss, abs=0.02)
+
+
+def test_a_game_on_a_pretrained_encoder_is_won_on_new_sentences():
+    pytest.importorskip("transformers")
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    except Exception as error:  # The hub's errors have no common base.
+        pytest.skip(f"the encoder cannot be had: {error}")
+    assert run("pretrained_encoder.py")["run"].summary["accuracy"] > 0.8

@@ -187,3 +187,25 @@ def test_the_regularisation_sweep_meets_its_targets(shipped):
 def test_the_discrete_capacity_sweep_meets_its_targets(shipped):
     distances = shipped("discrete-capacity").groupby("width")["l1_to_exact"].mean()
     assert distances.loc[:20].is_monotonic_decreasing and distances[1] > 0.5 and distances.loc[20:].max() < 1e-10
+
+
+@slow
+@pytest.mark.parametrize(
+    ("flags", "most"),
+    [
+        ("digits --data.path images.npy --model.vocabulary_size 10 --model.message_length 4", 1.5),
+        ("attributes --data.path values.csv", 1.5),
+        ("referential --model.candidates 1024 --data.batch_size 1024 --data.holdout 0", 2),
+    ],
+)
+def test_scoring_and_drawing_take_bounded_memory(flags, most):
+    np.save("images.npy", np.random.default_rng(0).random((100, 3, 64, 64), np.float32))
+    pd.DataFrame({"word": [f"w{at % 900}" for at in range(1800)]}).to_csv("values.csv", index=False)
+    assert peak_gigabytes(f"fit --config {flags} --trainer.max_steps 5") < most
+
+
+@slow
+def test_a_frontier_of_2000_observations_takes_under_2_gb():
+    places = np.arange(2_000)
+    np.save("beliefs.npy", np.exp(-(((places[:, None] - places[::10]) / 100) ** 2)))
+    assert peak_gigabytes("frontier beliefs.npy") < 2

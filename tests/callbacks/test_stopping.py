@@ -225,7 +225,11 @@ def test_checkpoints_open_in_a_fresh_process_in_their_own_precision(vcc_command)
 @pytest.mark.parametrize(("ruined_at", "kept"), [(500, 0), (510, 500), (560, 500)])
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(clusters, ruined_at, kept):
     with pytest.raises(RunError, match=f"NaN.*last.ckpt, from step {kept}"):
-        vcc.fit(table=clusters, model=SMALL, trainer={"max_steps": 560, "callbacks": AtStep(ruined_at, ruin)})
+        vcc.fit(
+            table=clusters,
+            model=SMALL | {"stop_early": False},
+            trainer={"max_steps": 560, "callbacks": AtStep(ruined_at, ruin)},
+        )
     run = vcc.load("logs/points/version_0")
     assert run.summary is None and run.teach(clusters).probs.isfinite().all()
 

@@ -111,11 +111,8 @@ def test_each_candidate_is_embedded_once_in_a_step():
 
 
 def test_copies_of_the_target_share_its_chance_and_are_named():
-    summary = vcc.Summary()
-    trainer(max_steps=2, callbacks=[summary]).fit(player(), DataLoader(torch.ones(16, 2), 8))
-    assert summary.values["accuracy"] == pytest.approx(1 / 8) and "Candidates repeat" in " ".join(
-        summary.values["notes"]
-    )
+    summary = played(player(), torch.ones(16, 2), steps=2)
+    assert summary["accuracy"] == pytest.approx(1 / 8) and "Candidates repeat" in " ".join(summary["notes"])
 
 
 def pairs(observations, hypotheses):
@@ -132,12 +129,12 @@ def test_a_teacher_who_sees_a_point_tells_its_class():
 @pytest.mark.parametrize("likelihood", ["gaussian", "bernoulli", "contrastive"])
 @pytest.mark.parametrize("channel", ["symbols", "vectors", "ordered"])
 def test_the_teacher_sees_only_the_observation(channel, likelihood):
-    hypotheses, candidates = torch.eye(3)[KINDS] * 0.8 + 0.2 * normal(150, 3).sigmoid().float(), {"contrastive": 3}
+    hypotheses, candidates = torch.eye(3).repeat(1, 3)[KINDS] * 0.8 + 0.2 * normal(150, 9).sigmoid().float(), {"contrastive": 6}
     losses = []
     for observations in (ROWS, torch.zeros(150, 2) + normal(150, 1, seed=3).float()):
         summary = vcc.Summary()
-        module = player(channel, likelihood=likelihood, candidates=candidates.get(likelihood), epsilon=0.3)
-        fitted(module, pairs(observations, hypotheses), max_steps=120, callbacks=[summary])
+        module = player(channel, likelihood=likelihood, candidates=candidates.get(likelihood), epsilon=0.1)
+        fitted(module, pairs(observations, hypotheses), max_steps=150, callbacks=[summary])
         losses.append(summary.values["loss"])
     assert losses[0] < losses[1] - 0.2
 

@@ -18,7 +18,10 @@ import vcc_lightning as vcc
 pytestmark = [pytest.mark.filterwarnings(IGNORED), pytest.mark.usefixtures("no_figures")]
 slow = partial(pytest.param, marks=pytest.mark.slow)
 GRID = torch.cartesian_prod(torch.arange(3), torch.arange(2))
-AGENTS = {"MLP": {}, "GRU": {"teacher": partial(vcc.GRUTeacher, width=8), "learner": partial(vcc.GRULearner, width=8)}}
+AGENTS = {
+    "MLP": {},
+    "GRU": {"teacher": partial(vcc.GRUTeacher, width=32), "learner": partial(vcc.GRULearner, width=32)},
+}
 OPTIONS = {"plain": {}, "ordered": {"ordered": True}, "ends": {"end_probability": 0.3}, "noisy": {"noise": 0.1}}
 CASES = [
     case
@@ -57,7 +60,7 @@ def by_hand(module, options):
 
 @pytest.mark.parametrize(("options", "estimator", "agents"), CASES)
 def test_random_weights_learn_and_the_scores_are_those_of_real_messages(options, estimator, agents):
-    summary, module = vcc.Summary(), talker(2, estimator, options, delta=0.5, **AGENTS[agents])
+    summary, module = vcc.Summary(), talker(2, estimator, options, epsilon=0.1, delta=0.5, **AGENTS[agents])
     _, path = fitted(module, DataLoader(GRID.repeat(8, 1), 48), max_steps=150, callbacks=[summary])
     wanted = by_hand(vcc.CommunicationModule.load_from_checkpoint(path, weights_only=True), options)
     assert {name: summary.values[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)

@@ -28,7 +28,7 @@ def erasure(monkeypatch):
 
 def test_its_summary_is_the_objective_written_out_and_it_reloads(erasure):
     summary, module = vcc.Summary(), small_module(vocabulary_size=None, channel=erasure(3, 0.2), epsilon=0.5, delta=2)
-    _, path = fitted(module, max_steps=100, callbacks=[summary])
+    _, path = fitted(module, max_steps=300, callbacks=[summary])
     again = vcc.CommunicationModule.load_from_checkpoint(path, weights_only=True)
     q = again.teach(ROWS).probs.double().numpy()
     log_p = again.infer(range(4)).log_prob(ROWS.double()[:, None]).numpy()

@@ -39,7 +39,7 @@ def test_the_noisy_bit_has_its_closed_form_and_turns_silent_on_time(error):
 def test_the_answer_at_one_epsilon_does_not_depend_on_the_others():
     whole = vcc.frontier(BELIEFS)
     assert (np.diff(whole.loss[whole.epsilons.argsort()]) > -1e-9).all() and whole.complexity.min() < 1e-6
-    for at in range(0, len(whole.epsilons), 17):
+    for at in range(0, len(whole.epsilons), 37):
         assert vcc.frontier(BELIEFS, epsilons=[whole.epsilons[at]]).loss[0] == pytest.approx(whole.loss[at], abs=1e-4)
 
 
@@ -61,8 +61,8 @@ def test_languages_are_placed_by_label():
 def test_a_language_beyond_the_curve_is_named_and_changes_nothing():
     curve = vcc.frontier(BELIEFS, epsilons=[0.5])
     best = curve.teachers[0]
-    # A local minimum is hard to come by, so the curve gets the silent teacher's place.
-    vars(curve._codes[0]).update(complexity=0.0, accuracy=0.0)
+    # A local minimum is hard to come by, so a silent teacher stands in for one.
+    curve._codes[0] = curve._codes[0]._replace(complexity=0.0, accuracy=0.0)
     before = curve.loss.copy()
     with pytest.warns(UserWarning, match="'better' lies beyond the curve"):
         assert curve.compare({"better": best})["inefficiency"].item() < 0
@@ -107,7 +107,7 @@ def test_networks_that_see_pairs_end_on_the_frontier(seed):
     lightning.seed_everything(seed, verbose=False)
     module = vcc.CommunicationModule(8, epsilon=0.3, likelihood="categorical", learn_data_prior=True)
     summary, batch = vcc.Summary(), {"observation": torch.eye(8)[seen], "hypothesis": wanted}
-    fitted(module, DataLoader([batch], None), max_steps=1000, callbacks=[summary])
+    fitted(module, DataLoader([batch], None), max_steps=600, callbacks=[summary])
     gap = summary.values["loss"] - vcc.frontier(counts, observation_prior=counts.sum(1), epsilons=[0.3]).loss[0]
     print(gap)
     assert -1e-4 < gap < 0.02

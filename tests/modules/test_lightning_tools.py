@@ -76,7 +76,7 @@ def test_the_checkpoint_of_a_compiled_teacher_loads_into_either_kind():
 @pytest.mark.parametrize("minimisation", ["alternating", "joint"])
 def test_a_lexicon_trains_under_a_gradient_scaler(minimisation):
     precision, summary = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")), vcc.Summary()
-    module = small_lexicon_module(minimisation=minimisation)
+    module = small_lexicon_module(minimisation=minimisation, teacher_learning_rate=0.01, learner_learning_rate=0.01)
     trainer(max_steps=150, plugins=[precision], callbacks=[summary]).fit(module, vcc.LexiconDataModule(size=3))
     assert summary.values["cc"] < 0.01
 
@@ -98,7 +98,7 @@ def test_values_that_come_late_can_be_declared():
     used = trainer(max_steps=2)
     used.fit(module, DataLoader(LateValue(), None))
     assert used.validate(module, DataLoader(torch.tensor([[1, 3]])), verbose=False)[0]["val/loss"] > 0
-    undeclared, _ = fitted(small_module(likelihood="categorical"), DataLoader(torch.eye(2).long(), 2), max_steps=1)
+    undeclared, _ = fitted(small_module(likelihood="categorical"), DataLoader(torch.eye(3, 2).long(), 3), max_steps=1)
     with pytest.raises(ValueError, match=r"declare them in model\.attribute_values"):
         trainer().validate(undeclared, DataLoader(torch.tensor([[1, 3]])))
 

@@ -91,7 +91,7 @@ def test_a_frozen_agent_keeps_its_statistics_and_its_source_may_go():
 @pytest.mark.parametrize(
     ("settings", "data", "cause"),
     [
-        ({"vocabulary_size": 4}, loader, r"another shape: data_logits is \[3\] there and \[4\] here"),
+        ({"vocabulary_size": 4}, loader, "it has vocabulary_size 3, and this model has vocabulary_size 4"),
         ({"teacher": vcc.MLPTeacher, "frozen": "teacher"}, loader, r"teacher.network.0.weight is \[16, 2\] there"),
         ({"learner": partial(vcc.GaussianLearner, **NARROW, variance_floor=0.1)}, loader, "model.learner is"),
         ({}, lambda: DataLoader(ROWS[:, :1], 64), r"trained on shape \[N, 2\]"),

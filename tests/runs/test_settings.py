@@ -23,7 +23,10 @@ def said(run):
 
 
 def sends_one_symbol(config):
-    return config["task"] != "lexicon" and not {"data_dimension", "message_length"} & config.get("model", {}).keys()
+    return (
+        config["task"] != "lexicon"
+        and not {"data_dimension", "message_length", "channel"} & config.get("model", {}).keys()
+    )
 
 
 @pytest.mark.parametrize("preset", [name for name in preset_files() if sends_one_symbol(read_config(name))])

@@ -132,6 +132,8 @@ def require_spread(
     # A sample settles it for nearly every large table, without a sort of all its rows.
     if all(len(np.unique(part.numpy(), axis=0)) < vocabulary_size for part in (rows[:10_000], rows)):
         distinct = len(np.unique(rows.numpy(), axis=0))
+        if distinct == 1:
+            raise InputError(f"{source} has only 1 distinct row{where}, so there is nothing to tell apart")
         raise InputError(
             f"{source} has {distinct} distinct rows{where}, fewer than model.vocabulary_size, {vocabulary_size}"
         )

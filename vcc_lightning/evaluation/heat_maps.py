@@ -26,6 +26,10 @@ _TITLES = {
 def heat_maps(result: Solution | SpeechActs, settings: Mapping[str, Any]) -> Figure:
     """Draw both agents and both plans of an exact `result`, whose matrices have labels."""
     panels = {title: getattr(result, name) for name, title in _TITLES.items()}
+    if "observations" in settings:
+        # The panels share their columns, and this teacher's own are observations.
+        plan: Any = result.teacher_plan
+        panels[_TITLES["teacher"]] = (plan / plan.sum()).fillna(0)
     return _two_by_two(panels, matrix_of(result.teacher_plan), settings_text(settings))
 
 

@@ -88,14 +88,8 @@ def draw_images(
         top, left = height * (position // columns), position % columns
         axes.imshow(picture, extent=(left, left + 0.9, top + 0.9, top), interpolation="nearest")
         if captions:
-            axes.text(
-                left + 0.45,
-                top + 0.93,
-                captions[position],
-                ha="center",
-                va="top",
-                fontsize=8 if len(captions[position]) < 14 else 6,
-            )
+            size = 8 if len(captions[position]) < 14 else 6
+            axes.text(left + 0.45, top + 0.93, captions[position], ha="center", va="top", fontsize=size)
     axes.set(xlim=(0, columns), ylim=(top + height, 0), aspect=pixels.shape[1] / pixels.shape[2])
     axes.set_axis_off()
 
@@ -128,7 +122,7 @@ def _draw_use(axes: Axes, data: Tensor, size: int) -> None:
         axes.set(title="The spread of the teacher's means", xlabel="dimension", ylabel="standard deviation")
     else:
         shares = torch.stack([column.bincount(minlength=size) for column in data.T]) / len(data)
-        image = axes.imshow(shares, cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
+        image = axes.imshow(shares.numpy(), cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
         axes.figure.colorbar(image, label="share of hypotheses")
         axes.set(title="Use of each symbol", xlabel="symbol", ylabel="position")
         axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

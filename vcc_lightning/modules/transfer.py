@@ -66,7 +66,7 @@ def match_buffers(channel: Channel, state: Mapping[str, Any]) -> None:
 def copy_agents(module: Any, checkpoint: Mapping[str, Any], roles: tuple[Role, ...], source: Path) -> None:
     """Give `module` the agents of `roles` from another run's `checkpoint`, with the units that they work in."""
     channel, meaning = module.channel, meaning_of(module.channel, module.likelihood)
-    require_same_meaning(meaning, checkpoint, source, "likelihood")
+    require_same_meaning(meaning, checkpoint, source, "likelihood", "channel", *(["family"] * ("learner" in roles)))
     require_same_hypotheses(module, checkpoint, source)
     others = [role for role in ("teacher", "learner") if role not in roles] + ["density"] * ("teacher" not in roles)
     left_out = tuple(f"channel.{part}." for part in others)
@@ -82,7 +82,6 @@ def copy_agents(module: Any, checkpoint: Mapping[str, Any], roles: tuple[Role, .
     match_buffers(channel, theirs)
     theirs = with_own_names(theirs, ours := taken(module.state_dict()))
     require_same_shapes(theirs, ours, source)
-    require_same_meaning(meaning, checkpoint, source, "channel", *(["family"] if "learner" in roles else []))
     if meaning["family"] == "spherical" and len(theirs["channel.standardizer.scale"].unique()) > 1:
         raise InputError(
             f"model.covariance is spherical, but the teacher of {source} scales each coordinate differently, so the "

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from vcc_lightning.agents.base import trainable_parameters
 from vcc_lightning.agents.learner import NetworkLearner
-from vcc_lightning.agents.teacher import NetworkTeacher
+from vcc_lightning.agents.teacher import MLPTeacher, NetworkTeacher
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.channels.messages import Messages
 from vcc_lightning.objective import Objective
@@ -28,8 +28,10 @@ class Annealing(NamedTuple):
     rate_multiple: float  # the peak learning rate, as a multiple of `network_rate`
 
 
-_SUMMED, _DRAWN = Annealing(0.9, 1.0, 0.6), Annealing(0.35, 1.0, 1.2)
-_SCORED_CHOICE = Annealing(0.7, 1.0, 1.2)  # the score function, with a learner of attributes
+_SUMMED, _DRAWN = Annealing(0.6, 1.0, 0.6), Annealing(0.35, 1.0, 1.2)
+# Exact sums, with perceptrons that reconstruct. From so high a weight a GRU falls silent for good.
+_SUMMED_PERCEPTRONS = Annealing(0.9, 1.0, 0.6)
+_SCORED_CHOICE = Annealing(0.7, 1.0, 1.2)  # the score function, with perceptrons and attributes
 # Noise makes a teacher fall silent at a lower weight.
 _NOISY = Annealing(0.3, 0.0, 1.2)
 
@@ -106,8 +108,12 @@ class MessageRecipe(AnnealingRecipe):
     def _settings(self, channel: Messages) -> Annealing:
         if channel.error_rate:
             return _NOISY
-        is_scored_choice = channel.training_estimator == "sample" and channel.likelihood.value_counts
-        return _SCORED_CHOICE if is_scored_choice else super()._settings(channel)
+        if isinstance(channel.teacher, MLPTeacher) and is_plain(channel.learner) and channel.is_reconstructing:
+            if channel.training_estimator == "enumerate":
+                return _SUMMED_PERCEPTRONS
+            if channel.training_estimator == "sample" and channel.likelihood.value_counts:
+                return _SCORED_CHOICE
+        return super()._settings(channel)
 
     def _suits_gumbel(self, channel: Messages) -> bool:
         """Gumbel-softmax learns quickest where the learner picks a value or a candidate, but its bias grows with ε."""
