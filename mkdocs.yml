@@ -9,12 +9,15 @@ nav:
       - tutorials/training.md
       - tutorials/vectors.md
       - tutorials/messages.md
+      - tutorials/games.md
       - tutorials/lexicons.md
       - tutorials/experiments.md
       - tutorials/contexts.md
+      - tutorials/frontier.md
   - How to:
       - how-to/lightning.md
       - how-to/own-classes.md
+      - how-to/own-channel.md
       - how-to/runs.md
       - how-to/devices.md
       - how-to/lexicon-networks.md
@@ -38,6 +41,9 @@ validation:
   unrecognized_links: warn
   anchors: warn
 markdown_extensions:
+  # The colours are written into the pages, so the manual needs no script from elsewhere.
+  - pymdownx.highlight:
+      noclasses: true
   - pymdownx.superfences
 plugins:
   - search

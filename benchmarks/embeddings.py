@@ -24,12 +24,12 @@ def clusters(spread: float, seed: int) -> np.ndarray:
     return spread * random.normal(size=(200, 64))[random.integers(200, size=20_000)] + random.normal(size=(20_000, 64))
 
 
-def ours(training: np.ndarray, held_out: np.ndarray, size: int, seed: int) -> tuple[float, float]:
+def ours(training: np.ndarray, held_out: np.ndarray, size: int, seed: int, **settings: object) -> tuple[float, float]:
     """The whole call's seconds, and the trained networks' loss on `held_out`."""
     with scratch_run():
         # The loss below counts the rows on which the network is not the best response.
         warnings.filterwarnings("ignore", "The network is more than")
-        model, started = {"vocabulary_size": size, "learn_data_prior": True}, time.perf_counter()
+        model, started = {"vocabulary_size": size, "learn_data_prior": True} | settings, time.perf_counter()
         run = vcc.fit("points", table=training, model=model, data={"holdout": 0}, seed=seed)
         taken = time.perf_counter() - started
         teacher, belief = run.teach(held_out).probs.double(), run.infer(list(range(size)))
@@ -61,6 +61,16 @@ def compare(case: str, tables: list[np.ndarray], size: int) -> None:
         f"allowed: {', '.join(f'{own[1] - peer[1]:+.3f}' for own, peer in turns)}",
         flush=True,
     )
+    controls = {
+        "the start alone": {"teacher_learning_rate": 1e-30, "learner_learning_rate": 1e-30},
+        "no skip connection": {"skip_connection": False},
+        "gradient steps alone": {"recipe": "paper", "stop_early": False},
+    }
+    gaps = (
+        f"{name} {ours(training, held_out, size, seed, **own)[1] - turns[-1][1][1]:+.3f}"
+        for name, own in controls.items()
+    )
+    print(f"    the same on the last seed: {', '.join(gaps)}", flush=True)
 
 
 def main() -> None:

@@ -185,3 +185,30 @@ def test_the_page_on_hyperbole_prints_what_it_shows(vcc_command, capsys):
             Path(arguments).write_text(shown)
         else:
             assert set(shown.splitlines()) - {"..."} <= set(vcc_command(arguments).out.splitlines())
+
+
+def test_the_page_on_the_frontier_prints_what_it_shows(vcc_command, capsys):
+    page = "docs/tutorials/frontier.md"
+    exec("\n".join(example(page, "python", word) for word in ("import", "to_csv")), names := {})
+    assert capsys.readouterr().out.split() == example(page, "text").split()
+    printed = json.loads(vcc_command(example(page, "sh").removeprefix("vcc") + " --json").out)["languages"]
+    for name, row in names["curve"].compare(names["languages"]).iterrows():
+        assert printed[name] == pytest.approx(row.to_dict(), abs=1e-6)
+
+
+def test_the_page_on_channels_shows_the_example():
+    assert example("docs/how-to/own-channel.md", "python") in (ROOT / "examples/erasure.py").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("preset", "score", "least"),
+    [
+        ("triples", "success", 0.1),
+        ("zipf", "success", 0.5),
+        ("tokeniser", "r_squared", 0.5),
+        ("referential", "accuracy", 0.5),
+    ],
+)
+def test_a_short_run_of_each_tutorial_on_messages_learns_and_is_drawn(vcc_command, preset, score, least):
+    outcome = vcc_command(f"fit --config {preset} --trainer.max_steps 250")
+    assert outcome.summary[score] > least and (outcome.folder / "code.png").is_file()

@@ -129,7 +129,10 @@ def test_a_teacher_who_sees_a_point_tells_its_class():
 @pytest.mark.parametrize("likelihood", ["gaussian", "bernoulli", "contrastive"])
 @pytest.mark.parametrize("channel", ["symbols", "vectors", "ordered"])
 def test_the_teacher_sees_only_the_observation(channel, likelihood):
-    hypotheses, candidates = torch.eye(3).repeat(1, 3)[KINDS] * 0.8 + 0.2 * normal(150, 9).sigmoid().float(), {"contrastive": 6}
+    hypotheses, candidates = (
+        torch.eye(3).repeat(1, 3)[KINDS] * 0.8 + 0.2 * normal(150, 9).sigmoid().float(),
+        {"contrastive": 6},
+    )
     losses = []
     for observations in (ROWS, torch.zeros(150, 2) + normal(150, 1, seed=3).float()):
         summary = vcc.Summary()

@@ -89,3 +89,16 @@ def test_predict_takes_grey_pictures_and_any_name_and_overwrites_no_picture(vcc_
     assert vcc_command(f"{line} --out photos/1.png").status == 2 and files_in("photos") == before
     assert vcc_command(f"{line} --data.path grey --out p.csv").status == 0
     assert pd.read_csv("p.csv")["file"].tolist() == ["0.png", r"caf\xe9.png"]
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_run_that_saw_no_links_and_no_later_pages_still_resumes(vcc_command):
+    write("photos")
+    write("elsewhere")
+    (first := Image.open("photos/0.png")).save("photos/stack.tif")
+    assert vcc_command(f"{FIT} --data.path photos {signal_at(2)}").status == 1
+    # To release 68f6381, the folder was the same with these.
+    first.save("photos/stack.tif", save_all=True, append_images=[Image.open("photos/1.png")])
+    Path("photos/linked").symlink_to("../elsewhere")
+    Path("photos/gone.png").symlink_to("nowhere.png")
+    assert vcc_command("fit --ckpt_path logs/digits/version_0").summary["scored_points"] == 7

@@ -3,6 +3,7 @@
     PYTHONPATH=RELEASE:tests/support python tests/stored/write_runs.py FOLDER [RUN...]
 
 Commit 2ac7695 wrote `runs_1/` so, with checkpoints in format 1, and 68f6381 wrote `runs_2/` in format 2.
+`runs_3/` is in format 3.
 Never rewrite a run: give a new format a new folder.
 """
 
@@ -77,6 +78,15 @@ KINDS = {
     "messages_drawn_delta": ("attributes", {"model": RECURRENT | {"estimator": "sample", "delta": 2}}),
     "skip_connection": ("points", {"table": WIDE, "model": NARROW | {"vocabulary_size": 2}}),
 }
+# These came with format 3.
+for kind, options in {
+    "messages_ordered": {"ordered": True},
+    "messages_ending": {"end_probability": 0.2, "estimator": "sample"},
+    "messages_noisy": {"noise": 0.1, "estimator": "gumbel"},
+}.items():
+    channel = {"class_path": "vcc_lightning.Messages", "init_args": {"vocabulary_size": 4, "length": 3} | options}
+    KINDS[kind] = "attributes", {"model": NARROW | {"channel": channel}}
+KINDS["game"] = "points", {"table": POINTS, "model": NARROW | {"likelihood": "contrastive", "candidates": 4}}
 for kind, (kind_preset, kind_settings) in KINDS.items():
     RUNS[kind] = None, kind_preset, kind_settings | SMALL_BATCH
     RUNS[f"{kind}_stopped"] = 30, kind_preset, kind_settings | SMALL_BATCH
@@ -96,7 +106,7 @@ def answers(run, name):
     if kind in KINDS:
         is_table = "table" in KINDS[kind][1]
         choice = run.teach(np.array(KINDS[kind][1]["table"])[:2] if is_table else [["red", "star", "tiny"]])
-        belief = run.infer(choice.mode)
+        belief = run.infer(choice.mode, POINTS[:4]) if kind == "game" else run.infer(choice.mode)
         return {"teach": choice.log_prob(choice.mode).tolist(), "infer": belief.entropy().tolist()}
     if RUNS[name][1] in ("discrete", "perturbation"):
         return {"teach": run.teach([0, 1, 2]).probs.tolist(), "infer": run.infer([0, 1]).probs.tolist()}

@@ -1,6 +1,8 @@
 """The DataModules for CommunicationModule: fresh points from a distribution, a table's rows, or images."""
 
+from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -225,12 +227,13 @@ class PointsDataModule(HypothesisDataModule):
         if self.path is None:
             return bundled_digits() if self.bundled == "digits" else None
         opened = partial(open_images, Path(self.path), self.image_size)
-        images = opened(is_colour=self._wants_colour)
-        if images and images.names and images.shape[0] == 1 and self.trained_on not in (None, images.scan()[0]):
-            # Earlier releases gave grey pictures with a palette three channels.
-            colour: Any = opened(is_colour=True)
-            return colour if colour.scan()[0] == self.trained_on else images
-        return images
+        # A stored run reads its folder as it did then. Earlier releases also gave grey palettes three channels.
+        for is_shallow, is_colour in product((False, True), repeat=2) if self.trained_on else ():
+            with suppress(InputError):
+                images = opened(is_colour=is_colour, is_shallow=is_shallow)
+                if not (images and images.names) or images.scan()[0] == self.trained_on:
+                    return images
+        return opened(is_colour=self._wants_colour)
 
     def _take_images(self, images: Images) -> str:
         if self.columns is not None:

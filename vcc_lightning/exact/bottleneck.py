@@ -21,8 +21,9 @@ from torch.special import entr
 from vcc_lightning.exact.best_response import log_teacher_from_potentials
 
 _log = logging.getLogger(__name__)
-# In nats: a cycle of three rounds that gains less has converged. A small problem can afford all the digits.
-_TOLERANCE, _FINE_TOLERANCE, _SMALL_WORK = 3e-7, 1e-14, 20_000
+# In nats: a cycle of three rounds that gains less has converged. A small problem asks for all the digits at first,
+# and for fewer with each cycle, since near a split or a merge the rounds slow down without limit.
+_TOLERANCE, _FINE_TOLERANCE, _SMALL_WORK, _RELAXATION = 3e-7, 1e-14, 20_000, 1.15
 _MOST_CYCLES, _CYCLES_PER_MERGE = 5_000, 4
 # Far below rounding. Underflow is several times slower.
 _LEAST_LOG_CHANCE, _LEAST_MASS = -80.0, 1e-300
@@ -102,7 +103,8 @@ class BottleneckProblem:
         teacher, loss = self._respond(self._log_plan(teacher), epsilon)
         longest = 4.0
         for cycle in range(1, _MOST_CYCLES + 1):
-            tolerance = _FINE_TOLERANCE if self.beliefs.numel() * len(teacher) <= _SMALL_WORK else _TOLERANCE
+            is_small = self.beliefs.numel() * len(teacher) <= _SMALL_WORK
+            tolerance = min(_FINE_TOLERANCE * _RELAXATION**cycle, _TOLERANCE) if is_small else _TOLERANCE
             teacher, lower, longest = self._cycle(teacher, epsilon, longest)
             gain, loss = loss - lower, lower
             if gain <= tolerance or cycle % _CYCLES_PER_MERGE == 0:

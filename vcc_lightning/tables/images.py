@@ -89,13 +89,16 @@ def row_batches(hypotheses: Hypotheses, multiple: int = 1) -> Iterator[Tensor]:
     return map(as_rows, split(hypotheses, multiple))
 
 
-def open_images(path: Path, side: int | None = None, *, is_colour: bool = False) -> Images | None:
+def open_images(
+    path: Path, side: int | None = None, *, is_colour: bool = False, is_shallow: bool = False
+) -> Images | None:
     """The images in a folder or in an .npy array [N, ...]. None if `path` is anything else, such as a table.
 
     A folder's pictures are resized to `side` if it is given, and `is_colour` gives grey ones three channels.
+    `is_shallow` is as in `PictureFolder`.
     """
     if path.is_dir():
-        return _folder_images(PictureFolder(path, side), is_colour)
+        return _folder_images(PictureFolder(path, side, is_shallow), is_colour)
     try:
         array = np.lib.format.open_memmap(path, "r") if path.suffix.lower() == ".npy" else None
     except (OSError, EOFError, ValueError):

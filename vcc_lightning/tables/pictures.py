@@ -26,6 +26,7 @@ class PictureFolder:
 
     folder: Path
     side: int | None  # of the square that each picture is resized and cropped to
+    is_shallow: bool = False  # whether to skip links to folders, broken links and later pages, as earlier releases did
     pages: list[tuple[Path, int]] = field(default_factory=list)  # each picture's file, and its page there from 0
     left_out: Counter[str] = field(default_factory=Counter)  # how many things of each kind were passed over
     _cache: dict[int, np.ndarray] = field(default_factory=dict)
@@ -36,7 +37,7 @@ class PictureFolder:
         for file in sorted(self._files(self.folder, ())):
             with _opened(file) as picture:
                 # The further frames of a camera's JPEG are previews.
-                count = 1 if picture.format == "MPO" else getattr(picture, "n_frames", 1)
+                count = 1 if picture.format == "MPO" or self.is_shallow else getattr(picture, "n_frames", 1)
             self.pages += [(file, page) for page in range(count)]
         if not self.pages:
             raise InputError(f"{self.folder} is a folder without images ({', '.join(SUFFIXES)})")
@@ -86,9 +87,11 @@ class PictureFolder:
     def _files(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         """The picture files under `folder`, through links too. `above` are the real folders that lead to it."""
         for path in folder.glob("[!.]*"):
-            if not path.exists():
+            if self.is_shallow and path.is_symlink() and not path.is_file():
+                self.left_out["link"] += 1
+            elif not path.exists():
                 raise InputError(f"{path} is a link to {path.readlink()}, which does not exist: mend or remove it")
-            if not path.is_dir():
+            elif not path.is_dir():
                 yield from [path] if path.suffix.lower() in SUFFIXES else []
                 self.left_out += Counter({"other file": int(path.suffix.lower() not in SUFFIXES)})
             elif path.resolve() in (*above, folder.resolve()):
