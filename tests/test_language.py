@@ -73,3 +73,8 @@ def test_what_a_constant_language_leaves_undefined_is_none():
 def test_bad_input_is_refused_by_name(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         vcc.language_metrics(*arguments)
+
+
+def test_one_attribute_alone_has_no_disentanglement():
+    scores = vcc.language_metrics([[1, 2], [2, 2], [3, 1]], attributes=["a", "b", "c"])
+    assert scores["positional_disentanglement"] is scores["bag_of_symbols_disentanglement"] is None

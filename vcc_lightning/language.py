@@ -113,12 +113,12 @@ def _information(one: np.ndarray, other: np.ndarray) -> float:
 def _disentanglement(attributes: np.ndarray, parts: list[np.ndarray]) -> float | None:
     """The mean of (I(part; a₁) - I(part; a₂)) / H(part) over the `parts` [N] that vary.
 
-    a₁ and a₂ are the two attributes that the part tells most about.
+    a₁ and a₂ are the two attributes that the part tells most about, so one attribute alone has no score.
     """
     gaps = []
     for part in parts:
-        if (own := _entropy(part)) > 0:
-            *_, second, first = sorted([0.0, *(_information(attribute, part) for attribute in attributes.T)])
+        if attributes.shape[1] > 1 and (own := _entropy(part)) > 0:
+            *_, second, first = sorted(_information(attribute, part) for attribute in attributes.T)
             gaps.append((first - second) / own)
     return float(np.mean(gaps)) if gaps else None
 

@@ -32,10 +32,11 @@ def game_figure(
     ranked = scores.softmax(-1).topk(min(_CANDIDATES, size))
     texts = [datum_text(datum) for datum in data]
     # Vectors all differ, so those with the same signs count as one datum.
-    kinds = (data[:, :3] > 0 if channel.is_continuous else data.reshape(len(data), -1)).unique(
-        dim=0, return_inverse=True
-    )[1]
-    groups = [(kinds == kind).nonzero()[:, 0] for kind in kinds.bincount().argsort(descending=True, stable=True)]
+    keys = data[:, :3] > 0 if channel.is_continuous else data.reshape(len(data), -1)
+    # A row may be dealt into several games, and is shown once.
+    distinct = torch.from_numpy(np.unique(rows.numpy(), axis=0, return_index=True)[1])
+    kinds = keys[distinct].unique(dim=0, return_inverse=True)[1]
+    groups = [distinct[kinds == kind] for kind in kinds.bincount().argsort(descending=True, stable=True)]
 
     figure = Figure(figsize=(13, 7), dpi=110, layout="constrained")
     game_axes, group_axes = figure.subplots(1, 2)

@@ -33,7 +33,7 @@ def recovery_figure(channel: Channel, hypotheses: Tensor, coordinates: list[str]
         pairs = torch.stack([own[:count], recovered_means(channel, hypotheses[:count])], 1).view(-1, *channel.shape)
         captions = [text for datum in data[:count] for text in ("", datum_text(datum))]
         draw_images(recovered_axes, pairs, (float(own.min()), float(own.max())), captions, columns=SIDE)
-        recovered_axes.set_title("Each hypothesis, and to its right what the learner recovers from the datum below")
+        recovered_axes.set_title("Each hypothesis, and to its right\nwhat the learner recovers from the datum below")
     else:
         draw_clouds(recovered_axes, channel, own, recovered_means(channel, hypotheses), "recovered", coordinates)
         recovered_axes.set_title("Hypotheses, and what the learner recovers")
