@@ -70,8 +70,7 @@ def test_recurrent_agents_near_the_bound_too():
 
 def test_a_game_in_the_plane_nears_its_bound_and_never_beats_it():
     model = {"vocabulary_size": 16, "likelihood": "contrastive", "candidates": 16, "epsilon": 0.05}
-    data = {"marginal": vcc.GaussianMixture([[0, 0]], [[[1, 0], [0, 1]]]), "batch_size": 256}
-    found = runs("gaussian1", model=model, data=data, trainer={"max_steps": 1500})
+    found = runs("gaussian1", model=model, data={"batch_size": 256}, trainer={"max_steps": 1500})
     assert medians(found, "accuracy", "accuracy_bound", "distortion", "distortion_bound")["accuracy"] >= 0.63
     for summary in (run.summary for run in found):
         assert summary["accuracy"] < summary["accuracy_bound"] + 3 * summary["accuracy_standard_error"]
