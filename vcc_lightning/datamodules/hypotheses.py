@@ -130,7 +130,8 @@ def require_spread(
     `names` are the columns' names, and None for the pixels of images.
     """
     # A sample settles it for nearly every large table, without a sort of all its rows.
-    if all(len(np.unique(part.numpy(), axis=0)) < vocabulary_size for part in (rows[:10_000], rows)):
+    parts = rows[: 2 * vocabulary_size], rows[:10_000], rows
+    if all(len(np.unique(part.numpy(), axis=0)) < vocabulary_size for part in parts):
         distinct = len(np.unique(rows.numpy(), axis=0))
         if distinct == 1:
             raise InputError(f"{source} has only 1 distinct row{where}, so there is nothing to tell apart")

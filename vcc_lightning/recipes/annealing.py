@@ -4,7 +4,7 @@ A teacher that turns deterministic early keeps the few data that chance gave it.
 moves to ε in a straight line, over most of the run. Meanwhile an extra weight on marginal_kl keeps all data in use.
 """
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from vcc_lightning.agents.base import trainable_parameters
 from vcc_lightning.agents.learner import NetworkLearner
@@ -15,7 +15,6 @@ from vcc_lightning.objective import Objective
 from vcc_lightning.recipes.base import OneCycleRecipe, PeakRates, Start, network_rate
 from vcc_lightning.recipes.vectors import is_plain, start_at_mean_
 
-_ANNEALING_SHARE = 0.7  # of the run's steps
 _LARGEST_GUMBEL_EPSILON = 0.2
 _UNITS_ROWS = 5_000
 
@@ -26,6 +25,7 @@ class Annealing(NamedTuple):
     first_epsilon: float  # the rate's weight at step 0
     extra_delta: float  # added to δ at step 0
     rate_multiple: float  # the peak learning rate, as a multiple of `network_rate`
+    share: float = 0.7  # of the run's steps
 
 
 _SUMMED, _DRAWN = Annealing(0.6, 1.0, 0.6), Annealing(0.35, 1.0, 1.2)
@@ -34,14 +34,16 @@ _SUMMED_PERCEPTRONS = Annealing(0.9, 1.0, 0.6)
 _SCORED_CHOICE = Annealing(0.7, 1.0, 1.2)  # the score function, with perceptrons and attributes
 # Noise makes a teacher fall silent at a lower weight.
 _NOISY = Annealing(0.3, 0.0, 1.2)
+# Ordered symbols keep their gradient when the teacher is sure, so they need little annealing.
+_ORDERED, _ORDERED_GAME = Annealing(0.1, 1.0, 1.2, share=0.1), Annealing(0.1, 1.0, 0.6, share=0.1)
 
 
 class AnnealingRecipe(OneCycleRecipe):
-    saved: ClassVar[tuple[str, ...]] = (*OneCycleRecipe.saved, "annealing_steps", "first_epsilon", "extra_delta")
-    annealing_steps, first_epsilon, extra_delta = 0, 0.0, 0.0
+    saved = (*OneCycleRecipe.saved, "annealing_steps", "first_epsilon", "extra_delta", "share")
+    annealing_steps, first_epsilon, extra_delta, share = 0, 0.0, 0.0, _DRAWN.share
 
     def start(self, channel: Channel, start: Start) -> None:
-        self.first_epsilon, self.extra_delta, multiple = self._settings(channel)
+        self.first_epsilon, self.extra_delta, multiple, self.share = self._settings(channel)
         self.peaks = PeakRates(*(multiple * network_rate(agent) for agent in (channel.teacher, channel.learner)))
         # A language that exists already would only be disturbed.
         self.annealing_steps = int(not start.trained and bool(trainable_parameters(channel.learner)))
@@ -66,7 +68,7 @@ class AnnealingRecipe(OneCycleRecipe):
         return self.annealing_steps
 
     def set_length(self, steps: int) -> None:
-        self.annealing_steps = int(_ANNEALING_SHARE * steps) if self.annealing_steps else 0
+        self.annealing_steps = int(self.share * steps) if self.annealing_steps else 0
 
     def _settings(self, channel: Any) -> Annealing:
         return _DRAWN if channel.training_draws else _SUMMED
@@ -108,6 +110,8 @@ class MessageRecipe(AnnealingRecipe):
     def _settings(self, channel: Messages) -> Annealing:
         if channel.error_rate:
             return _NOISY
+        if channel.training_estimator == "straight_through":
+            return _ORDERED if channel.likelihood.has_density else _ORDERED_GAME
         if isinstance(channel.teacher, MLPTeacher) and is_plain(channel.learner) and channel.is_reconstructing:
             if channel.training_estimator == "enumerate":
                 return _SUMMED_PERCEPTRONS

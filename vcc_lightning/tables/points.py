@@ -31,10 +31,12 @@ class Points:
 
 def has_only_text(table: Table, columns: list[str] | None) -> bool:
     """Whether `table` cannot be points: one of the named `columns` has no number, or without names, all have none."""
-    has_numbers = [
-        table.column(name).astype(str).str.strip().str.fullmatch(_LOOKS_NUMERIC).any()
-        for name in columns or table.frame
-    ]
+    has_numbers = (
+        cells.notna().any()
+        if pd.api.types.is_numeric_dtype(cells) and not pd.api.types.is_bool_dtype(cells)
+        else cells.astype(str).str.strip().str.fullmatch(_LOOKS_NUMERIC).any()
+        for cells in map(table.column, columns or table.frame)
+    )
     return not all(has_numbers) if columns else not any(has_numbers)
 
 

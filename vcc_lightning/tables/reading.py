@@ -181,15 +181,15 @@ class Table:
 
     def column(self, label: str) -> pd.Series:
         """The one column called `label`."""
-        labels = list(self.frame.columns)
+        labels = self.frame.columns
         if label not in labels and label.lstrip("# ") in labels[:1]:
             # The reader took its # for the mark of a commented header.
             label = labels[0]
         if label not in labels:
-            raise InputError(f"{self.source} has no column {label!r}; it has {format_labels(labels, 30)}")
-        if labels.count(label) > 1:
+            raise InputError(f"{self.source} has no column {label!r}; it has {format_labels(list(labels), 30)}")
+        if isinstance(cells := self.frame[label], pd.DataFrame):
             raise InputError(f"{self.source} has more than one column named {label!r}")
-        return self.frame[label]
+        return cells
 
     def numbers(self, label: str) -> np.ndarray:
         """A column as float64, with NaN where a value is missing."""
