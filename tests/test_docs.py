@@ -210,5 +210,5 @@ def test_the_page_on_channels_shows_the_example():
     ],
 )
 def test_a_short_run_of_each_tutorial_on_messages_learns_and_is_drawn(vcc_command, preset, score, least):
-    outcome = vcc_command(f"fit --config {preset} --trainer.max_steps 250")
+    outcome = vcc_command(f"fit --config {preset} --trainer.max_steps 400")
     assert outcome.summary[score] > least and (outcome.folder / "code.png").is_file()

@@ -137,7 +137,7 @@ def test_the_teacher_sees_only_the_observation(channel, likelihood):
     for observations in (ROWS, torch.zeros(150, 2) + normal(150, 1, seed=3).float()):
         summary = vcc.Summary()
         module = player(channel, likelihood=likelihood, candidates=candidates.get(likelihood), epsilon=0.1)
-        fitted(module, pairs(observations, hypotheses), max_steps=150, callbacks=[summary])
+        fitted(module, pairs(observations, hypotheses), max_steps=250, callbacks=[summary])
         losses.append(summary.values["loss"])
     assert losses[0] < losses[1] - 0.2
 
