@@ -65,6 +65,11 @@ def test_random_weights_learn_the_game_and_stay_within_the_bounds(channel):
     )
 
 
+@pytest.mark.parametrize(("channel", "is_drawn"), [("symbols", False), ("vectors", True)])
+def test_a_drawn_marginal_kl_is_called_a_bound(channel, is_drawn):
+    assert ("marginal_kl is a lower bound" in " ".join(played(player(channel), steps=1)["notes"])) == is_drawn
+
+
 def test_the_bounds_are_those_of_an_even_split():
     summary, counts = played(player(candidates=16), steps=1), np.arange(17)
     chances = binom.pmf(counts, 16, 1 / 8)

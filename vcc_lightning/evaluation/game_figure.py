@@ -61,9 +61,8 @@ def game_figure(
         )
     else:
         _draw_points(game_axes, group_axes, channel, rows, names, ranked.indices[:, 0].tolist(), texts, groups)
-    group_axes.set_title(
-        "Hypotheses that share " + ("the signs of their first data" if channel.is_continuous else "a datum")
-    )
+    shared = "signs of the first data" if channel.is_continuous else "data"
+    group_axes.set_title(f"The commonest {shared},\nand the hypotheses that share each")
     shown = [name for name in ("accuracy", "accuracy_bound", "success", "distortion") if summary[name] is not None]
     figure.suptitle(f"{size:,} candidates     " + "     ".join(f"{name} {summary[name]:z.3f}" for name in shown))
     return figure

@@ -79,6 +79,8 @@ class GameEvaluator(Evaluator):
             yield "These are the training rows, which agents can learn by heart: the bounds hold for held-out rows."
         else:
             yield "The bounds hold in expectation, so a score may pass one by its standard error."
+        if self.draws(self.points):
+            yield "These scores draw the data, so marginal_kl is a lower bound and mutual_information an upper one."
         rows = as_rows(self.points[: summary["candidates"]])[:, : self.channel.dimension]
         if (repeats := len(rows) - len(rows.unique(dim=0))) > 0:
             yield (
