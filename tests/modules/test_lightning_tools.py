@@ -1,11 +1,12 @@
 """Lightning's own tools, on both modules."""
 
+from fractions import Fraction
 from functools import partial
 
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import Callback, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from parts import IGNORED, ROWS, Watch, fitted, loader, loss_of, small_lexicon_module, small_module, trainer
@@ -108,3 +109,14 @@ def test_an_epsilon_set_by_hand_survives_a_resume_even_at_its_first_value():
     untouched, by_hand = small_module(epsilon=2), small_module(epsilon=2)
     by_hand.epsilon = 2
     assert [fitted(module, ckpt_path=path, max_steps=7)[0].epsilon for module in (untouched, by_hand)] == [1, 2]
+
+
+def test_a_checkpoint_with_a_callbacks_own_objects_says_how_to_load_it():
+    class Keeping(Callback):
+        def state_dict(self):
+            return {"share": Fraction(1, 3)}
+
+    module, path = fitted(small_module(), max_steps=2, callbacks=[Keeping()])
+    with pytest.raises(ValueError, match="holds Python objects"):
+        vcc.CommunicationModule.load_from_checkpoint(path)
+    assert loss_of(vcc.CommunicationModule.load_from_checkpoint(path, weights_only=False)) == loss_of(module)

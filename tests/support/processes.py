@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -59,7 +60,8 @@ class Forked:
             for process in self.processes:
                 process.kill()
         self.statuses = [process.exitcode for process in self.processes]
-        self.outputs = [log.read_text() for log in self._logs]
+        # In torch 2.8 Gloo itself prints a line on each rank.
+        self.outputs = [re.sub(r"\[Gloo\] Rank .*\n", "", log.read_text()) for log in self._logs]
         return self
 
     def succeed(self):

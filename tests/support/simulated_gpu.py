@@ -6,14 +6,18 @@ Torch can register such a device only once, so `install` needs a process of its 
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.accelerators import CPUAccelerator
+from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from vcc_lightning._utils import devices
+
+if not hasattr(backend_registration, "_DummyBackendModule"):
+    pytest.skip("this torch cannot register a device from Python", allow_module_level=True)
 
 FLAGS = (
     "--trainer.inference_mode false "
@@ -71,7 +75,7 @@ class _Arrivals(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-class _Backend(_DummyBackendModule):
+class _Backend(backend_registration._DummyBackendModule):
     def manual_seed(self, seed):
         pass
 
@@ -99,7 +103,7 @@ class ForbidWaiting(Callback):
 
 
 def install(*, has_float64):
-    _setup_privateuseone_for_python_backend("simulated", _Backend())
+    backend_registration._setup_privateuseone_for_python_backend("simulated", _Backend())
     torch.autograd.set_multithreading_enabled(False)
     _Arrivals().__enter__()
     # This one function goes past the mode.

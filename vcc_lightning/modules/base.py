@@ -311,6 +311,10 @@ class AgentsModule(LightningModule, ABC):
         checkpoint["format_version"] = CHECKPOINT_FORMAT
         checkpoint["initial_objective"], checkpoint["initial_terms"] = self._initial_objective, self.initial_terms
         checkpoint["unsaved_agents"] = [name for name in self.replaceable if name not in self.hparams]
+        # In torch 2.8 the scheduler of stochastic weight averaging saves a function, which `weights_only` refuses.
+        averaging = checkpoint.get("callbacks", {}).get("StochasticWeightAveraging", {}).get("scheduler_state") or {}
+        for scheduler in (*checkpoint.get("lr_schedulers", ()), averaging):
+            scheduler.pop("anneal_func", None)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade(checkpoint, "the checkpoint")

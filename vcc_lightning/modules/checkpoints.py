@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pickle
 import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -49,6 +50,11 @@ def read_checkpoint(path: Path, *, weights_only: bool = True) -> dict[str, Any]:
         raise InputError(f"there is no checkpoint {path}")
     try:
         checkpoint = _load_intact(path, weights_only)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"cannot read {path}: it holds Python objects, which could run code. "
+            "If you trust it, use load_from_checkpoint with weights_only=False"
+        ) from error
     except Exception as error:  # A damaged file fails in any of a dozen ways.
         raise InputError(f"cannot read {path}: it is damaged, or not a vcc_lightning checkpoint") from error
     upgrade(checkpoint, path)

@@ -281,9 +281,18 @@ class LexiconModule(AgentsModule):
             self._latest_objective, self.kept_objective = self.objective.as_dict(), False
             self.recipe.on_objective_change()
         if step == self._phase.start:
-            self.trainer.optimizers[0].state.clear()
+            state = self.trainer.optimizers[0].state
+            state.clear()
+            state.update({weight: deepcopy(own) for weight, own in self._first_optimizer_state.items()})
         if self._phase.solved:
             self.recipe.solve(self._phase, faces_lexicon=self._faces_lexicon)
+
+    def configure_optimizers(self) -> Any:
+        made = super().configure_optimizers()
+        # Each phase restarts the optimiser, and some, such as Adagrad, make their state only when they are built.
+        state = (made["optimizer"] if isinstance(made, dict) else made).state
+        self._first_optimizer_state = {weight: deepcopy(own) for weight, own in state.items()}
+        return made
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
