@@ -24,9 +24,9 @@ from torch.nn.functional import cross_entropy, gumbel_softmax, one_hot
 
 import vcc_lightning as vcc
 
-_INTERVAL, _SEEDS, _TUNING_SEED, _RATES = 50, range(5), 100, (1e-3, 3e-3, 8e-3)
-# Each method's own setting: the entropy bonus, the temperature, or none.
-_KNOBS = {"REINFORCE": (0.03, 0.15, 0.6), "Gumbel-softmax": (0.5, 1.0, 2.0), "FSQ": (0.0,)}
+_INTERVAL, _SEEDS, _TUNING_SEED, _RATES = 50, range(5), 100, (1e-3, 3e-3, 8e-3, 2e-2)
+# Each method's own setting: the entropy bonus, the temperature, or the gain before the tanh, which can saturate.
+_KNOBS = {"REINFORCE": (0.03, 0.15, 0.6), "Gumbel-softmax": (0.5, 1.0, 2.0), "FSQ": (0.03, 0.1, 1.0)}
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def loop(work: Work, seed: int, method: str, rate: float, knob: float) -> Curve:
     def speak(rows: Tensor, is_training: bool) -> tuple[Tensor, Any]:
         outputs = networks[0](seen(rows))
         if method == "FSQ":
-            levels = (outputs.tanh() + 1) * (size - 1) / 2
+            levels = ((knob * outputs).tanh() + 1) * (size - 1) / 2
             return (levels + (levels.round() - levels).detach()) * 2 / (size - 1) - 1, None
         choice = Categorical(logits=outputs.unflatten(1, (-1, size)), validate_args=False)
         if method == "Gumbel-softmax" and is_training:
