@@ -30,7 +30,8 @@ class Annealing(NamedTuple):
 
 _SUMMED, _DRAWN = Annealing(0.6, 1.0, 0.6), Annealing(0.35, 1.0, 1.2)
 # Exact sums, with perceptrons that reconstruct. From so high a weight a GRU falls silent for good.
-_SUMMED_PERCEPTRONS = Annealing(0.9, 1.0, 0.6)
+# With less extra δ, some hypotheses end up sharing a message while other messages go unused.
+_SUMMED_PERCEPTRONS = Annealing(0.9, 3.0, 0.6)
 _SCORED_CHOICE = Annealing(0.7, 1.0, 1.2)  # the score function, with perceptrons and attributes
 # Noise makes a teacher fall silent at a lower weight.
 _NOISY = Annealing(0.3, 0.0, 1.2)
