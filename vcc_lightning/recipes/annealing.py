@@ -30,8 +30,9 @@ class Annealing(NamedTuple):
 
 _SUMMED, _DRAWN = Annealing(0.6, 1.0, 0.6), Annealing(0.35, 1.0, 1.2)
 # Exact sums, with perceptrons that reconstruct. From so high a weight a GRU falls silent for good.
-# With less extra δ, some hypotheses end up sharing a message while other messages go unused.
-_SUMMED_PERCEPTRONS = Annealing(0.9, 3.0, 0.6)
+_SUMMED_PERCEPTRONS = Annealing(0.9, 1.0, 0.6)
+# The same on attributes. With smaller steps, some hypotheses share a message while other messages go unused.
+_SUMMED_CHOICE = Annealing(0.9, 1.0, 1.2)
 _SCORED_CHOICE = Annealing(0.7, 1.0, 1.2)  # the score function, with perceptrons and attributes
 # Noise makes a teacher fall silent at a lower weight.
 _NOISY = Annealing(0.3, 0.0, 1.2)
@@ -115,7 +116,7 @@ class MessageRecipe(AnnealingRecipe):
             return _ORDERED if channel.likelihood.has_density else _ORDERED_GAME
         if isinstance(channel.teacher, MLPTeacher) and is_plain(channel.learner) and channel.is_reconstructing:
             if channel.training_estimator == "enumerate":
-                return _SUMMED_PERCEPTRONS
+                return _SUMMED_CHOICE if channel.likelihood.value_counts else _SUMMED_PERCEPTRONS
             if channel.training_estimator == "sample" and channel.likelihood.value_counts:
                 return _SCORED_CHOICE
         return super()._settings(channel)
