@@ -18,11 +18,10 @@ class Erasure(vcc.Channel):
         self.chance = chance
         self.learner_inputs = vocabulary_size + 1
 
-    def forward(self, hypotheses: Tensor, noise: Tensor | None = None) -> tuple[Tensor, ...]:
-        heard = torch.arange(self.learner_inputs, device=hypotheses.device)
-        log_learner = self.log_learner(hypotheses, heard)  # [K + 1, N]
-        expected = (1 - self.chance) * log_learner[:-1] + self.chance * log_learner[-1]
-        return self.exact_sums(self.log_teacher(hypotheses), expected)
+    def transition_matrix(self) -> Tensor:
+        """The chance [K, K + 1] of hearing each symbol or the blank, for each symbol sent."""
+        kept = (1 - self.chance) * torch.eye(self.size)
+        return torch.cat([kept, torch.full((self.size, 1), self.chance)], 1)
 
 
 if __name__ == "__main__":

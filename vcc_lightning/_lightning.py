@@ -54,6 +54,18 @@ def attach(trainer: Trainer, module: LightningModule, datamodule: LightningDataM
     trainer._data_connector.attach_data(module, datamodule=datamodule)
 
 
+def validation_interval(trainer: Any) -> int | timedelta | None:
+    """The batches or the time between validations, or None if those follow the epochs."""
+    if (seconds := trainer._val_check_time_interval) is not None:
+        return timedelta(seconds=seconds)
+    return trainer.val_check_interval if isinstance(trainer.val_check_interval, int) else None
+
+
+def is_last_scored_batch(trainer: Any) -> bool:
+    """Whether validation or testing has reached the last batch of its last loader."""
+    return trainer._active_loop.batch_progress.is_last_batch
+
+
 def batches_taken(trainer: Trainer) -> int:
     """The number of training batches so far, over all epochs and resumes. Accumulation makes it exceed the steps."""
     return trainer.fit_loop.total_batch_idx + 1

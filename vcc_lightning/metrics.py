@@ -4,6 +4,7 @@ To add one, return it from `ObjectiveMetric.compute` or `lexicon_metrics`, and g
 reaches the logs, summary.json, `vcc validate`, and a sweep's tables and figures.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,16 +13,15 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from vcc_lightning._utils.distributed import Ranks
-from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.agents.ensemble import Ensemble
 from vcc_lightning.agents.likelihoods import ContrastiveLikelihood
 from vcc_lightning.channels.base import Channel
-from vcc_lightning.channels.estimates import Draws, Estimates
+from vcc_lightning.channels.estimates import Estimates
+from vcc_lightning.errors import format_range
 from vcc_lightning.marginals import Marginal
 from vcc_lightning.objective import Objective, entropy, plan_gap, success
 
-# A datum that is not summed over is drawn so often for each hypothesis in a final score, and once during a fit.
-SCORING_DRAWS = 4
+_ROW_VALUES = ("loss", "distortion", "rate", "success", "accuracy")
 
 
 class MetricInfo(NamedTuple):
@@ -48,6 +48,7 @@ METRICS = {
     "distortion": MetricInfo("distortion (nats)", is_printed=True),
     "rate": MetricInfo("rate (nats)", is_printed=True),
     "mutual_information": MetricInfo("mutual information (nats)", _references("mutual_information"), is_printed=True),
+    "least_mutual_information": MetricInfo("lower bound on the mutual information (nats)"),
     "marginal_kl": MetricInfo("marginal_kl (nats)", form="z.1e", is_printed=True),
     "log_likelihood": MetricInfo("log-likelihood (nats)"),
     "active_dimensions": MetricInfo("dimensions in use", form=".1f"),
@@ -69,10 +70,16 @@ METRICS = {
 }
 
 
+def format_metric(summary: Mapping[str, Any], name: str, form: str = "z.4f") -> str:
+    """One metric of a run's `summary` as text. If only its bounds are known, that is their interval."""
+    low, high = summary.get(f"{name}_bounds") or [summary[name]] * 2
+    return format_range([low, high], form)
+
+
 def format_metrics(summary: Mapping[str, Any]) -> str:
     """The printed metrics of a run's `summary` on one line, as in `distortion 2.4671, rate 1.7428`."""
     names = (name for name, info in METRICS.items() if info.is_printed and summary.get(name) is not None)
-    return ", ".join(f"{name} {summary[name]:z.4f}" for name in names)
+    return ", ".join(f"{name} {format_metric(summary, name)}" for name in names)
 
 
 def lexicon_metrics(ensemble: Ensemble, log_teacher: Tensor, log_learner: Tensor) -> dict[str, Tensor]:
@@ -88,18 +95,6 @@ def lexicon_metrics(ensemble: Ensemble, log_teacher: Tensor, log_learner: Tensor
     }
 
 
-def scoring_draws(channel: Channel, draws: int = SCORING_DRAWS) -> int:
-    """`draws`, or 0 if the channel's scores are exact sums."""
-    return 0 if channel.scores_exactly else draws
-
-
-def hits(channel: Channel, hypotheses: Tensor, generator: torch.Generator) -> Tensor:
-    """For each of `hypotheses` [N, D], whether the likeliest datum makes that target the likeliest candidate."""
-    assert isinstance(channel.likelihood, ContrastiveLikelihood)
-    heard = channel.transmit(channel.likeliest(hypotheses)[None], channel.noise(len(hypotheses), 1, generator))[0]
-    return channel.likelihood.hits(channel.learner, heard, channel.standardized(hypotheses))
-
-
 class ObjectiveMetric(Metric):
     """Sums the objective's linear parts in float64, and takes the KL of f_T once, at the end.
 
@@ -108,70 +103,81 @@ class ObjectiveMetric(Metric):
 
     full_state_update = False
     count: Tensor
-    distortion: Tensor
-    rate: Tensor
+    sums: Tensor  # of each row's values, in the order of `_ROW_VALUES`
+    squares: Tensor
     data_mass: Tensor
     density_count: Tensor
     log_density: Tensor
-    success: Tensor
-    accuracy: Tensor
 
     def __init__(self, objective: Objective, *, over_ranks: bool = False) -> None:
         super().__init__(sync_on_compute=over_ranks)
         self.objective, self.extras = objective, list[str]()  # the metrics that only some likelihoods have
-        self.draw_variances: Any = 0  # summed over the hypotheses, for the loss and the success. On one rank only
-        for name in ("count", "distortion", "rate", "data_mass", "density_count", "log_density", "success", "accuracy"):
-            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+        self.most_information = math.inf  # the log of the number of possible hypotheses
+        for name in ("count", "sums", "squares", "data_mass", "density_count", "log_density"):
+            shape = [len(_ROW_VALUES)] if name in ("sums", "squares") else []
+            self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
 
     def score(
         self,
         channel: Channel,
         hypotheses: Tensor,
+        draws: int,
+        generator: torch.Generator,
         marginal: Marginal | None = None,
-        *,
-        draws: int = SCORING_DRAWS,
-        key: tuple[int, int] = (0, 0),
     ) -> None:
-        """Add a batch of `hypotheses` [N, D] from `marginal`, with so many `draws` for each, or by exact sums at 0.
+        """Add `hypotheses` [N, D] from `marginal`, with so many `draws` for each, or by exact sums at 0.
 
-        The draws depend on `key` alone, which is the batch's number and the rank. So validations can be compared.
+        In a game, each run of `candidates` rows is played together.
         """
-        likelihood, generator = channel.likelihood, seeded_generator(0, "scoring", *key)
-        self.extras = ["success"] if likelihood.value_counts or not likelihood.has_density else []
+        likelihood = channel.likelihood
+        self.extras = [] if likelihood.has_density else ["accuracy"]
+        self.extras = ["success", *self.extras] * bool(
+            channel.has_known_noise and (likelihood.value_counts or self.extras)
+        )
+        if likelihood.value_counts and not channel.observation_shape:
+            self.most_information = sum(map(math.log, likelihood.value_counts))
         for part in channel.in_parts(hypotheses, draws):
             estimates = channel(part, channel.noise(len(part), draws, generator) if draws else None)
+            log_density = marginal.log_density(part.cpu()) if marginal and likelihood.has_density else None
             self.update(
-                estimates, len(part), marginal.log_density(part.cpu()) if marginal and likelihood.has_density else None
+                estimates,
+                len(part),
+                log_density,
+                _hits(channel, part, generator) if "accuracy" in self.extras else None,
             )
-            if draws > 1 and isinstance(found := self.latest, Draws):
-                losses = self.objective.loss(-found.log_learner, found.rates, found.marginal_terms().to(found.rates))
-                self.draw_variances += torch.stack([losses, found.log_learner.exp()]).var(1).sum(1) / draws
-            if not likelihood.has_density:
-                self.extras, self.accuracy = (
-                    ["success", "accuracy"],
-                    self.accuracy + hits(channel, part, generator).sum().to(self.count),
-                )
 
-    def update(self, estimates: Estimates, count: int, log_density: Tensor | None = None) -> None:
-        """Add the `estimates` for `count` hypotheses. `log_density` is log ν(h) on those, where it is known."""
+    def update(
+        self, estimates: Estimates, count: int, log_density: Tensor | None = None, hits: Tensor | None = None
+    ) -> None:
+        """Add the `estimates` for `count` hypotheses, with log ν(h) [N] and a game's `hits` [N] if known."""
         self.latest = estimates.in_float64()
-        parts = self.latest.expectations()
+        share, distortion, rate = self.latest.by_row()
+        absent = torch.zeros_like(rate)
+        success = self.latest.success() if self.extras else absent
+        values = [self.objective.loss(distortion, rate, 0.0), distortion, rate, success]
+        rows = torch.stack([*values, absent if hits is None else hits.to(rate)])
         self.count += count
-        self.distortion += count * parts.distortion
-        self.rate += count * parts.rate
-        self.data_mass = self.data_mass + count * parts.data_marginal
-        if self.extras:
-            self.success += count * self.latest.success()
+        self.sums += count * (rows @ share)
+        self.squares += count * (rows.square() @ share)
+        self.data_mass = self.data_mass + count * self.latest.expectations().data_marginal
         if log_density is not None:
             self.density_count += count
             self.log_density += log_density.sum().to(self.count)
 
     def compute(self) -> dict[str, Tensor]:
-        """The loss and its terms over all batches so far, with cc if ν's density is known."""
-        # An estimate from draws may fall below 0.
-        marginal_kl = self.latest.marginal_kl(self.data_marginal).clamp_min(0)
-        terms = self.objective.terms(self.distortion / self.count, self.rate / self.count, marginal_kl)
-        values = terms._asdict() | {name: getattr(self, name) / self.count for name in self.extras}
+        """The loss and its terms over all batches so far, with cc if ν's density is known.
+
+        `count` is the number of rows, and a key that ends in `_deviation` has a standard deviation between them.
+        """
+        means = dict(zip(_ROW_VALUES, self.sums / self.count, strict=True))
+        deviations = (self.squares / self.count - (self.sums / self.count).square()).clamp_min(0).sqrt()
+        # An estimate from draws is a lower bound, and may fall below what the KL must be.
+        marginal_kl = self.latest.marginal_kl(self.data_marginal).maximum(means["rate"] - self.most_information)
+        terms = self.objective.terms(means["distortion"], means["rate"], marginal_kl.clamp_min(0))
+        values = terms._asdict() | {name: means[name] for name in self.extras} | {"count": self.count}
+        values |= {
+            f"{name}_deviation": own for name, own in zip(_ROW_VALUES, deviations, strict=True) if name in values
+        }
         if self.density_count < self.count:
             return values
         # H(ν) is estimated on the same points, so most of the sampling error cancels.
@@ -180,6 +186,13 @@ class ObjectiveMetric(Metric):
     @property
     def data_marginal(self) -> Tensor:
         return self.data_mass / self.count
+
+
+def _hits(channel: Channel, hypotheses: Tensor, generator: torch.Generator) -> Tensor:
+    """For each of `hypotheses` [N, D], whether its likeliest datum, once heard, makes it the likeliest candidate."""
+    assert isinstance(channel.likelihood, ContrastiveLikelihood)
+    heard = channel.transmit(channel.likeliest(hypotheses)[None], channel.noise(len(hypotheses), 1, generator))[0]
+    return channel.likelihood.hits(channel.learner, heard, channel.standardized(hypotheses))
 
 
 class MemberMetric(Metric):

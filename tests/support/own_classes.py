@@ -123,3 +123,27 @@ class Linger(Callback):
 class Counts(vcc.Likelihood):
     def distribution(self, outputs, dimension, variance_floor):
         return Independent(Poisson(outputs.exp()), 1)
+
+
+class Erasure(vcc.Channel):
+    """With `chance` the learner hears the blank, which is symbol K."""
+
+    def __init__(self, vocabulary_size: int = 3, chance: float = 0.3):
+        super().__init__(vocabulary_size)
+        self.chance, self.learner_inputs = chance, vocabulary_size + 1
+
+    def transition_matrix(self):
+        return torch.cat([(1 - self.chance) * torch.eye(self.size), torch.full((self.size, 1), self.chance)], 1)
+
+
+class ErasureInForward(vcc.Channel):
+    """The same channel, whose noise only its `forward` knows."""
+
+    def __init__(self, vocabulary_size: int = 3, chance: float = 0.3):
+        super().__init__(vocabulary_size)
+        self.chance, self.learner_inputs = chance, vocabulary_size + 1
+
+    def forward(self, hypotheses, noise=None):
+        log_learner = self.log_learner(hypotheses, torch.arange(self.learner_inputs, device=hypotheses.device))
+        expected = (1 - self.chance) * log_learner[:-1] + self.chance * log_learner[-1]
+        return self.exact_sums(self.log_teacher(hypotheses), expected)

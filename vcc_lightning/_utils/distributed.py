@@ -90,6 +90,13 @@ class Ranks:
         dist.gather_object(value, values, 0, self.cpu_group)
         return values or [value]
 
+    def all_gather_object(self, value: Value) -> list[Value]:
+        """The list of every rank's `value`."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, self.cpu_group)
+        return values
+
     def gather_shards(self, part: Tensor, count: int) -> Tensor:
         """On rank 0, the CPU tensor [count, ...] of which each rank holds its `shard` as `part`."""
         parts = self.gather_object(part.detach().cpu())

@@ -1,5 +1,6 @@
 """Atomic writes, the version of the stored formats, and the presets that ship with the package."""
 
+import hashlib
 import json
 import os
 import re
@@ -22,7 +23,9 @@ _STORED_FILES = re.compile(
     r"|table\.npy|(exact_)?(teacher|learner)_plan\.csv|(code|plans|perturbation)\.png|output\.txt|report\.html|events\.out\..*",
     re.IGNORECASE,
 )
-_SWEEPS = "sweeps/"
+_SWEEPS, _RECORD_FILE = "sweeps/", ".vcc_outputs.json"
+# A local file, or the URL of one on a file system that fsspec knows.
+Target = Path | str
 
 
 def require_known_format(version: Any, path: Path | str, newest: int = FORMAT_VERSION) -> None:
@@ -57,6 +60,49 @@ def require_replaceable(targets: Iterable[Path], inputs: Iterable[Path | str | N
             raise InputError(f"{target} would replace a file that a run has stored: choose another --out")
 
 
+def require_own_files(out: Path, names: Iterable[str], inputs: Iterable[Path | str | None]) -> None:
+    """Refuse to write the files `names` in the folder `out`, if one of them is there and is not an earlier result."""
+    require_writable(out)
+    targets = [out / name for name in names]
+    require_replaceable(targets, inputs)
+    for target in targets:
+        if target.exists() and not _is_recorded(target):
+            raise InputError(
+                f"{target} would be replaced, and vcc has no record of writing it as it is: move it, or choose "
+                "another --out"
+            )
+
+
+@contextmanager
+def recorded_files(out: Path, names: Iterable[str], stale: Iterable[str] = ()) -> Iterator[None]:
+    """Record the files `names` that the block writes in `out`, so that a later command may replace them.
+
+    Earlier results among `stale` are removed, since they would pass for part of the new one.
+    """
+    for path in filter(_is_recorded, (out / name for name in stale)):
+        path.unlink()
+    try:
+        yield
+    finally:
+        if written := {name: _checksum(out / name) for name in names if (out / name).is_file()}:
+            write_json(_record_of(out) | written, out / _RECORD_FILE)
+
+
+def _record_of(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / _RECORD_FILE).read_bytes()))
+    return {}
+
+
+def _is_recorded(path: Path) -> bool:
+    return path.is_file() and _record_of(path.parent).get(path.name) == _checksum(path)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 @contextmanager
 def locked(folder: Path, advice: str) -> Iterator[None]:
     """Keep other commands out of `folder`. The system frees the lock when its process ends, however that happens."""
@@ -83,9 +129,23 @@ def display_path(path: Path) -> str:
     return os.path.relpath(path) if path.resolve().is_relative_to(Path.cwd()) else str(path)
 
 
+def is_url(path: object) -> bool:
+    return "://" in str(path)
+
+
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path` and rename, so that a failed write leaves the previous file whole."""
+def atomic_write(target: Target) -> Iterator[BinaryIO]:
+    """Write beside `target` and rename, so that a failed write leaves the previous file whole."""
+    if is_url(target):
+        # It would slow the start of every command.
+        import fsspec
+
+        file_system, name = fsspec.url_to_fs(target)
+        file_system.makedirs(name.rpartition("/")[0], exist_ok=True)
+        with file_system.transaction, file_system.open(name, "wb") as file:
+            yield file
+        return
+    path = Path(target)
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -101,7 +161,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def write_json(values: dict[str, Any], path: Path) -> None:
+def write_json(values: dict[str, Any], path: Target) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(values, indent=2, allow_nan=False).encode() + b"\n")
 
@@ -124,10 +184,12 @@ def _shipped_files() -> dict[str, Path]:
     return {name: found[name] for name in sorted(found, key=lambda name: ("/" in name, name))}
 
 
-def save_png(figure: "Figure", path: Path) -> None:
+def save_png(figure: "Figure", path: Target) -> None:
     """Write `figure` atomically. If the font lacks some letters, warn once and not for each of them."""
     with warnings.catch_warnings(record=True) as caught, atomic_write(path) as file:
         warnings.simplefilter("always")
         figure.savefig(file, format="png")
     if any("Glyph" in str(warning.message) for warning in caught):
-        print(f"vcc: warning: Matplotlib's font lacks some of the labels' letters in {path.name}", file=sys.stderr)
+        print(
+            f"vcc: warning: Matplotlib's font lacks some of the labels' letters in {Path(path).name}", file=sys.stderr
+        )

@@ -3,6 +3,9 @@
 import inspect
 from typing import Any, Self
 
+import numpy as np
+import torch
+
 
 class RecordsArguments:
     """A base class whose subclasses' instances have `init_args`."""
@@ -25,3 +28,26 @@ class RecordsArguments:
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 arguments |= dict(arguments.pop(name))
         return arguments
+
+    def changed_attributes(self) -> dict[str, Any]:
+        """The plain public attributes that were set after construction, to other values than the constructor gave."""
+        with torch.random.fork_rng([]):
+            fresh = type(self)(*self._call[0], **self._call[1])
+        # The package's own classes declare what a module sets once it has seen the data.
+        users = [own for own in type(self).__mro__ if not own.__module__.startswith(("vcc_lightning.", "torch."))]
+        names = {name for own in (fresh, *users) for name in vars(own) if name[0] != "_" and name != "training"}
+        return {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in vars(self).items()
+            if name in names and _is_plain(value) and _plain(value) != _plain(getattr(fresh, name))
+        }
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, str | int | float | torch.Tensor | np.generic)
+
+
+def _plain(value: Any) -> str:
+    return repr(value.tolist() if hasattr(value, "tolist") else value)

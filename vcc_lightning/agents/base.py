@@ -90,11 +90,22 @@ def partner_of(role: Role) -> Role:
     return "learner" if role == "teacher" else "teacher"
 
 
-def eval_for_backward(network: nn.Module) -> None:
-    """Put `network` in evaluation mode, but for recurrent layers without dropout, whose gradient cuDNN would refuse."""
-    for layer in network.eval().modules():
-        if isinstance(layer, nn.RNNBase) and not layer.dropout:
-            layer.train()
+@contextmanager
+def differentiable_rnns(network: nn.Module) -> Iterator[None]:
+    """Let gradients pass the recurrent layers of `network` that are in evaluation mode, which cuDNN would refuse.
+
+    Inside the block those layers are in training mode without dropout, which computes the same.
+    """
+    resting = {
+        layer: layer.dropout for layer in network.modules() if isinstance(layer, nn.RNNBase) and not layer.training
+    }
+    for layer in resting:
+        layer.training, layer.dropout = True, 0.0
+    try:
+        yield
+    finally:
+        for layer, dropout in resting.items():
+            layer.training, layer.dropout = False, dropout
 
 
 @contextmanager

@@ -17,6 +17,8 @@ from torch.distributions import (
 )
 
 _TAIL = 0.01
+# A bounded column spans at most so many of its scales. The middle 98% of a Gaussian span 4.7.
+_WIDEST_SPAN = 6.0
 
 
 class Standardizer(nn.Module):
@@ -31,14 +33,37 @@ class Standardizer(nn.Module):
         self.register_buffer("centre", torch.zeros(dimension, dtype=torch.float64))
         self.register_buffer("scale", torch.ones(dimension, dtype=torch.float64))
 
-    def fit(self, hypotheses: Tensor, *, isotropic: bool) -> None:
-        """Give `hypotheses` [N, D] mean 0 and variance 1. `isotropic` takes one scale, to keep spheres round."""
+    @classmethod
+    def of(cls, agent: nn.Module, dimension: int, *, is_identity: bool) -> "Standardizer":
+        """A standardizer for `agent`, in the units of the agent's last fit if it had one.
+
+        The agent keeps the result as a plain attribute, so its own state dictionary does not change.
+        """
+        standardizer, earlier = cls(dimension, is_identity=is_identity), getattr(agent, "_vcc_standardizer", None)
+        if earlier is not None and len(earlier.centre) == dimension:
+            standardizer.load_state_dict(earlier.state_dict())
+        vars(agent)["_vcc_standardizer"] = standardizer
+        return standardizer
+
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.centre.any() or (self.scale != 1).any())
+
+    def fit(self, hypotheses: Tensor, *, isotropic: bool, bounded: bool = False) -> None:
+        """Give each column of `hypotheses` [N, D] mean 0 and variance 1.
+
+        `isotropic` takes one scale for all columns. `bounded` scales a column less if it seldom varies, since its rare
+        values would swamp a network's other inputs.
+        """
         # One wild value would otherwise squeeze all the others into a spot that the teacher cannot resolve.
         ordered, tail = hypotheses.sort(0).values, int(_TAIL * len(hypotheses))
         low, high = ordered[tail], ordered[-1 - tail]
         clipped = torch.where(low < high, hypotheses.clamp(low, high), hypotheses)
         variance = clipped.var(0, correction=0)
-        variance = variance.mean() if isotropic else variance
+        if isotropic:
+            variance = variance.mean()
+        elif bounded:
+            variance = variance.maximum(((clipped.amax(0) - clipped.amin(0)) / _WIDEST_SPAN).square())
         self.centre.copy_(clipped.mean(0))
         self.scale.copy_(torch.where(variance > 0, variance, 1).sqrt())
 

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from vcc_lightning._utils.files import Target, is_url
 from vcc_lightning.errors import InputError
 from vcc_lightning.evaluation.plans import ExactReference
 from vcc_lightning.modules.base import AgentsModule
@@ -33,14 +34,18 @@ class AgentsCallback(Callback):
 class FolderCallback(AgentsCallback):
     """A callback that writes files: in `dirpath`, or else in the Trainer's `log_dir`."""
 
-    folder: Path
-
     def __init__(self, dirpath: str | None = None) -> None:
         self.dirpath: str | os.PathLike[str] | None = dirpath
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
-        self.folder = Path(self.dirpath or trainer.log_dir or trainer.default_root_dir).expanduser()
+        self._folder = os.fspath(self.dirpath or trainer.log_dir or trainer.default_root_dir)
+
+    def file(self, name: str | Path) -> Target:
+        """The path of the file `name` in the folder, or its URL if the folder is one, such as s3://bucket/run."""
+        if is_url(self._folder):
+            return f"{self._folder.rstrip('/')}/{Path(name).as_posix()}"
+        return Path(self._folder).expanduser() / name
 
 
 def cached_reference(module: AgentsModule, compute: Callable[[], Value]) -> Value:

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -16,11 +15,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import move_data_to_device
 
 from vcc_lightning._lightning import without_lightnings_signals
-from vcc_lightning._utils.files import atomic_write
+from vcc_lightning._utils.files import Target, atomic_write
 from vcc_lightning.callbacks.base import FolderCallback
 from vcc_lightning.errors import Stopped
 from vcc_lightning.modules.base import AgentsModule
-from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT
+from vcc_lightning.storage.checkpoints import LAST_CHECKPOINT
 
 CHECKPOINT_EVERY = 500
 # Lightning's SLURM scripts ask for SIGUSR1 before the time limit.
@@ -29,7 +28,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") i
 _SAME_PRESS_SECONDS = 1.0
 
 
-def save_if_finite(trainer: Trainer, module: AgentsModule, path: Path) -> None:
+def save_if_finite(trainer: Trainer, module: AgentsModule, path: Target) -> None:
     """Save a checkpoint at `path`, or raise if the weights give no finite loss. All ranks must call it."""
     module.require_finite_loss()
     trainer.save_checkpoint(path, weights_only=False)
@@ -79,7 +78,8 @@ class LastCheckpoint(BetweenSteps, Checkpoint):
             self._save(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        self._save(trainer, module)
+        # Weight averaging and pruning may have changed the weights since the last step.
+        self.save(trainer, module)
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         # Lightning skips the training hooks if a resumed run has no step left.
@@ -87,8 +87,11 @@ class LastCheckpoint(BetweenSteps, Checkpoint):
 
     def _save(self, trainer: Trainer, module: AgentsModule) -> None:
         if self._saved_step != trainer.global_step:
-            save_if_finite(trainer, module, self.folder / LAST_CHECKPOINT)
-            self._saved_step = trainer.global_step
+            self.save(trainer, module)
+
+    def save(self, trainer: Trainer, module: AgentsModule) -> None:
+        save_if_finite(trainer, module, self.file(LAST_CHECKPOINT))
+        self._saved_step = trainer.global_step
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -99,7 +102,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         content = io.BytesIO()
         # From the CPU, so that it opens on a machine without this GPU.
         torch.save(move_data_to_device(checkpoint, torch.device("cpu")), content)
-        with atomic_write(Path(path)) as file:
+        with atomic_write(path) as file:
             file.write(content.getbuffer())
 
 
@@ -199,11 +202,11 @@ class SafeStop(BetweenSteps):
         if not self._agreed_signal:
             self._agreed_signal = module.ranks.all_reduce_max(self.signals.received)
             if self._agreed_signal and self.saves:
-                save_if_finite(trainer, module, self.folder / LAST_CHECKPOINT)
+                save_if_finite(trainer, module, self.file(LAST_CHECKPOINT))
 
     def _raise_if_agreed(self, trainer: Trainer) -> None:
         if self._agreed_signal:
             name = "Ctrl-C" if self._agreed_signal == signal.SIGINT else signal.Signals(self._agreed_signal).name
-            fate = f", which is saved in {self.folder / LAST_CHECKPOINT}"
+            fate = f", which is saved in {self.file(LAST_CHECKPOINT)}"
             fate = fate if self.saves else ". Nothing was saved, since checkpoints are off"
             raise Stopped(f"stopped by {name} at step {trainer.global_step:,}{fate}")

@@ -1,12 +1,11 @@
 """Figures, in the run's folder and in TensorBoard."""
 
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 from matplotlib.figure import Figure
 
-from vcc_lightning._utils.files import save_png
+from vcc_lightning._utils.files import Target, save_png
 from vcc_lightning.agents.base import eval_mode
 from vcc_lightning.callbacks.base import FolderCallback, exact_reference
 from vcc_lightning.callbacks.logging import log_picture
@@ -35,15 +34,15 @@ class CodeFigure(FolderCallback):
         'figures/plans.png'
     """
 
-    path: Path
+    path: Any  # a Path, or a URL
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         draw, name = (_plans, PLANS_FIGURE) if isinstance(module, LexiconModule) else (_code, FIGURE_FILE)
-        self.path = self.folder / name
+        self.path = self.file(name)
         module.ranks.run_on_rank_zero(lambda: record_figure(draw(module), self.path, trainer))
 
 
-def record_figure(figure: Figure, path: Path, trainer: Trainer) -> None:
+def record_figure(figure: Figure, path: Target, trainer: Trainer) -> None:
     """Save `figure` at `path`, and log it to TensorBoard."""
     save_png(figure, path)
     log_picture(trainer, path)

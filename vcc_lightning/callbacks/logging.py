@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import matplotlib.image
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -16,6 +17,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from rich.progress import TimeRemainingColumn
 
+from vcc_lightning._utils.files import Target
 from vcc_lightning._utils.terminal import ProgressDisplay
 from vcc_lightning.errors import RunError
 
@@ -60,13 +62,13 @@ class RunLogger(TensorBoardLogger):
             super().finalize(status)
 
 
-def log_picture(trainer: Trainer, path: Path) -> None:
+def log_picture(trainer: Trainer, path: Target) -> None:
     """Log the PNG file at `path` to each of the Trainer's TensorBoard loggers."""
     for logger in trainer.loggers:
         if isinstance(logger, TensorBoardLogger):
-            with _writing(logger):
-                picture = matplotlib.image.imread(path)
-                logger.experiment.add_image(path.stem, picture, trainer.global_step, dataformats="HWC")
+            with _writing(logger), fsspec.open(path) if isinstance(path, str) else path.open("rb") as file:
+                picture = matplotlib.image.imread(file)
+                logger.experiment.add_image(Path(path).stem, picture, trainer.global_step, dataformats="HWC")
 
 
 @contextmanager

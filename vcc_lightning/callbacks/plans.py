@@ -75,8 +75,8 @@ class PerturbationMetrics(FolderCallback):
 
     def _write(self, trainer: Trainer, module: LexiconModule) -> None:
         if self.values:
-            write_csv(trend_table(self.values), self.folder / "perturbation.csv")
-            record_figure(trend_figure(self.values, module.minimisation), self.folder / "perturbation.png", trainer)
+            write_csv(trend_table(self.values), self.file("perturbation.csv"))
+            record_figure(trend_figure(self.values, module.minimisation), self.file("perturbation.png"), trainer)
 
 
 def _is_due(trainer: Trainer, module: LexiconModule) -> bool:

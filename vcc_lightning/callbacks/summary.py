@@ -25,6 +25,11 @@ from vcc_lightning.modules.lexicon import LexiconModule
 from vcc_lightning.tables.writing import write_csv, write_labelled
 
 SUMMARY_FILE, MEMBERS_FILE = "summary.json", "members.csv"
+_REPLACED = (
+    "The run OVERFITTED: by step {steps:,} its held-out loss had risen to {last_loss:,.4f}. These results, and the run "
+    "when it is loaded, are from step {best_step:,}, in checkpoints/best.ckpt. That step was picked on these very "
+    "rows, so the score is a little optimistic."
+)
 
 
 class Summary(FolderCallback):
@@ -44,6 +49,7 @@ class Summary(FolderCallback):
     """
 
     values: dict[str, Any] | None = None
+    replaced: dict[str, Any] | None = None  # `best_step` and `last_loss`, if the best weights replaced the last
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
@@ -69,10 +75,14 @@ class Summary(FolderCallback):
 
     def _of_channel(self, module: CommunicationModule) -> dict[str, Any]:
         evaluator, values = evaluator_for(module), _checked(module, module.source.seed, channel_scores(module))
+        values, remarks = values | {"best_step": None} | (self.replaced or {}), []
+        if self.replaced:
+            values["last_loss"] = values["last_loss"] if math.isfinite(values["last_loss"]) else None
+            remarks.append(_REPLACED.format_map(values | self.replaced))
         with eval_mode(module.channel):
             for name, table in evaluator.tables().items():
-                write_csv(table, self.folder / name)
-        return self._write(values, evaluator.table(values), evaluator.notes(values))
+                write_csv(table, self.file(name))
+        return self._write(values, evaluator.table(values), remarks + evaluator.notes(values))
 
     def _of_ensemble(self, module: LexiconModule, log_probs: list[Tensor], stopped_at: Tensor) -> dict[str, Any]:
         reference, schedule, steps = exact_reference(module), module.schedule, module.global_step
@@ -100,10 +110,10 @@ class Summary(FolderCallback):
         members = members.assign(steps=[int(own) or steps for own in stopped_at])
         if module.has_stopping_rule:
             members = members.assign(converged=stopped_at.numpy() > 0)
-        write_csv(members.reset_index(), self.folder / MEMBERS_FILE)
+        write_csv(members.reset_index(), self.file(MEMBERS_FILE))
         for prefix, plans in (("", module.ensemble.plans(*log_probs)), ("exact_", reference.exact_plans)):
             for role, plan in zip(ROLES, plans, strict=True):
-                write_labelled(module.data.labelled(plan[0]), self.folder / f"{prefix}{role}_plan.csv")
+                write_labelled(module.data.labelled(plan[0]), self.file(f"{prefix}{role}_plan.csv"))
         remarks = ensemble_notes(
             values,
             reference.findings,
@@ -121,7 +131,7 @@ class Summary(FolderCallback):
 
     def _write(self, values: dict[str, Any], table: str, remarks: list[str]) -> dict[str, Any]:
         values = values | {"notes": remarks, "versions": _versions()}
-        write_json(values, self.folder / SUMMARY_FILE)
+        write_json(values, self.file(SUMMARY_FILE))
         echo("\n".join(["", table, "", *map(wrap_text, remarks)]))
         return values
 

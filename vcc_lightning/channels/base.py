@@ -1,7 +1,7 @@
 """The base class of channels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import Any
 
@@ -13,12 +13,13 @@ from torch.distributions import Categorical, Distribution
 from vcc_lightning._utils.checks import require_indices
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.recorded import RecordsArguments
+from vcc_lightning.agents.base import Role
 from vcc_lightning.agents.formats import DataFormat, draw_symbols
 from vcc_lightning.agents.likelihoods import Likelihood
 from vcc_lightning.agents.standardizer import Standardizer, reshaped
 from vcc_lightning.channels.estimates import Estimates, LogProbs
 from vcc_lightning.errors import InputError
-from vcc_lightning.marginals import MANY_COORDINATES
+from vcc_lightning.marginals import log_densities
 from vcc_lightning.objective import entropy
 
 SILENT_NATS = 0.01
@@ -31,8 +32,8 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     """The base class of kinds of datum. Give an instance of a subclass as `channel`.
 
     The defaults are for a teacher that picks one of `size` symbols, under a uniform μ. A subclass overrides what
-    differs: `distribution` and `teacher_outputs` for what the teacher says, `encode` and `learner_inputs` for what the
-    learner hears, and `forward` for the objective's terms.
+    differs: `distribution` and `teacher_outputs` for what the teacher says, `transition_matrix` for the noise on the
+    way, and `encode` and `learner_inputs` for what the learner reads.
 
     Args:
         size: The `vocabulary_size` that agents are built with.
@@ -55,8 +56,8 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     teacher: nn.Module
     learner: nn.Module
     likelihood: Likelihood
-    standardizer: Standardizer
-    observation_standardizer: Standardizer
+    standardizer: Standardizer  # for the hypotheses that the learner describes or picks among
+    teacher_standardizer: Standardizer  # for the observation, or without one for the hypothesis
     observation_shape: tuple[int, ...] | None
 
     def __init__(self, size: int) -> None:
@@ -64,8 +65,46 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         self.count: Any = size  # the number of data that the teacher can send
 
     def forward(self, hypotheses: Tensor, noise: Tensor | None = None) -> Estimates:
-        """What the objective needs on `hypotheses` [N, D]. A channel that draws its data does so with `noise`."""
-        return self.exact_sums(self.log_teacher(hypotheses), self.log_learner(hypotheses, self.all_data()))
+        """What the objective needs on `hypotheses` [N, D]. A channel that draws its data does so with `noise`.
+
+        If a subclass overrides this and not `transition_matrix`, nothing else can know what its learner hears.
+        Scores that need to know, such as `success` and `accuracy`, are then left out.
+        """
+        heard = self.log_learner(hypotheses, self.heard_data())
+        sums = self.exact_sums(self.log_teacher(hypotheses), self.mean_over_noise(heard))
+        return sums._replace(recovery=lambda: self.mean_over_noise(heard.exp()))
+
+    def transition_matrix(self) -> Tensor | None:
+        """The chance [K, H] that the learner hears each of H symbols, for each symbol sent. None means no noise."""
+        return None
+
+    def heard_data(self) -> Tensor:
+        """Every datum that the learner can hear."""
+        matrix = self.transition_matrix()
+        return self.all_data() if matrix is None else torch.arange(matrix.shape[1], device=self.first_parameter.device)
+
+    def mean_over_noise(self, values: Tensor) -> Tensor:
+        """The mean [K, N] for each datum sent, of `values` [H, N] for each datum heard."""
+        if (matrix := self.transition_matrix()) is None:
+            return values
+        with torch.autocast(values.device.type, enabled=False):
+            return matrix.to(values, non_blocking=True) @ values
+
+    def transmit(self, data: Tensor, noise: Tensor) -> Tensor:
+        """The data [S, N, ...] that the learner hears if the teacher sends `data`, by `noise` [N, S, ...]."""
+        if (matrix := self.transition_matrix()) is None:
+            return data
+        return draw_symbols(matrix.to(self.first_parameter)[data].log(), noise[..., 1].T.to(self.first_parameter))
+
+    @property
+    def has_known_noise(self) -> bool:
+        """Whether `transmit` gives what the learner hears. A user's own `forward` may add noise of any kind."""
+        methods = type(self).forward, type(self).log_learner
+        return all(own.__module__.startswith(f"{__package__}.") for own in methods) or self.has_transition_matrix
+
+    @property
+    def has_transition_matrix(self) -> bool:
+        return self.transition_matrix() is not None
 
     def exact_sums(self, log_teacher: Tensor, log_learner: Tensor) -> LogProbs:
         """A result for `forward`, from log q(d|h) and the log p(h|d) that each datum brings, both [K, N]."""
@@ -74,11 +113,11 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     @property
     def log_data_prior(self) -> Tensor:
         """log μ, [K]."""
-        return self.weight.new_full((self.size,), -math.log(self.size))
+        return self.first_parameter.new_full((self.size,), -math.log(self.size))
 
     def all_data(self) -> Tensor:
         """Every datum that the teacher can send."""
-        return torch.arange(self.size, device=self.weight.device)
+        return torch.arange(self.size, device=self.first_parameter.device)
 
     def teach(self, hypotheses: Tensor) -> Distribution:
         """q(d|h) for `hypotheses` [N, D]."""
@@ -87,34 +126,48 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     def log_teacher(self, hypotheses: Tensor) -> Tensor:
         """log q(d|h) of every datum, [K, N]."""
         choice: Any = self.teach(hypotheses)
-        return choice.logits.T.to(self.weight)
+        return choice.logits.T.to(self.first_parameter)
 
     def log_learner(self, hypotheses: Tensor, data: Tensor | None = None) -> Tensor:
-        """log p(h|d) [M, N] for each of M `data`, by default all, with each of `hypotheses` [N, D]."""
-        rows, data = self.standardized(hypotheses), self.all_data() if data is None else data
+        """log p(h|d) [M, N] for each of M `data` that are heard, with each of `hypotheses` [N, D].
+
+        Without `data`, it is the mean over the channel's noise for every datum that can be sent.
+        """
+        if data is None:
+            return self.mean_over_noise(self.log_learner(hypotheses, self.heard_data()))
+        rows = self.standardized(hypotheses)
         parts = [data] if torch.is_grad_enabled() else data.split(max(_SCORED_ENTRIES // self.learner_entries, 1))
         tables = [self.likelihood.log_prob_table(self.learner, part, rows) for part in parts]
         return self._in_own_units(tables[0] if len(tables) == 1 else torch.cat(tables))
 
     def log_learner_of(self, hypotheses: Tensor, data: Tensor) -> Tensor:
         """log p(h|d) [S, N] for `hypotheses` [N, D] and the S `data` [S, N, ...] that were drawn for each."""
-        data = data.to(self.weight) if data.is_floating_point() else data
+        data = data.to(self.first_parameter) if data.is_floating_point() else data
         return self._in_own_units(self.likelihood.log_prob(self.learner, data, self.standardized(hypotheses)))
 
     def noise(self, count: int, draws: int, generator: torch.Generator) -> Tensor:
-        """The random numbers [count, draws, ...] from which data are drawn."""
-        return torch.rand(count, draws, generator=generator)
+        """The random numbers [count, draws, ...] from which data are drawn and transmitted.
+
+        They are float32 in any precision, since float64 would give other numbers from the same generator.
+        """
+        return torch.rand(count, draws, 2, generator=generator, dtype=torch.float32)
 
     def training_noise(self, count: int, generator: torch.Generator) -> Tensor:
         return self.noise(count, self.training_draws, generator)
 
     def draw(self, hypotheses: Tensor, noise: Tensor) -> Tensor:
         """The teacher's data [S, N, ...] for `hypotheses` [N, D] and `noise` [N, S, ...]."""
-        return draw_symbols(self.log_teacher(hypotheses).T, noise.T.to(self.weight))
+        return draw_symbols(self.log_teacher(hypotheses).T, noise[..., 0].T.to(self.first_parameter))
 
-    def transmit(self, data: Tensor, noise: Tensor) -> Tensor:
-        """The data [S, N, ...] that the learner hears, if the teacher sent `data` that were drawn with `noise`."""
-        return data
+    def log_teacher_of(self, choice: Distribution, data: Tensor) -> Tensor:
+        """log q(d|h) [M, N] for each of M `data` under the teacher's `choice` for N hypotheses."""
+        with torch.autocast(data.device.type, enabled=False):
+            return log_densities(choice, data).T.to(self.first_parameter)
+
+    @property
+    def entries_per_pair(self) -> int:
+        """About how many numbers `log_teacher_of` computes for one datum with one hypothesis."""
+        return 4
 
     def track_marginal(self, estimates: Any, ranks: Ranks, *, step: int, is_needed: bool) -> None:
         """Update any estimate of f_T with a training step's `estimates`. The estimate `is_needed` if δ > 0."""
@@ -181,10 +234,11 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     ) -> None:
         """Take the agents and the learner's likelihood, with the shape of what the teacher observes, if anything."""
         self.teacher, self.learner, self.likelihood = teacher, learner, likelihood
-        self.standardizer = Standardizer(self.dimension, is_identity=not likelihood.is_standardised)
-        self.observation_shape = observation_shape
-        if observation_shape:
-            self.observation_standardizer = Standardizer(math.prod(observation_shape))
+        self.observation_shape, is_identity = observation_shape, not likelihood.is_standardised
+        self.standardizer = Standardizer.of(learner, self.dimension, is_identity=is_identity)
+        self.teacher_standardizer = Standardizer.of(
+            teacher, math.prod(observation_shape or self.shape), is_identity=is_identity and not observation_shape
+        )
         if not [*teacher.parameters(), *learner.parameters()]:
             raise InputError(f"neither {type(teacher).__name__} nor {type(learner).__name__} has parameters to train")
         self._teacher_entries = _activations(teacher, math.prod(observation_shape or self.shape))
@@ -197,6 +251,13 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     @torch.no_grad()
     def require_agents_fit(self) -> None:
         """Refuse agents whose answers have the wrong shape, which broadcasting could turn into a wrong loss."""
+        if (matrix := self.transition_matrix()) is not None:
+            fits = matrix.ndim == 2 and len(matrix) == self.count and not (self.length or self.is_continuous)
+            if not (fits and (matrix >= 0).all() and (matrix.sum(1) - 1).abs().max() < 1e-5):
+                raise InputError(
+                    f"{type(self).__name__}.transition_matrix is for single symbols, and needs a row of chances that "
+                    f"sum to 1 for each of the {self.size}"
+                )
         rows = torch.zeros(2, self.dimension + math.prod(self.observation_shape or [0]))
         self.require_choice_fits(self.teach(rows))
         self.likelihood.require_learner_fits(self.learner, self.some_data(), self.standardized(rows))
@@ -212,7 +273,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         return math.prod(self.shape)
 
     @property
-    def weight(self) -> Tensor:
+    def first_parameter(self) -> Tensor:
         """The agents' first parameter, which shows their precision and their device."""
         return next(chain(self.teacher.parameters(), self.learner.parameters()))
 
@@ -221,25 +282,35 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         """Whether the learner gives a density over the very thing that the teacher sees. Exact fits assume so."""
         return self.likelihood.has_density and not self.observation_shape
 
-    def fit_units(self, hypotheses: Tensor) -> None:
-        """Fit the standardizers to a sample of `hypotheses` [N, D]."""
-        own, observed = hypotheses.tensor_split([self.dimension], 1)
-        if self.observation_shape:
-            self.observation_standardizer.fit(observed, isotropic=_has_one_unit(self.observation_shape))
-        if not self.standardizer.is_identity:
-            is_embedded = not self.likelihood.has_density and _has_one_unit(self.shape)
-            self.standardizer.fit(own, isotropic=is_embedded or self.likelihood.family == "spherical")
+    def fit_units(self, hypotheses: Tensor, roles: Collection[Role]) -> None:
+        """Fit the standardizers of the agents in `roles` to a sample of `hypotheses` [N, D]."""
+        likelihood, (own, observed) = self.likelihood, hypotheses.tensor_split([self.dimension], 1)
+        # A picture's pixels share a unit, and one scale keeps a spherical Gaussian round.
+        isotropic = (len(self.shape) > 1 and not likelihood.has_density) or likelihood.family == "spherical"
+        for role in roles:
+            standardizer = self.teacher_standardizer if role == "teacher" else self.standardizer
+            if role == "teacher" and self.observation_shape:
+                standardizer.fit(observed, isotropic=len(self.observation_shape) > 1, bounded=True)
+            elif likelihood.is_standardised and not likelihood.value_counts:
+                standardizer.fit(own, isotropic=isotropic, bounded=not likelihood.has_density)
+
+    @property
+    def shares_units(self) -> bool:
+        """Whether both agents see a hypothesis in the same units."""
+        pairs = zip(self.standardizer.buffers(), self.teacher_standardizer.buffers(), strict=True)
+        return all(torch.equal(*pair) for pair in pairs)
 
     def standardized(self, hypotheses: Tensor) -> Tensor:
-        """`hypotheses` [N, D] in the agents' units and precision, without any observation."""
-        return self.standardizer(hypotheses[:, : self.dimension]).to(self.weight)
+        """`hypotheses` [N, D] in the learner's units and precision, without any observation."""
+        return self.standardizer(hypotheses[:, : self.dimension]).to(self.first_parameter)
 
     def teacher_input(self, hypotheses: Tensor) -> Tensor:
         """The teacher's input for `hypotheses`, in the teacher's units and shape: the observation, if there is one."""
-        if not self.observation_shape:
-            return self.likelihood.network_input(self.standardized(hypotheses))
-        observed = self.observation_standardizer(hypotheses[:, -math.prod(self.observation_shape) :])
-        return observed.to(self.weight).unflatten(1, self.observation_shape)
+        seen = hypotheses[:, -len(self.teacher_standardizer.centre) :]
+        seen = self.teacher_standardizer(seen).to(self.first_parameter)
+        return (
+            seen.unflatten(1, self.observation_shape) if self.observation_shape else self.likelihood.network_input(seen)
+        )
 
     def belief(self, data: Tensor) -> Distribution:
         """p(h|d) over rows [D], in standardised units."""
@@ -289,11 +360,6 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
 
     def _refuse_choice(self, wanted: str, choice: Any) -> None:
         raise InputError(f"{type(self.teacher).__name__} must return {wanted}; got {choice!r:.80}")
-
-
-def _has_one_unit(shape: tuple[int, ...]) -> bool:
-    """Whether the coordinates look like pixels or an embedding. Scaling each alone would magnify the rare ones."""
-    return len(shape) > 1 or shape[0] >= MANY_COORDINATES
 
 
 def _activations(network: nn.Module, pixels: int) -> int:

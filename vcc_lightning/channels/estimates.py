@@ -6,12 +6,18 @@ from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from vcc_lightning._utils.devices import to_float64
 from vcc_lightning.objective import Expectations, expectations, kl_of_marginal
 
-# In float32, smaller chances count for nothing, and their gradients would be denormal numbers, which are slow.
-_LOWEST_LOG_PROB = -30.0
+
+class RowTerms(NamedTuple):
+    """The terms of each of N hypotheses, [N]."""
+
+    share: Tensor  # of the batch
+    distortion: Tensor
+    rate: Tensor
 
 
 class Estimates(Protocol):
@@ -23,8 +29,11 @@ class Estimates(Protocol):
     def marginal_kl(self, data_marginal: Tensor) -> Tensor:
         """KL(f_T | μ), from the `data_marginal` of `expectations` once it has been averaged."""
 
+    def by_row(self) -> RowTerms:
+        """The terms of each hypothesis, whose spread gives a standard error."""
+
     def success(self) -> Tensor:
-        """E[p(h|d)], the chance that the learner recovers a discrete hypothesis."""
+        """E[p(h|d)] [N], the chance that the learner recovers each hypothesis, if those are discrete."""
 
     def in_float64(self) -> Self: ...
 
@@ -33,46 +42,32 @@ class LogProbs(NamedTuple):
     """Every datum with each of N hypotheses in the data's own units, so that the terms are exact sums."""
 
     log_teacher: Tensor  # log q(d|h), [K, N]
-    log_learner: Tensor  # log p(h|d), [K, N]
+    log_learner: Tensor  # log p(h|d) for each datum sent, as a mean over the channel's noise, [K, N]
     log_data_prior: Tensor  # [K]
+    shares: Tensor | None = None  # each hypothesis's share of the batch [N], unless they are equal
+    recovery: Callable[[], Tensor] | None = None  # the mean of p(h|d) over the channel's noise, [K, N]
 
     def expectations(self, *, with_marginal: bool = True) -> Expectations:
-        return expectations(*self)
+        return expectations(self.log_teacher, self.log_learner, self.log_data_prior, self.shares)
 
     def marginal_kl(self, data_marginal: Tensor) -> Tensor:
         return kl_of_marginal(data_marginal, self.log_data_prior)
 
+    def by_row(self) -> RowTerms:
+        choices = self.log_teacher.exp()
+        logs = torch.stack([-self.log_learner, self.log_teacher - self.log_data_prior.unsqueeze(1)])
+        distortion, rate = (choices * logs.masked_fill(choices == 0, 0)).sum(1)
+        return RowTerms(torch.full_like(rate, 1 / len(rate)) if self.shares is None else self.shares, distortion, rate)
+
     def success(self) -> Tensor:
-        return (self.log_teacher + self.log_learner).exp().sum(0).mean()
+        recovered = self.recovery() if self.recovery else self.log_learner.exp()
+        return (self.log_teacher.exp() * recovered.to(self.log_teacher)).sum(0)
 
     def in_float64(self) -> "LogProbs":
         """A copy in float64, normalised again: in float32 the sums miss 1 by enough to show in a KL near 0."""
-        log_teacher, log_learner, log_prior = map(to_float64, self)
-        return LogProbs(log_teacher.log_softmax(0), log_learner, log_prior.log_softmax(0))
-
-
-class WeightedLogProbs(NamedTuple):
-    """Every message with each distinct hypothesis of a batch."""
-
-    log_probs: LogProbs
-    weights: Tensor  # each hypothesis's share of the batch, [N]
-    recovery: Callable[[], Tensor]  # the chance [K, N] that the learner recovers a hypothesis if a message is sent
-
-    def expectations(self, *, with_marginal: bool = True) -> Expectations:
-        log_teacher, log_learner, log_prior = self.log_probs
-        if log_teacher.dtype == torch.float32:
-            log_teacher = log_teacher.clamp_min(_LOWEST_LOG_PROB)
-        return expectations(log_teacher, log_learner, log_prior, self.weights)
-
-    def marginal_kl(self, data_marginal: Tensor) -> Tensor:
-        return self.log_probs.marginal_kl(data_marginal)
-
-    def success(self) -> Tensor:
-        return (self.log_probs.log_teacher.exp() * self.recovery().to(self.weights)).sum(0) @ self.weights
-
-    def in_float64(self) -> "WeightedLogProbs":
-        weights = to_float64(self.weights)
-        return self._replace(log_probs=self.log_probs.in_float64(), weights=weights / weights.sum())
+        log_teacher, log_learner, log_prior = map(to_float64, self[:3])
+        shares = None if self.shares is None else normalize(to_float64(self.shares), 1, 0)
+        return LogProbs(log_teacher.log_softmax(0), log_learner, log_prior.log_softmax(0), shares, self.recovery)
 
 
 @dataclass(frozen=True)
@@ -98,8 +93,12 @@ class Draws:
     def marginal_kl(self, data_marginal: Tensor) -> Tensor:
         return self.kl_from_terms(data_marginal) if self.kl_from_terms else data_marginal
 
+    def by_row(self) -> RowTerms:
+        distortion = -self.log_learner.mean(0)
+        return RowTerms(torch.full_like(distortion, 1 / len(distortion)), distortion, self.rates.mean(0))
+
     def success(self) -> Tensor:
-        return self.log_learner.exp().mean()
+        return self.log_learner.exp().mean(0)
 
     def in_float64(self) -> "Draws":
         return replace(self, log_learner=to_float64(self.log_learner), rates=to_float64(self.rates))

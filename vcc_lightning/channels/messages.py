@@ -17,7 +17,7 @@ from vcc_lightning.agents.base import MOST_GAUSSIANS
 from vcc_lightning.agents.sequences import Autoregressive, OrderedLevels, is_spoken
 from vcc_lightning.channels.base import SILENT_NATS, Channel
 from vcc_lightning.channels.density import MessageDensity
-from vcc_lightning.channels.estimates import Draws, LogProbs, WeightedLogProbs
+from vcc_lightning.channels.estimates import Draws, LogProbs
 from vcc_lightning.channels.estimators import SCORE_DRAWS, gumbel_softmax, is_independent, speak, straight_through
 from vcc_lightning.errors import (
     InputError,
@@ -27,7 +27,6 @@ from vcc_lightning.errors import (
     require_positive,
 )
 from vcc_lightning.language import language_metrics
-from vcc_lightning.marginals import log_densities
 from vcc_lightning.objective import kl_of_marginal
 
 Estimator = Literal["auto", "enumerate", "sample", "gumbel"]
@@ -35,6 +34,8 @@ Estimator = Literal["auto", "enumerate", "sample", "gumbel"]
 _FEW_MESSAGES, _FEW_BELIEF_ENTRIES = 4_096, 4_000_000
 _LONGEST, _MOST_ENUMERATED, _MOST_INPUTS = 256, 1_000_000, 1_000_000
 _MODE_DRAWS = 64
+# In float32, smaller chances count for nothing, and their gradients would be denormal numbers, which are slow.
+_LOWEST_LOG_PROB = -30.0
 
 
 class Messages(Channel):
@@ -83,7 +84,7 @@ class Messages(Channel):
 
     def connect(self, *parts: Any) -> None:
         super().connect(*parts)
-        self.density = MessageDensity(self.length, self.size).to(self.weight)
+        self.density = MessageDensity(self.length, self.size).to(self.first_parameter)
         self.are_few = self.count <= min(_FEW_MESSAGES, _FEW_BELIEF_ENTRIES / self.belief_entries)
         automatic = "straight_through" if self.ordered else "enumerate" if self.are_few else "sample"
         self.use_estimator(automatic if self.estimator == "auto" else self.estimator)
@@ -116,7 +117,7 @@ class Messages(Channel):
             choice = Autoregressive.of_independent(choice.base_dist.logits)
         return choice.with_end() if self.end_probability and isinstance(choice, Autoregressive) else choice
 
-    def forward(self, hypotheses: Tensor, noise: Tensor | None = None) -> WeightedLogProbs | Draws:
+    def forward(self, hypotheses: Tensor, noise: Tensor | None = None) -> LogProbs | Draws:
         """Exact sums on `hypotheses` [N, D], or with uniform `noise` [N, S, ...], draws."""
         return self._sums(hypotheses) if noise is None else self._draws(hypotheses, noise)
 
@@ -126,15 +127,9 @@ class Messages(Channel):
             return choice.all_log_probs()
         return self.log_teacher_of(choice, self.all_data())
 
-    def log_teacher_of(self, choice: Distribution, messages: Tensor) -> Tensor:
-        """log q(d|h) [M, N] for each of `messages` [M, L] under the teacher's `choice` for N hypotheses."""
-        with torch.autocast(messages.device.type, enabled=False):
-            return log_densities(choice, messages).T.to(self.weight)
-
-    def log_learner(self, hypotheses: Tensor, data: Tensor | None = None) -> Tensor:
-        """log p(h|d) [M, N]. Without `data`, it is the mean over the noise for each message that can be sent."""
-        log_learner = super().log_learner(hypotheses, data)
-        return self._through_noise(log_learner) if data is None else log_learner
+    @property
+    def entries_per_pair(self) -> int:
+        return 4 + self.length * (self._teacher_entries if self._is_sequential else 1 + self.size // 20)
 
     def all_data(self) -> Tensor:
         """Every message [M, L], in dictionary order."""
@@ -143,13 +138,13 @@ class Messages(Channel):
             first = torch.arange(1 if self.end_probability else 0, self.size).repeat_interleave(len(messages))
             messages = torch.cat([first.unsqueeze(1), messages.repeat(len(first) // len(messages), 1)], 1)
             messages = pad(messages, (0, 0, 1, 0)) if self.end_probability else messages
-        return messages.to(self.weight.device, non_blocking=True)
+        return messages.to(self.first_parameter.device, non_blocking=True)
 
     @property
     def log_data_prior(self) -> Tensor:
         if self.end_probability:
             return self.log_prior_of(self.all_data())
-        return self.weight.new_full((self.count,), -math.log(self.count))
+        return self.first_parameter.new_full((self.count,), -math.log(self.count))
 
     def log_prior_of(self, messages: Tensor) -> Tensor:
         """log μ [...] of `messages` [..., L]."""
@@ -157,16 +152,28 @@ class Messages(Channel):
 
     def noise(self, count: int, draws: int, generator: torch.Generator) -> Tensor:
         """L numbers that pick the symbols, and on a noisy channel L more that change them."""
-        return torch.rand(count, draws, self.length * (2 if self.error_rate else 1), generator=generator)
+        return torch.rand(
+            count, draws, self.length * (2 if self.error_rate else 1), generator=generator, dtype=torch.float32
+        )
 
     def training_noise(self, count: int, generator: torch.Generator) -> Tensor:
         noise = super().training_noise(count, generator)
         if self.training_estimator != "gumbel":
             return noise
-        return torch.cat([noise, torch.rand(count, 1, self.length * self.size, generator=generator)], -1)
+        return torch.cat(
+            [noise, torch.rand(count, 1, self.length * self.size, generator=generator, dtype=torch.float32)], -1
+        )
 
     def draw(self, hypotheses: Tensor, noise: Tensor) -> Tensor:
         return speak(self.teach(hypotheses), self._uniform(noise)[..., : self.length]).messages
+
+    def mean_over_noise(self, values: Tensor) -> Tensor:
+        if not self.error_rate:
+            return values
+        other, by_position = self.error_rate / (self.size - 1), values.unflatten(0, [self.size] * self.length)
+        for position in range(self.length):
+            by_position = (1 - self.error_rate - other) * by_position + other * by_position.sum(position, keepdim=True)
+        return by_position.flatten(0, -2)
 
     def transmit(self, data: Tensor, noise: Tensor) -> Tensor:
         if not self.error_rate:
@@ -184,7 +191,9 @@ class Messages(Channel):
     def predictions(self, hypotheses: Tensor) -> Tensor:
         """The likeliest message and its log-probability, [N, L + 1]."""
         best = self.likeliest(hypotheses)
-        return torch.cat([best.to(self.weight), self.teach(hypotheses).log_prob(best).to(self.weight)[:, None]], 1)
+        return torch.cat(
+            [best.to(self.first_parameter), self.teach(hypotheses).log_prob(best).to(self.first_parameter)[:, None]], 1
+        )
 
     def likeliest(self, hypotheses: Tensor) -> Tensor:
         """The likeliest messages [N, L]. A search finds them if messages are many and their symbols depend."""
@@ -212,7 +221,7 @@ class Messages(Channel):
         return messages
 
     def some_data(self) -> Tensor:
-        return torch.zeros(3, self.length, dtype=torch.long, device=self.weight.device)
+        return torch.zeros(3, self.length, dtype=torch.long, device=self.first_parameter.device)
 
     def require_choice_fits(self, choice: Any) -> None:
         shapes = (choice.batch_shape, choice.event_shape) if isinstance(choice, Distribution) else None
@@ -234,7 +243,7 @@ class Messages(Channel):
         data = self.some_data() if self.ordered else one_hot(self.some_data(), self.size)
         try:
             rows = self.standardized(torch.zeros(2, self.dimension))
-            self.likelihood.require_learner_fits(self.learner, data.to(self.weight), rows)
+            self.likelihood.require_learner_fits(self.learner, data.to(self.first_parameter), rows)
         except (RuntimeError, IndexError, ValueError) as error:
             form = "levels [B, L]" if self.ordered else "one-hot symbols [B, L, K]"
             raise InputError(
@@ -289,11 +298,12 @@ class Messages(Channel):
         # That mean is the mutual information plus its reverse KL, so about twice the mutual information.
         return bool(torch.cat(gaps, 1).mean() < 2 * nats)
 
-    def _sums(self, hypotheses: Tensor) -> WeightedLogProbs:
-        distinct, weights = self._distinct(hypotheses)
-        log_teacher, heard = self.log_teacher(distinct), self.log_learner(distinct, self.all_data())
-        log_probs = LogProbs(log_teacher, self._through_noise(heard), self.log_data_prior)
-        return WeightedLogProbs(log_probs, weights.to(self.weight), lambda: self._through_noise(heard.exp()))
+    def _sums(self, hypotheses: Tensor) -> LogProbs:
+        distinct, shares = self._distinct(hypotheses)
+        sums: Any = super().forward(distinct)
+        if sums.log_teacher.dtype == torch.float32:
+            sums = sums._replace(log_teacher=sums.log_teacher.clamp_min(_LOWEST_LOG_PROB))
+        return sums._replace(shares=shares.to(self.first_parameter))
 
     def _draws(self, hypotheses: Tensor, noise: Tensor) -> Draws:
         choice: Any = self.teach(hypotheses)
@@ -337,37 +347,28 @@ class Messages(Channel):
         mass = use.sum(1).clamp_min(1e-12)
         return mass @ kl_of_marginal((use / mass.unsqueeze(1)).clamp_min(1e-12), self._log_symbol_prior()) + means[-1]
 
-    def _through_noise(self, values: Tensor) -> Tensor:
-        """The mean of `values` [M, N], which are by message heard, for each message sent."""
-        if not self.error_rate:
-            return values
-        other, by_position = self.error_rate / (self.size - 1), values.unflatten(0, [self.size] * self.length)
-        for position in range(self.length):
-            by_position = (1 - self.error_rate - other) * by_position + other * by_position.sum(position, keepdim=True)
-        return by_position.flatten(0, -2)
-
     def _log_symbol_prior(self) -> Tensor:
         """log μ [K] of the symbol at a position that is spoken."""
         if not self.end_probability:
-            return self.weight.new_full((self.size,), -math.log(self.size))
-        others = self.weight.new_full((self.size - 1,), math.log((1 - self.end_probability) / (self.size - 1)))
+            return self.first_parameter.new_full((self.size,), -math.log(self.size))
+        others = self.first_parameter.new_full((self.size - 1,), math.log((1 - self.end_probability) / (self.size - 1)))
         return pad(others, (1, 0), value=math.log(self.end_probability))
 
     def _is_spoken(self, messages: Tensor) -> Tensor:
         return is_spoken(messages) if self.end_probability else torch.ones_like(messages, dtype=torch.bool)
 
     def _uniform(self, noise: Tensor) -> Tensor:
-        return noise.to(self.weight, non_blocking=True).transpose(0, 1)
+        return noise.to(self.first_parameter, non_blocking=True).transpose(0, 1)
 
     def _precision(self, data: Tensor) -> torch.dtype:
         # A learner that was built by hand has a channel that is not connected.
-        return self.weight.dtype if hasattr(self, "learner") else torch.result_type(data, 1.0)
+        return self.first_parameter.dtype if hasattr(self, "learner") else torch.result_type(data, 1.0)
 
     def _distinct(self, hypotheses: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct rows of attributes, with their shares. On a GPU all rows stay, since counting would wait."""
         sizes = self.likelihood.value_counts
         if not (sizes and self.is_reconstructing and hypotheses.is_cpu) or math.prod(sizes) > 2**62:
-            return hypotheses, self.weight.new_full((len(hypotheses),), 1 / len(hypotheses))
+            return hypotheses, self.first_parameter.new_full((len(hypotheses),), 1 / len(hypotheses))
         places = torch.tensor([1, *sizes[:-1]]).cumprod(0)
         numbers, counts = (hypotheses.long() @ places).unique(return_counts=True)
         return numbers.unsqueeze(1) // places % torch.tensor(sizes), counts.double() / len(hypotheses)

@@ -46,7 +46,7 @@ class Vectors(Channel):
 
     def connect(self, *parts: Any) -> None:
         super().connect(*parts)
-        self.density = VectorDensity(self.size).to(self.weight)
+        self.density = VectorDensity(self.size).to(self.first_parameter)
 
     def distribution(self, outputs: Tensor) -> Distribution:
         mean, log_scale = outputs.chunk(2, -1)
@@ -67,7 +67,7 @@ class Vectors(Channel):
         return Draws(data, self.log_learner_of(hypotheses, data), rates, lambda: self.density.log_ratio(data))
 
     def noise(self, count: int, draws: int, generator: torch.Generator) -> Tensor:
-        return torch.randn(count, draws, self.size, generator=generator)
+        return torch.randn(count, draws, self.size, generator=generator, dtype=torch.float32)
 
     def draw(self, hypotheses: Tensor, noise: Tensor) -> Tensor:
         return _reparameterised(*self.moments(hypotheses), noise)
@@ -75,7 +75,7 @@ class Vectors(Channel):
     def moments(self, hypotheses: Tensor) -> tuple[Tensor, Tensor]:
         """The teacher's means and scales, each [N, J]."""
         choice: Any = self.teach(hypotheses)
-        return choice.base_dist.loc.to(self.weight), choice.base_dist.scale.to(self.weight)
+        return choice.base_dist.loc.to(self.first_parameter), choice.base_dist.scale.to(self.first_parameter)
 
     def track_marginal(self, estimates: Draws, ranks: Ranks, *, step: int, is_needed: bool) -> None:
         self.density.track(estimates.data[0], ranks, step=step, is_needed=is_needed)
@@ -92,7 +92,7 @@ class Vectors(Channel):
         return require_batch(data if data.is_floating_point() else data.double(), "data", (self.size,))
 
     def some_data(self) -> Tensor:
-        return self.weight.new_zeros(3, self.size)
+        return self.first_parameter.new_zeros(3, self.size)
 
     def require_choice_fits(self, choice: Distribution) -> None:
         normal = choice.base_dist if isinstance(choice, Independent) else None

@@ -7,11 +7,11 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from vcc_lightning._utils.files import save_png, write_json
+from vcc_lightning._utils.files import recorded_files, save_png, write_json
 from vcc_lightning._utils.terminal import echo, log_progress
 from vcc_lightning.calibration.api import Calibration, calibrate
 from vcc_lightning.calibration.report import calibration_json, calibration_text
-from vcc_lightning.cli.output import printed_warnings, remove_stale, require_inputs_kept
+from vcc_lightning.cli.output import printed_warnings, require_inputs_kept, stale_files
 from vcc_lightning.errors import RunError, pluralize
 from vcc_lightning.tables.writing import write_csv
 
@@ -35,8 +35,8 @@ def calibrate_command(flags: Namespace) -> None:
     done = f"Fitted {pluralize(len(result.models), 'model')} in {time.perf_counter() - started:.1f} s."
     values = calibration_json(result, settings, notes)
     if flags.out:
-        remove_stale(flags.out, _GROUPS, [flags.games, flags.choices], written_with=_GROUPS[1])
-        _write_calibration(flags.out, result, values)
+        with recorded_files(flags.out, files, stale_files(flags.out, _GROUPS, [flags.games, flags.choices])):
+            _write_calibration(flags.out, result, values)
         done += f" Wrote {', '.join(files)} to {flags.out}"
     echo("\n".join(result.inputs), sys.stderr)
     echo(json.dumps(values, indent=2, allow_nan=False) if flags.json else calibration_text(result, settings))

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from vcc_lightning._utils.files import save_png
+from vcc_lightning._utils.files import recorded_files, save_png
 from vcc_lightning._utils.terminal import log_progress
-from vcc_lightning.cli.output import print_result, printed_warnings, remove_stale, require_inputs_kept
+from vcc_lightning.cli.output import print_result, printed_warnings, require_inputs_kept, stale_files
 from vcc_lightning.errors import InputError, RunError, format_labels, require_distinct
 from vcc_lightning.evaluation.lessons import by_round, lesson_figure, lesson_json, lesson_text
 from vcc_lightning.evaluation.solutions import CONTEXT_TABLES, MATRICES, short_label, solution_json, solution_text
@@ -38,8 +38,11 @@ _EXAMPLE_LEXICON = pd.DataFrame(
 def solve_command(command: str, flags: Namespace) -> None:
     out, settings = flags.out and flags.out.expanduser(), {n: getattr(flags, n) for n in _SOLVER_SETTINGS[command]}
     with printed_warnings() as notes:
-        tables = (*MATRICES, *(CONTEXT_TABLES if command == "rsa" else ()))
-        arguments, readings = _arguments(command, flags, [*(f"{name}.csv" for name in tables), _HEAT_MAP])
+        files, of_contexts = (
+            [*(f"{name}.csv" for name in MATRICES), _HEAT_MAP],
+            [f"{name}.csv" for name in CONTEXT_TABLES],
+        )
+        arguments, readings = _arguments(command, flags, files)
         with log_progress("solving"), warnings.catch_warnings():
             # The reader has spoken of them.
             warnings.filterwarnings("ignore", ".* holds the totals")
@@ -47,10 +50,10 @@ def solve_command(command: str, flags: Namespace) -> None:
     if "observations" in arguments:
         settings["observations"] = result.teacher.columns.tolist()  # type: ignore[union-attr]
     if out:
-        remove_stale(
-            out, [f"{name}.csv" for name in CONTEXT_TABLES], _input_files(flags), written_with="context_posterior.csv"
-        )
-        readings.append(f"Wrote {_write_solution(out, result, settings)} tables and {_HEAT_MAP} to {out}")
+        if isinstance(result, ContextSpeechActs):
+            require_inputs_kept(out, files := files + of_contexts, _input_files(flags))
+        with recorded_files(out, files, stale_files(out, of_contexts, _input_files(flags))):
+            readings.append(f"Wrote {_write_solution(out, result, settings)} tables and {_HEAT_MAP} to {out}")
     shown = solution_json(result, settings, notes) if flags.json else [f"\n{solution_text(result, settings)}\n"]
     print_result(shown, readings, flags)
     if not result.converged and settings.get("rounds") is None:
@@ -66,8 +69,9 @@ def teach_command(command: str, flags: Namespace) -> None:
             result = teach(**arguments, **settings)
     rounds = by_round(result, arguments["lexicon"].columns.get_loc(flags.target))
     if out:
-        write_csv(rounds, out / _ROUNDS)
-        save_png(lesson_figure(result, rounds, settings), out / _BELIEF)
+        with recorded_files(out, [_ROUNDS, _BELIEF]):
+            write_csv(rounds, out / _ROUNDS)
+            save_png(lesson_figure(result, rounds, settings), out / _BELIEF)
         readings.append(f"Wrote {_ROUNDS} and {_BELIEF} to {out}")
     if flags.json:
         text = json.dumps(lesson_json(result, arguments["lexicon"], settings, notes), allow_nan=False)

@@ -5,9 +5,9 @@ from argparse import Namespace
 
 import pandas as pd
 
-from vcc_lightning._utils.files import save_png
+from vcc_lightning._utils.files import recorded_files, save_png
 from vcc_lightning._utils.terminal import format_table
-from vcc_lightning.cli.output import print_result, printed_warnings, remove_stale, require_inputs_kept
+from vcc_lightning.cli.output import print_result, printed_warnings, require_inputs_kept, stale_files
 from vcc_lightning.errors import InputError, RunError, format_labels
 from vcc_lightning.evaluation.solutions import short_label
 from vcc_lightning.exact.frontier import frontier
@@ -48,11 +48,11 @@ def frontier_command(flags: Namespace) -> None:
         # Matplotlib is slow to import, and only --out needs it.
         from vcc_lightning.evaluation.frontier_figure import frontier_figure
 
-        remove_stale(flags.out, [_COMPARISON], inputs, written_with=_CURVE)
-        write_csv(curve, flags.out / _CURVE)
-        if comparison is not None:
-            write_csv(comparison.reset_index(), flags.out / _COMPARISON)
-        save_png(frontier_figure(curve, comparison), flags.out / _FIGURE)
+        with recorded_files(flags.out, files, stale_files(flags.out, [_COMPARISON], inputs)):
+            write_csv(curve, flags.out / _CURVE)
+            if comparison is not None:
+                write_csv(comparison.reset_index(), flags.out / _COMPARISON)
+            save_png(frontier_figure(curve, comparison), flags.out / _FIGURE)
         remarks.append(f"Wrote {', '.join(files)} to {flags.out}")
     if flags.json:
         values = curve.rename(columns={"epsilon": "epsilons"}).to_dict("list")

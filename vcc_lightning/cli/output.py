@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vcc_lightning._utils.files import require_replaceable, require_writable
+from vcc_lightning._utils.files import require_own_files
 from vcc_lightning._utils.terminal import echo, wrap_text
 from vcc_lightning.errors import ResultWarning
 from vcc_lightning.tables.reading import file_and_sheet
@@ -26,21 +26,14 @@ def printed_warnings() -> Iterator[list[str]]:
 
 
 def require_inputs_kept(out: Path, names: Iterable[str], inputs: Iterable[Path | str | None]) -> None:
-    """Refuse `out` if it cannot be written, or if its files `names` would replace `inputs` or a stored run."""
-    require_writable(out)
-    files = (file_and_sheet(Path(source))[0] for source in inputs if source)
-    require_replaceable([out / name for name in names], files)
+    """Refuse `out` if its files `names` would replace `inputs`, or anything else but an earlier command's results."""
+    require_own_files(out, names, [file_and_sheet(Path(source))[0] for source in inputs if source])
 
 
-def remove_stale(out: Path, names: Iterable[str], inputs: Iterable[Path | str | None], *, written_with: str) -> None:
-    """Remove the files `names` that an earlier command left in `out`, which shows in its file `written_with`.
-
-    They would pass for part of the new result. The command's own `inputs` stay.
-    """
-    kept = [file_and_sheet(Path(source))[0] for source in inputs if source]
-    for path in [out / name for name in names if (out / written_with).is_file()]:
-        if path.is_file() and not any(path.samefile(file) for file in kept if file.exists()):
-            path.unlink()
+def stale_files(out: Path, names: Iterable[str], inputs: Iterable[Path | str | None]) -> list[str]:
+    """Those of the files `names` in `out` that are not among the command's `inputs`."""
+    kept = {file_and_sheet(Path(source))[0].resolve() for source in inputs if source}
+    return [name for name in names if (out / name).resolve() not in kept]
 
 
 def print_result(pieces: Iterable[str], remarks: list[str], flags: Namespace) -> None:

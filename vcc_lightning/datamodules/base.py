@@ -13,7 +13,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
-from vcc_lightning._lightning import batches_taken, ranks_of
+from vcc_lightning._lightning import batches_taken, ranks_of, validation_interval
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.seeding import global_seed
 from vcc_lightning.errors import InputError
@@ -46,10 +46,6 @@ class SeededDataModule(LightningDataModule, ABC):
     @abstractmethod
     def batches(self, first: int) -> Iterator[Any]:
         """This rank's training batches, without end, from the one with that number."""
-
-    @abstractmethod
-    def scoring_in_words(self) -> str:
-        """The rows or points that validation scores, in words."""
 
     def save_table(self, path: Path) -> None:
         """Write `table` to a file."""
@@ -89,7 +85,7 @@ class SeededDataModule(LightningDataModule, ABC):
         self.require_loaded()
         if self.trainer is None or self.counts_epochs:
             return Epoch(self, self.batches_per_pass or DEFAULT_EPOCH)
-        if isinstance(self.trainer.val_check_interval, int):
+        if validation_interval(self.trainer) is not None:
             return Batches(self)
         whole_run = self.trainer.max_steps * self.trainer.accumulate_grad_batches
         usual = DEFAULT_EPOCH * self.trainer.accumulate_grad_batches

@@ -4,9 +4,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import count, islice
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -24,6 +25,14 @@ _LARGEST_BATCH = 10_000_000
 _SAMPLED_IMAGES, _SAMPLED_PIXELS = 2_000, 4_000_000
 
 
+class Split(TypedDict):
+    """Which rows of which table a model was not trained on."""
+
+    fingerprint: str | None
+    seed: int
+    holdout: float | None  # None if an earlier release did not record it
+
+
 class HypothesisSource:
     """Where the warm start, the summary and the figure get float64 hypotheses [N, D], in the data's own units."""
 
@@ -37,6 +46,8 @@ class HypothesisSource:
     scored_on: str  # what they are, in words
     observation_shape: tuple[int, ...] | None = None  # if the teacher sees something else, which then ends each row
     batch_size: int
+    rows_per_step: int  # in a full batch, over all ranks
+    split: Split | None = None  # if the hypotheses are a table's rows
     batches_per_pass: int | None
     dropped_rows = 0
     attribute_values: list[list[str]] | None = None  # the labels that its numbers stand for, if any
@@ -45,6 +56,13 @@ class HypothesisSource:
     def dimension(self) -> int:
         """D, the number of coordinates of a hypothesis."""
         return math.prod(self.shape)
+
+    def keep_split(self, trained: Split) -> None:
+        """Hold out no row that a model with the split `trained` has trained on."""
+
+    def identify(self, positions: Tensor) -> pd.DataFrame:
+        """The columns that tell a user which of the scoring points are at those `positions` [N]."""
+        return pd.DataFrame({"row": positions.numpy()} if len(self.shape) > 1 else {})
 
     def highest_values(self) -> Tensor:
         """Each coordinate's highest value, [D]."""
@@ -79,6 +97,10 @@ class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
     def serve(self, module: Any) -> None:
         self._game = getattr(getattr(module, "likelihood", None), "candidates", 1)
 
+    @property
+    def rows_per_step(self) -> int:  # type: ignore[override]
+        return self.batch_size
+
     def batch(self, number: int) -> Hypotheses:
         """The whole training batch with that number, [N, D]."""
         return self.marginal.sample(self.batch_size, seeded_generator(self.seed, "step", number))
@@ -90,9 +112,6 @@ class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
         while True:
             # Drawn one after another, batches take a third of the time that they take between steps.
             yield from list(islice(shards, min(ahead, self.batches_per_pass or ahead) if self.counts_epochs else ahead))
-
-    def scoring_in_words(self) -> str:
-        return f"{len(self.scoring_points):,} {self.scored_on}"
 
     def on_after_batch_transfer(self, batch: Tensor, dataloader_idx: int) -> Tensor:
         if self.trainer and self.trainer.training:
@@ -106,15 +125,14 @@ class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
         """The hypotheses of `predict_dataloader`, [N, D]."""
 
     def predict_dataloader(self) -> DataLoader:
-        return self.in_batches(self.predicted_hypotheses(), game=1)
+        return self.in_batches(self.predicted_hypotheses())
 
     def val_dataloader(self) -> DataLoader:
         self.require_loaded()
         return self.in_batches(self.scoring_points)
 
-    def in_batches(self, points: Hypotheses, game: int | None = None) -> DataLoader:
-        game = game or self._game
-        return unsplit_loader(split(self._shard(points, game), game), loaded)
+    def in_batches(self, points: Hypotheses) -> DataLoader:
+        return unsplit_loader(split(self._shard(points, 1)), loaded)
 
     def _shard(self, points: Hypotheses, game: int) -> Hypotheses:
         """This rank's whole games of `points`."""

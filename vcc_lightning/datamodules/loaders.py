@@ -15,6 +15,7 @@ from torch.utils.data import RandomSampler
 
 from vcc_lightning._lightning import data_source
 from vcc_lightning._utils.checks import require_finite
+from vcc_lightning._utils.sampling import Reservoir
 from vcc_lightning._utils.seeding import global_seed, seeded_generator
 from vcc_lightning.datamodules.hypotheses import (
     HypothesisDataModule,
@@ -27,8 +28,8 @@ from vcc_lightning.datamodules.lexicon import LexiconDataModule
 from vcc_lightning.errors import InputError
 from vcc_lightning.marginals import PointCloud
 
-# A sample holds at most so many numbers. A training loader that may have no end is read for at most so many batches.
-_MOST_ENTRIES, _MOST_BATCHES = 10_000_000, 2_000
+# A training loader that may have no end is read for at most so many batches.
+_MOST_BATCHES = 2_000
 Shapes = tuple[tuple[int, ...], tuple[int, ...] | None]  # of one hypothesis, and of its observation if it has one
 
 
@@ -108,6 +109,7 @@ class LoaderSource(HypothesisSource):
         self._training = sample = _read(loader, (None if is_whole else _MOST_BATCHES) if stage == "fit" else 1)
         self.marginal, (self.shape, self.observation_shape) = PointCloud(sample.rows), sample.shapes
         self.batches_per_pass, self.batch_size = sample.batches, sample.batch_size
+        self.rows_per_step = sample.batch_size * trainer.world_size
         self.extremes = extremes_of(sample.extremes[:, : self.dimension])
         self._validation = data_source(trainer, "val" if stage == "fit" else stage)
         self._limit: Any = trainer.limit_test_batches if stage == "test" else trainer.limit_val_batches
@@ -159,39 +161,29 @@ def _read(loader: Any, most_batches: int | None, shapes: Shapes | None = None) -
     """A random sample of all of `loader`, or else its first batches: `most_batches`, or as many as the sample holds."""
     if isinstance(loader, Iterator):
         raise InputError("a loader that can be read only once has no sample to spare: use a DataLoader")
-    generator, parts, held, count, batches = seeded_generator(global_seed(), "loader"), list[Tensor](), 0, 0, 0
+    sample, batches = Reservoir(seeded_generator(global_seed(), "loader")), 0
     extremes: Any = None
-    has_labels, has_ended, batch_size = True, True, 0
+    has_labels, has_ended = True, True
     # A shuffled loader draws numbers, and the run must not depend on whether it was read.
     with isolate_rng():
         for batch in islice(loader, most_batches):
             rows, shapes = rows_of(batch, shapes)
             require_finite(rows, "batch")
             rows, labels = rows.detach().cpu().double(), _labels_of(batch, len(rows))
-            has_labels, batch_size = has_labels and labels is not None, max(batch_size, len(rows))
+            has_labels, sample.least = has_labels and labels is not None, max(sample.least, len(rows))
             extremes = torch.stack(torch.aminmax(rows if extremes is None else torch.cat([extremes, rows]), dim=0))
-            # The rows with the lowest of these random keys are a fair sample.
-            keys = torch.rand(len(rows), 1, generator=generator, dtype=torch.float64)
-            parts.append(torch.cat([keys, keys if labels is None else labels, rows], 1))
-            held, count, batches = held + len(rows), count + len(rows), batches + 1
-            room = max(_MOST_ENTRIES // rows.shape[1], batch_size)
-            if most_batches and (held >= room or batches == most_batches):
+            sample.add(torch.cat([rows[:, :1] if labels is None else labels, rows], 1))
+            batches += 1
+            if most_batches and (sample.seen >= sample.room or batches == most_batches):
                 has_ended = False
                 break
-            if held >= 2 * room:
-                parts, held = [_lowest_keys(torch.cat(parts), room)], room
-    if not parts or shapes is None:
+    if not batches or shapes is None:
         raise InputError("the loader has no batches")
-    kept = _lowest_keys(torch.cat(parts), room) if has_ended else torch.cat(parts)
-    labels = kept[:, 1].long() if has_labels else None
+    labels, rows = sample.rows().tensor_split([1], 1)
+    classes = labels[:, 0].long() if has_labels else None
     return _Sample(
-        kept[:, 2:].contiguous(), labels, shapes, extremes, count, batches if has_ended else None, batch_size
+        rows.contiguous(), classes, shapes, extremes, sample.seen, batches if has_ended else None, sample.least
     )
-
-
-def _lowest_keys(table: Tensor, count: int) -> Tensor:
-    """The `count` rows of `table` with the lowest first column, in their own order."""
-    return table if len(table) <= count else table[table[:, 0].topk(count, largest=False).indices.sort().values]
 
 
 def _labels_of(batch: Any, count: int) -> Tensor | None:

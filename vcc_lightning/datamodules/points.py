@@ -15,13 +15,19 @@ from torch.utils.data import DataLoader
 from vcc_lightning._utils.files import atomic_write
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.datamodules.base import PathOrTable, checksum, path_or_table
-from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, extremes_of, numbered_coordinates, require_spread
+from vcc_lightning.datamodules.hypotheses import (
+    HypothesisDataModule,
+    Split,
+    extremes_of,
+    numbered_coordinates,
+    require_spread,
+)
 from vcc_lightning.errors import InputError, require_one_of, require_positive
 from vcc_lightning.marginals import Marginal, PointCloud
 from vcc_lightning.tables.attributes import bundled_attributes, select_attributes
 from vcc_lightning.tables.images import Hypotheses, Images, array_images, bundled_digits, open_images
-from vcc_lightning.tables.points import has_only_text, select_points
-from vcc_lightning.tables.reading import as_table, read_table
+from vcc_lightning.tables.points import has_only_text, row_labels, select_points, with_index_column
+from vcc_lightning.tables.reading import Table, as_table, read_table
 from vcc_lightning.tables.writing import write_csv
 
 _SCORING_POINTS = 100_000
@@ -88,6 +94,8 @@ class PointsDataModule(HypothesisDataModule):
             30 meanings whose frequencies follow Zipf's law.
         image_size: Resizes a folder's pictures so that the shorter side has that many pixels, and crops their middle
             square. Without it, they must all have one size.
+        split_seed: Picks the held-out rows, whatever the run's seed is. By default it is 0, or for a model that was
+            trained on this table, the one that it had then.
 
     Examples:
         >>> data = vcc.PointsDataModule(torch.randn(200, 3).numpy(), holdout=0.25)
@@ -101,7 +109,7 @@ class PointsDataModule(HypothesisDataModule):
     _takes_attributes: bool | None = False  # None stands for: if the table has text
     _sends_messages = _wants_colour = False
     _known_values: list[list[str]] | None = None  # a trained module's, or those that were declared to it
-    identifiers: pd.DataFrame  # of each hypothesis: its position in the input, and any file's name
+    identifiers: pd.DataFrame  # of each hypothesis: its position in the input, and any file's name or row's label
 
     def __init__(
         self,
@@ -111,12 +119,13 @@ class PointsDataModule(HypothesisDataModule):
         batch_size: int = 600,
         bundled: Bundled | None = None,
         image_size: int | None = None,
+        split_seed: int | None = None,
     ) -> None:
         super().__init__(batch_size)
         if not 0 <= holdout < 1:
             raise InputError(f"data.holdout is a share, at least 0 and below 1; got {holdout}")
         self.path, table = path_or_table(path)
-        self.image_size = image_size
+        self.image_size, self._given_split_seed, self.split_seed = image_size, split_seed, split_seed or 0
         if image_size is not None:
             require_positive("data.image_size", image_size)
             if self.path is None or Path(self.path).is_file():
@@ -125,9 +134,9 @@ class PointsDataModule(HypothesisDataModule):
             require_one_of("data.bundled", bundled, get_args(Bundled))
         self.bundled, self.table = (
             bundled,
-            None if table is None else array_images(table, "the array") or as_table(table),
+            None if table is None else array_images(table, "the array") or as_table(with_index_column(table)),
         )
-        if self.table is not None and (isinstance(self.table, Images) or _is_plain_array(self.table.frame)):
+        if self.table is not None and (isinstance(self.table, Images) or _is_plain_array(self.table)):
             self.table_file = "table.npy"
         self.columns, self.holdout = None if columns is None else [str(column) for column in columns], holdout
 
@@ -166,18 +175,43 @@ class PointsDataModule(HypothesisDataModule):
 
     def hold_out(self, share: float) -> None:
         """Split the rows at random, and keep that `share` of them for scoring."""
-        rows = self._rows
+        rows, self._held = self._rows, torch.arange(len(self._rows))
+        self.split = Split(fingerprint=self.fingerprint, seed=self.split_seed, holdout=share)
         self.marginal, self.scoring_points, self.scored_on = PointCloud(rows), rows, "rows"
         if share:
             is_by_combination = self._sends_messages and self.attribute_values is not None
             groups = torch.unique(rows, dim=0, return_inverse=True)[1] if is_by_combination else torch.arange(len(rows))
-            order = torch.randperm(int(groups.max()) + 1, generator=seeded_generator(self.seed, "holdout"))
+            order = torch.randperm(int(groups.max()) + 1, generator=seeded_generator(self.split_seed, "holdout"))
             held, kept = order.tensor_split([max(1, round(share * len(order)))])
             if is_by_combination:
-                held, kept = torch.isin(groups, held), torch.isin(groups, kept)
+                held, kept = (torch.isin(groups, part).nonzero()[:, 0] for part in (held, kept))
+            self._held = held
             self.marginal, self.scoring_points, self.scored_on = PointCloud(rows[kept]), rows[held], "held-out rows"
         self.scoring_labels = getattr(self.scoring_points, "labels", None)
         self._pass: tuple[int, Tensor] | None = None  # the latest epoch, and the order of its rows
+
+    def keep_split(self, trained: Split) -> None:
+        if trained["fingerprint"] != self.fingerprint or self.scored_on == "rows":
+            return
+        if trained["holdout"] is not None and self.holdout > trained["holdout"]:
+            raise InputError(
+                f"data.holdout is {self.holdout:g}, but the model was trained with {trained['holdout']:g}: "
+                "it has seen some of the rows that would now be held out"
+            )
+        if self._given_split_seed not in (None, trained["seed"]):
+            raise InputError(
+                f"data.split_seed is {self.split_seed}, but the model was trained with {trained['seed']}: "
+                "it has seen some of the rows that would now be held out"
+            )
+        self.split_seed = trained["seed"]
+        self.hold_out(self.holdout)
+
+    def identify(self, positions: Tensor) -> pd.DataFrame:
+        return self.identifiers.iloc[self._held[positions].numpy()].reset_index(drop=True)
+
+    @property
+    def rows_per_step(self) -> int:  # type: ignore[override]
+        return min(self.batch_size, len(self.marginal.rows)) if self.counts_epochs else self.batch_size
 
     def require_trainable(self, vocabulary_size: int, *, must_vary: bool) -> None:
         where = " outside the holdout" if self.holdout else ""
@@ -210,14 +244,13 @@ class PointsDataModule(HypothesisDataModule):
 
     def settings_taken(self) -> dict[str, Any]:
         # A column that is added later then changes nothing.
-        return {"columns": self.coordinates}
+        return {"columns": self.coordinates, "split_seed": self.split_seed}
 
     def prepare_scoring(self, state: dict[str, Any]) -> tuple[str, ...]:
         if self.fingerprint != state["fingerprint"]:
             self.ranks.print("These are not the rows of the run, so all of them are used.")
             self.hold_out(0)
-        # Another split would pass training rows off as held out.
-        return ("seed_everything", "data.holdout") if self.scored_on == "held-out rows" else ()
+        return ()
 
     def _images(self) -> Images | None:
         if self.table is not None:
@@ -263,11 +296,12 @@ class PointsDataModule(HypothesisDataModule):
         self.refuse(points.doubts)
         self._rows, self._source = torch.from_numpy(points.values), points.source
         self.shape, self.coordinates, self.extremes = (len(points.columns),), points.columns, extremes_of(self._rows)
-        self.identifiers = pd.DataFrame({"row": points.rows})
+        self.identifiers = pd.DataFrame({"row": points.rows} | row_labels(table, points))
         return points.description
 
 
-def _is_plain_array(frame: pd.DataFrame) -> bool:
-    """Whether an .npy file loses nothing of `frame`: it has numbers of one type, and no names."""
+def _is_plain_array(table: Table) -> bool:
+    """Whether an .npy file loses nothing of `table`: it has numbers of one type, and no names."""
+    frame = table.frame
     is_numeric = len(set(frame.dtypes)) == 1 and frame.to_numpy().dtype.kind in "iuf"
     return is_numeric and list(frame.columns) == list(map(str, range(frame.shape[1])))

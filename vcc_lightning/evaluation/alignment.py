@@ -13,8 +13,8 @@ from torch.nn.functional import one_hot
 
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.evaluation.crossplay import CrossplayLosses
-from vcc_lightning.metrics import ObjectiveMetric, scoring_draws
 from vcc_lightning.objective import Objective
+from vcc_lightning.scoring import score_rows
 from vcc_lightning.tables.images import Hypotheses, row_batches
 
 _ALL_DRAWS = 20_000
@@ -26,14 +26,19 @@ class _Alignment(NamedTuple):
 
 
 @torch.no_grad()
-def aligned_losses(channels: Sequence[Channel], objectives: Sequence[Objective], points: Hypotheses) -> CrossplayLosses:
-    """The loss of each teacher with each learner on `points`. An alignment that does worse than none is not taken."""
+def aligned_losses(
+    channels: Sequence[Channel], objectives: Sequence[Objective], scored: Hypotheses, points: Hypotheses
+) -> CrossplayLosses:
+    """The loss of each teacher with each learner on the `scored` rows. `points` are those, dealt into any games.
+
+    An alignment that does worse than none is not taken.
+    """
     count, draws = len(channels), max(_ALL_DRAWS // len(points), 1)
     data = [_draw(channel, points, draws) for channel in channels]
     losses, descriptions = np.zeros((2, count, count)), np.empty((count, count), dtype=object)
     for teacher, (channel, objective) in enumerate(zip(channels, objectives, strict=True)):
         # Only the distortion changes with the learner, and the same draws give its change with little noise.
-        rest = _self_play(channel, objective, points) - _distortion(channel, points, data[teacher])
+        rest = score_rows(channel, objective, scored).values["loss"] - _distortion(channel, points, data[teacher])
         for learner, other in enumerate(channels):
             options = [_align(channel, data[teacher], data[wanted]) for wanted in (teacher, learner)]
             plain = rest + _distortion(other, points, data[teacher])
@@ -56,13 +61,6 @@ def _draw(channel: Channel, points: Hypotheses, draws: int) -> Tensor:
         noise = channel.noise(len(rows), draws, generator)
         data.append(channel.transmit(channel.draw(rows, noise), noise))
     return torch.cat(data, 1)
-
-
-def _self_play(channel: Channel, objective: Objective, points: Hypotheses) -> float:
-    metric = ObjectiveMetric(objective)
-    for number, batch in enumerate(row_batches(points, channel.likelihood.candidates)):
-        metric.score(channel, batch, draws=scoring_draws(channel), key=(number, 0))
-    return float(metric.compute()["loss"])
 
 
 def _distortion(channel: Channel, points: Hypotheses, data: Tensor) -> float:

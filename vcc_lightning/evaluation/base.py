@@ -15,13 +15,14 @@ from torch.special import entr
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning._utils.terminal import format_table
 from vcc_lightning.channels.estimates import LogProbs
-from vcc_lightning.datamodules.hypotheses import numbered_coordinates
+from vcc_lightning.datamodules.hypotheses import HypothesisSource, numbered_coordinates
 from vcc_lightning.errors import RunError, pluralize
 from vcc_lightning.evaluation.recovery_figure import recovery_figure
 from vcc_lightning.exact.best_response import sampled_best_teacher
 from vcc_lightning.marginals import PointCloud
-from vcc_lightning.metrics import ObjectiveMetric, format_metrics, scoring_draws
+from vcc_lightning.metrics import ObjectiveMetric, format_metrics
 from vcc_lightning.modules.monitor import cautions
+from vcc_lightning.scoring import Scores, score_rows
 from vcc_lightning.tables.attributes import decode
 from vcc_lightning.tables.images import Hypotheses, as_rows, row_batches, some_of
 
@@ -67,21 +68,18 @@ class Evaluator:
     def coordinates(self) -> list[str]:
         return self.source.coordinates or numbered_coordinates(self.source.dimension)
 
-    def draws(self, points: Hypotheses) -> int:
-        """The number of data to draw for each of `points`, or 0 for exact sums."""
-        return scoring_draws(self.channel)
-
-    @torch.no_grad()
-    def metric(self, points: Hypotheses) -> ObjectiveMetric:
+    def score(self, points: Hypotheses) -> Scores:
         """The objective on `points`, as `validate` would give it."""
-        metric, draws = ObjectiveMetric(self.objective), self.draws(points)
-        for number, batch in enumerate(row_batches(points, self.channel.likelihood.candidates)):
-            metric.score(self.channel, batch, self.source.marginal, draws=draws, key=(number, 0))
-        return metric
+        return score_rows(self.channel, self.objective, points, self.source.marginal)
+
+    @cached_property
+    def scored(self) -> Scores:
+        return self.score(self.points)
 
     def measure(self, points: Hypotheses) -> dict[str, Any]:
         """The trained pair's metrics on `points`."""
-        return {"cc": None} | as_floats(self.metric(points).compute())
+        scores = self.scored if points is self.points else self.score(points)
+        return {"cc": None} | scores.values | {f"{name}_bounds": both for name, both in scores.bounds.items()}
 
     def references(self, trained: Summary) -> dict[str, Any]:
         """The results that the `trained` metrics stand beside, and any other scores of this kind of datum."""
@@ -108,7 +106,7 @@ class Evaluator:
         values |= self.references(values)
         if self.module.attribute_values and self.channel.likelihood.has_density:
             values |= self._attribute_bound()
-        return values | {"scored_on": source.scored_on, "scored_points": len(source.scoring_points)}
+        return values | {"scored_on": scored_on(source, self.scored), "scored_points": self.scored.rows}
 
     def training_points(self, rows: Hypotheses) -> Hypotheses:
         return some_of(rows, int(min(self.most_training_rows, len(rows))))
@@ -126,8 +124,8 @@ class Evaluator:
                 for part in channel.in_parts(rows, 1):
                     found = channel(part, channel.noise(len(part), 1, generator))
                     channel.track_marginal(found, type(self.module.ranks)(), step=0, is_needed=True)
-        values = own.metric(own.points).compute()
-        return {name: float(values[name]) for name in _TERMS}
+        values = own.score(own.points).values
+        return {name: values[name] for name in _TERMS}
 
     def with_best_teacher(
         self, cost: Callable[[Tensor], Tensor], log_data_prior: Tensor
@@ -144,7 +142,7 @@ class Evaluator:
         for part in (part for batch in row_batches(points) for part in channel.in_parts(batch)):
             log_probs = LogProbs(response.log_teacher(costs := cost(part)), -costs, log_data_prior)
             metric.update(log_probs, len(part), self.source.marginal.log_density(part))
-        return as_floats(metric.compute()), response.converged
+        return {name: float(value) for name, value in metric.compute().items()}, response.converged
 
     def table(self, summary: Summary) -> str:
         """The result above its references, as text."""
@@ -157,12 +155,12 @@ class Evaluator:
         cells = [[f"In nats, on {summary['scored_points']:,} {summary['scored_on']}:", *names]]
         for prefix, label in _ROWS.items():
             if summary.get(f"{prefix}loss") is not None and (is_held_out or prefix != "training_"):
-                cells.append([f"  {label}", *(_shown(values, prefix + name) for name in names)])
+                cells.append([f"  {label}", *(shown(values, prefix + name) for name in names)])
         if "loss_bound" in summary:
-            cells.append(["  bound for any agents" + " on those" * is_held_out, _shown(summary, "loss_bound")])
+            cells.append(["  bound for any agents" + " on those" * is_held_out, shown(summary, "loss_bound")])
         lines = [format_table(cells), f"  {format_metrics({**summary, 'success': None})}"]
         extras = (
-            ", ".join(f"{name} {_shown(summary, name)}" for name in line if _shown(summary, name))
+            ", ".join(f"{name} {shown(summary, name)}" for name in line if shown(summary, name))
             for line in _EXTRA_LINES
         )
         return "\n".join([*lines, *(f"  {line}" for line in extras if line)])
@@ -187,8 +185,9 @@ class Evaluator:
 
     def _credit(self, summary: Summary) -> Iterator[str]:
         initial, loss, plateau = summary["initial_loss"], summary["loss"], self.module.plateau
+        taken = summary.get("best_step") or summary["steps"]
         if initial is not None:
-            start, steps = self.module.recipe.start_in_words, pluralize(summary["steps"], "gradient step")
+            start, steps = self.module.recipe.start_in_words, pluralize(taken, "gradient step")
             opening = f"At the start, {start}. That gave a loss of" if start else "The agents began at a loss of"
             change = (
                 "changed it by less than 0.0001"
@@ -196,7 +195,7 @@ class Evaluator:
                 else f"{'lowered' if loss < initial else 'raised'} it by {abs(loss - initial):.4f}"
             )
             yield f"{opening} {initial:z.4f}, and {steps} {change}."
-            if imitated := min(getattr(self.module.recipe, "imitation_steps", 0), summary["steps"]):
+            if imitated := min(getattr(self.module.recipe, "imitation_steps", 0), taken):
                 yield f"In the first {imitated:,} of them, the teacher imitated the exact best response to the learner."
             if loss - initial > _FAR_NATS:
                 yield (
@@ -228,8 +227,18 @@ class Evaluator:
         }
 
 
-def as_floats(values: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {name: float(value) for name, value in values.items()}
+def scored_on(source: HypothesisSource, scores: Scores) -> str:
+    """What the rows of `scores` are, in words."""
+    count = len(source.scoring_points)
+    return source.scored_on + f", a random sample of all {count:,}" * (scores.rows < count)
+
+
+def bounds_in_words(summary: Summary) -> str:
+    """A space and a sentence on the summary's intervals, or "" if it has none."""
+    low, high = summary.get("marginal_kl_bounds") or (0, 0)
+    return " Only bounds are known on marginal_kl and mutual_information. The loss takes the least marginal_kl." * (
+        low < high
+    )
 
 
 def prediction_table(
@@ -241,7 +250,8 @@ def prediction_table(
     """
     if not predictions.isfinite().all():
         raise RunError("the teacher gives no finite answer for some hypotheses: they are far outside its range")
-    parts = [identifiers, module.channel.prediction_columns(predictions)]
+    choices = module.channel.prediction_columns(predictions)
+    parts = [identifiers.rename(columns={name: f"{name}_input" for name in choices}), choices]
     if names:
         # A coordinate gives way to the columns that this table always has.
         taken, values = {name for part in parts for name in part}, module.attribute_values
@@ -266,6 +276,7 @@ def _attribute_notes(summary: Summary) -> Iterator[str]:
         yield f"On the training rows the loss is {gap:z.3f} nats above the least that any agents can have."
 
 
-def _shown(summary: Summary, name: str) -> str:
+def shown(summary: Summary, name: str) -> str:
+    """A metric with any standard error, as text. It is "" if the summary lacks the metric."""
     value, error = summary.get(name), summary.get(f"{name}_standard_error")
     return "" if value is None or math.isnan(value) else f"{value:z.4f}" + ("" if error is None else f" ± {error:.4f}")

@@ -13,9 +13,12 @@ from vcc_lightning.evaluation.vectors import VectorEvaluator
 
 def evaluator_for(module: Any) -> Evaluator:
     """The evaluator for a CommunicationModule that a Trainer is fitting. Any channel can have the base evaluator."""
+    channel_has_own_noise = module.channel.has_transition_matrix or not module.channel.has_known_noise
     match module.channel, module.likelihood:
         case _, ContrastiveLikelihood():
             return GameEvaluator(module)
+        case _ if channel_has_own_noise:
+            return Evaluator(module)
         case Messages(), _:
             return MessageEvaluator(module)
         case Vectors(is_reconstructing=True), _:

@@ -52,7 +52,7 @@ def crossplay_losses(agents: Sequence[CrossplayAgents], batches: Iterable[tuple[
     """
     sums: list[Tensor] = []
     for hypotheses, weights in batches:
-        log_probs = zip(*(agent.log_probs(hypotheses) for agent in agents), strict=True)
+        log_probs = zip(*(agent.log_probs(hypotheses)[:3] for agent in agents), strict=True)
         log_teacher, log_learner, log_prior = (torch.stack([part.double() for part in parts]) for parts in log_probs)
         own = expectations(log_teacher, log_learner, log_prior, weights)
         parts = [own.rate, own.data_marginal, _distortions(log_teacher, log_learner, weights)]

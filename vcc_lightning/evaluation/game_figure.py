@@ -28,7 +28,8 @@ def game_figure(
     likelihood: Any = channel.likelihood
     data = torch.cat([channel.likeliest(part) for part in channel.in_parts(hypotheses, 1)])
     rows, size = hypotheses[:, : channel.dimension], likelihood.candidates
-    scores = likelihood.scores(channel.learner, data[: min(_GAMES, size)], channel.standardized(hypotheses[:size]))
+    heard = channel.transmit(data[None], channel.noise(len(data), 1, torch.Generator().manual_seed(0)))[0]
+    scores = likelihood.scores(channel.learner, heard[: min(_GAMES, size)], channel.standardized(hypotheses[:size]))
     ranked = scores.softmax(-1).topk(min(_CANDIDATES, size))
     texts = [datum_text(datum) for datum in data]
     # Vectors all differ, so those with the same signs count as one datum.

@@ -12,6 +12,7 @@ from torch.special import entr
 
 from vcc_lightning.channels import Messages, Symbols
 from vcc_lightning.evaluation.code_figure import datum_colours, draw_use
+from vcc_lightning.metrics import format_metric
 
 _DRAWS = 20_000
 _MOST_ATTRIBUTES, _MOST_LABELS, _MOST_NUMBERS = 20, 48, 150
@@ -53,7 +54,11 @@ def message_figure(
     ticks = range(0, length * size, 1 if length * size <= _MOST_LABELS else size * (1 + length // 20))
     symbol_axes.set_xticks(ticks, [str(tick % size) for tick in ticks], fontsize=8)
     scores = ("loss", "loss_bound", "success", "topographic_similarity", "positional_disentanglement")
-    figure.suptitle("     ".join(f"{name} {summary[name]:z.3f}" for name in scores if summary.get(name) is not None))
+    figure.suptitle(
+        "     ".join(
+            f"{name} {format_metric(summary, name, 'z.3f')}" for name in scores if summary.get(name) is not None
+        )
+    )
     return figure
 
 

@@ -18,7 +18,7 @@ from vcc_lightning.evaluation.base import (
     RESPONSE_ENTRIES,
     Evaluator,
     Summary,
-    as_floats,
+    bounds_in_words,
     prediction_table,
 )
 from vcc_lightning.evaluation.message_figure import message_figure
@@ -30,10 +30,8 @@ from vcc_lightning.modules.monitor import labelled_sample
 from vcc_lightning.tables.images import Hypotheses, as_rows, row_batches, some_of
 
 LANGUAGE_FILE = "language.csv"
-# A final score is summed beyond a step's limit too, within these numbers of messages, pairs and the learner's outputs.
-_MOST_MESSAGES, _MOST_PAIRS, _MOST_BELIEF_ENTRIES = 200_000, 20_000_000, 20_000_000
-_ALL_DRAWS, _ALL_DRAW_ENTRIES, _ROW_ENTRIES = 100_000, 1_000_000_000, 30_000_000
-_BOUND_POINTS, _BOUND_DRAWS = 256, 2_048
+# The best teacher is found within these numbers of messages and of the learner's outputs.
+_MOST_MESSAGES, _MOST_BELIEF_ENTRIES = 200_000, 20_000_000
 _LANGUAGE_ROWS = 10_000
 _KMEANS_ENTRIES, _KMEANS_PRODUCTS = 10_000_000, 1_000_000_000
 _TRAINED = {
@@ -55,27 +53,11 @@ class MessageEvaluator(Evaluator):
             _MOST_MESSAGES, _MOST_BELIEF_ENTRIES / channel.belief_entries
         )
 
-    def draws(self, points: Hypotheses) -> int:
-        channel = self.channel
-        # Among so many messages, f_T on other rows than the training ones would be mostly sampling error.
-        is_sample = points is self.points and self.source.scored_on != "rows"
-        if channel.scores_exactly or (self.can_sum and channel.count * len(points) <= _MOST_PAIRS and not is_sample):
-            return 0
-        entries = channel.entries_per_hypothesis(1)
-        return max(min(min(_ALL_DRAWS, _ALL_DRAW_ENTRIES // entries) // len(points), _ROW_ENTRIES // entries), 2)
-
     def measure(self, points: Hypotheses) -> dict[str, Any]:
-        metric, is_exact = self.metric(points), not self.draws(points)
-        values: dict[str, Any] = {"cc": None} | as_floats(metric.compute())
-        errors = [None, None] if is_exact else (metric.draw_variances.sqrt() / len(points)).tolist()
-        values |= {
-            f"{name}_standard_error": error
-            for name, error in zip(("loss", "success"), errors, strict=True)
-            if name in values
-        }
-        low = values["marginal_kl"]
-        high = low if is_exact else min(self._batch_marginal_kl(points), values["rate"])
-        return values | {"marginal_kl_bounds": [low, max(high, low)]}
+        values = super().measure(points)
+        values = {f"{name}_bounds": [values[name]] * 2 for name in ("marginal_kl", "mutual_information")} | values
+        errors = self.scored.standard_errors if self.scored.draws else {}
+        return values | {f"{name}_standard_error": errors.get(name) for name in ("loss", "success") if name in values}
 
     def references(self, trained: Summary) -> dict[str, Any]:
         values = language_summary(self) | {"best_teacher_loss": self._best_teacher_loss()}
@@ -86,8 +68,7 @@ class MessageEvaluator(Evaluator):
         if summary["loss_standard_error"] is None:
             yield f"Training {trained}. These scores are exact sums."
         else:
-            bounds = f"marginal_kl is a lower bound, and at most {summary['marginal_kl_bounds'][1]:.3f}"
-            yield f"Training {trained}. These scores draw real messages. {bounds}."
+            yield f"Training {trained}. These scores draw real messages.{bounds_in_words(summary)}"
         if best is not None and (gap := summary["loss"] - best) > NOTABLE_NATS:
             yield f"The teacher is {gap:.3f} nats short of the best response to its learner, which may say anything."
         yield from super().findings(summary)
@@ -102,22 +83,10 @@ class MessageEvaluator(Evaluator):
     def tables(self) -> dict[str, pd.DataFrame]:
         return language_table(self)
 
-    def _batch_marginal_kl(self, points: Hypotheses) -> float:
-        """An upper bound on marginal_kl, with f_T taken as the mean of q(d|h) over some of `points`."""
-        channel, generator = self.channel, seeded_generator(0, "bound")
-        rows = as_rows(some_of(points, min(_BOUND_POINTS, max(_ROW_ENTRIES // channel.entries_per_hypothesis(1), 2))))
-        draws = max(min(_BOUND_DRAWS, _ROW_ENTRIES // channel.teacher_outputs) // len(rows), 1)
-        messages, choice = (
-            channel.draw(rows, channel.noise(len(rows), draws, generator)).flatten(0, 1),
-            channel.teach(rows),
-        )
-        log_marginal = torch.cat([channel.log_teacher_of(choice, part).logsumexp(1) for part in messages.split(64)])
-        return float((log_marginal - channel.log_prior_of(messages)).mean()) - math.log(len(rows))
-
     def _best_teacher_loss(self) -> float | None:
         """The loss with a teacher that may say anything. None if that is unaffordable, or not comparable."""
         channel = self.channel
-        is_comparable = channel.is_reconstructing and not (self.objective.delta and self.draws(self.points))
+        is_comparable = channel.is_reconstructing and not (self.objective.delta and self.scored.draws)
         if not (is_comparable and self.can_sum and channel.count * len(self.points) <= RESPONSE_ENTRIES):
             return None
         values, converged = self.with_best_teacher(partial(learner_cost, channel), log_prior_of(channel))
@@ -155,21 +124,25 @@ class MessageEvaluator(Evaluator):
         return {"r_squared": ours, "residual_kmeans_r_squared": peers if has_peer else None}
 
 
-def spoken_hypotheses(evaluator: Evaluator) -> Tensor:
-    """The hypotheses [N, D] that show the language: distinct combinations, held-out ones too, or else a sample."""
+def spoken_hypotheses(evaluator: Evaluator) -> tuple[Tensor, pd.DataFrame]:
+    """The hypotheses [N, D] that show the language, and the columns that identify them.
+
+    For attributes they are the distinct combinations, held-out ones too. Otherwise they are some of the scored rows.
+    """
     source = evaluator.source
     if not evaluator.module.attribute_values:
         most = min(MOST_PAIRED_ROWS, max(_KMEANS_ENTRIES // source.dimension, 100))
-        return as_rows(some_of(source.scoring_points, most))
+        positions = some_of(torch.arange(len(source.scoring_points)), most)
+        return as_rows(source.scoring_points[positions]), source.identify(positions)
     rows = torch.cat([source.sample(10 * _LANGUAGE_ROWS, "language"), as_rows(source.scoring_points)])
-    return some_of(rows.unique(dim=0), _LANGUAGE_ROWS)
+    return some_of(rows.unique(dim=0), _LANGUAGE_ROWS), pd.DataFrame()
 
 
 def language_summary(evaluator: Evaluator) -> dict[str, Any]:
     """The estimator that training used, and the measures of `language_metrics`."""
     channel, source = evaluator.channel, evaluator.source
     if source.scoring_labels is None:
-        hypotheses, labels = some_of(spoken_hypotheses(evaluator), MOST_PAIRED_ROWS), None
+        hypotheses, labels = some_of(spoken_hypotheses(evaluator)[0], MOST_PAIRED_ROWS), None
     else:
         most = min(MOST_PAIRED_ROWS, max(_KMEANS_ENTRIES // source.dimension, 100))
         hypotheses, labels = labelled_sample(source, most, distinct=False)
@@ -179,8 +152,7 @@ def language_summary(evaluator: Evaluator) -> dict[str, Any]:
 @torch.no_grad()
 def language_table(evaluator: Evaluator) -> dict[str, pd.DataFrame]:
     """language.csv: hypotheses with their likeliest messages."""
-    hypotheses, is_row = spoken_hypotheses(evaluator), len(evaluator.source.shape) == 1
+    (hypotheses, identifiers), is_row = spoken_hypotheses(evaluator), len(evaluator.source.shape) == 1
     predictions = torch.cat([evaluator.channel.predictions(part) for part in evaluator.channel.in_parts(hypotheses, 1)])
-    identifiers = pd.DataFrame() if is_row else pd.DataFrame({"image": range(len(hypotheses))})
     names = evaluator.coordinates if is_row else None
     return {LANGUAGE_FILE: prediction_table(evaluator.module, predictions, hypotheses, names, identifiers)}

@@ -17,7 +17,7 @@ from vcc_lightning.channels.base import SILENT_NATS
 from vcc_lightning.channels.symbols import Symbols
 from vcc_lightning.classical.classes import SEARCH_ROWS, ClassProblem, search_classes
 from vcc_lightning.classical.em import SEARCH_POINTS, search_gaussians
-from vcc_lightning.evaluation.base import NOTABLE_NATS, Evaluator, Summary, as_floats
+from vcc_lightning.evaluation.base import NOTABLE_NATS, Evaluator, Summary
 from vcc_lightning.evaluation.code_figure import code_figure
 from vcc_lightning.evaluation.message_figure import classes_figure
 from vcc_lightning.evaluation.vector_figure import meanings_figure
@@ -35,12 +35,12 @@ class SymbolEvaluator(Evaluator):
     most_training_rows = math.inf
 
     def measure(self, points: Hypotheses) -> dict[str, Any]:
-        channel, metric = self.channel, self.metric(points)
+        channel, scores = self.channel, self.scored if points is self.points else self.score(points)
         some = row_batches(points[:: 1 + len(points) // _SYNONYM_POINTS])
         return {
             "cc": None,
-            **as_floats(metric.compute()),
-            "data_use": metric.data_marginal.tolist(),
+            **scores.values,
+            "data_use": scores.data_marginal.tolist(),
             "distinct_data": distinct_data(torch.cat([channel.predictions(batch) for batch in some]).T),
         }
 

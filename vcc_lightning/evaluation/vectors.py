@@ -1,4 +1,4 @@
-"""The evaluator for vectors: the log-likelihood, the best linear or silent pair, and bounds on marginal_kl."""
+"""The evaluator for vectors: the log-likelihood, and the best linear or silent pair."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,6 @@ from vcc_lightning.tables.images import Hypotheses, as_rows, row_batches, some_o
 _IMPORTANCE_DRAWS = 256
 _IMPORTANCE_ENTRIES, _FEWEST_POINTS, _MOST_POINTS = 10**8, 32, 2_000
 _STEP_ENTRIES = 2_000_000
-_BOUND_POINTS = 10_000
 
 
 class VectorEvaluator(Evaluator):
@@ -28,21 +27,18 @@ class VectorEvaluator(Evaluator):
     most_training_rows = 5_000
 
     def references(self, trained: Summary) -> dict[str, Any]:
-        channel, points, low = self.channel, self.points, trained["marginal_kl"]
+        channel, points = self.channel, self.points
         rates: Any = sum(dimension_rates(*channel.moments(batch)).double().sum(0) for batch in row_batches(points))
         generator = seeded_generator(self.source.seed, "importance sampling")
-        high = _batch_marginal_kl(channel, some_of(points, _BOUND_POINTS), generator)
         return {
             "log_likelihood": _importance_gap(channel, points, generator) - trained["distortion"] - trained["rate"],
-            "marginal_kl_bounds": [low, max(min(high, trained["rate"]), low)],
             "dimension_rates": (rates / len(points)).tolist(),
             "active_dimensions": int((rates / len(points) > SILENT_NATS).sum()),
             **self._simple_pairs(trained),
         }
 
     def table(self, summary: Summary) -> str:
-        high = summary["marginal_kl_bounds"][1]
-        return f"{super().table(summary)} (at most {high:z.4f}), log_likelihood {summary['log_likelihood']:z.4f}"
+        return f"{super().table(summary)}, log_likelihood {summary['log_likelihood']:z.4f}"
 
     def findings(self, summary: Summary) -> Iterator[str]:
         used, (low, high) = summary["active_dimensions"], summary["marginal_kl_bounds"]
@@ -124,15 +120,3 @@ def _importance_gap(channel: Vectors, points: Hypotheses, generator: torch.Gener
         log_evidence = (log_joint - log_proposal).logsumexp(0) - math.log(_IMPORTANCE_DRAWS)
         gaps.append(log_evidence - (log_joint - log_teacher)[:half].mean(0))
     return float(torch.cat(gaps).mean())
-
-
-def _batch_marginal_kl(channel: Vectors, points: Hypotheses, generator: torch.Generator) -> float:
-    """An upper bound on marginal_kl, with f_T taken as the mean of q(d|h) over `points`, each point's own included."""
-    mean, scale = torch.cat([channel.predictions(batch) for batch in row_batches(points)]).double().unbind(1)
-    # A few points are drawn from repeatedly, or the noise would be larger than the bound.
-    noise = torch.randn(_BOUND_POINTS // len(mean), *mean.shape, generator=generator, dtype=torch.float64)
-    data, precision = (mean + scale * noise).flatten(0, 1), scale**-2
-    weights, bias = torch.cat([-precision / 2, mean * precision], 1).T, log_normal(torch.zeros(()), mean, scale)
-    parts = torch.cat([data.square(), data], 1).split(_STEP_ENTRIES // len(mean))
-    log_marginal = torch.cat([torch.addmm(bias, part, weights).logsumexp(1) for part in parts]) - math.log(len(mean))
-    return float((log_marginal - log_normal(data)).mean())

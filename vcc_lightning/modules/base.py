@@ -20,34 +20,28 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import AttributeDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from vcc_lightning._lightning import is_running, ranks_of
 from vcc_lightning._utils.devices import float64_device, has_float64
 from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning._utils.files import is_url
 from vcc_lightning._utils.recorded import RecordsArguments
-from vcc_lightning.agents.base import ROLES, Learner, Role, Teacher, trainable_parameters
+from vcc_lightning.agents.base import ROLES, Role, trainable_parameters
 from vcc_lightning.errors import InputError, RunError, require_one_of, require_positive
-from vcc_lightning.modules.checkpoints import (
-    CHECKPOINT_FORMAT,
-    checkpoint_path,
-    describe_factory,
-    is_on_lexicon,
-    make_factory,
-    read_checkpoint,
-    require_same_shapes,
-    same_description,
-    to_plain,
-    upgrade,
-    with_own_names,
-)
-from vcc_lightning.modules.optimizers import RecipeScheduler, rebind_optimizer, scheduler_config
-from vcc_lightning.modules.tools import is_tuner, refresh_weight_averages
+from vcc_lightning.modules.optimizers import RecipeScheduler, rebind_optimizer, scheduler_config, step_on_validation
+from vcc_lightning.modules.tools import is_tuner, repeat_setup, stepping_batches
 from vcc_lightning.objective import Objective
 from vcc_lightning.recipes import RecipeName
 from vcc_lightning.recipes.base import PeakRates
-
-_BASES = {"teacher": Teacher, "learner": Learner, "optimizer": Optimizer, "lr_scheduler": LRScheduler}
+from vcc_lightning.storage.checkpoints import (
+    is_on_lexicon,
+    read_checkpoint,
+    read_run,
+    require_same_shapes,
+    with_own_names,
+)
+from vcc_lightning.storage.descriptions import FACTORY_BASES, describe_factory, make_factory, same_description, to_plain
+from vcc_lightning.storage.migrations import CHECKPOINT_FORMAT, upgrade
 
 
 class AgentsModule(LightningModule, ABC):
@@ -93,7 +87,9 @@ class AgentsModule(LightningModule, ABC):
         self._make_hyperparameters_plain()
         self.teacher_learning_rate, self.learner_learning_rate = teacher_learning_rate, learner_learning_rate
         # The agents that only the optimiser may change.
-        self.ready = [role for role in ROLES if isinstance(self._factories[role], nn.Module) and not warm_start_ready]
+        self.given_roles = [role for role in ROLES if isinstance(self._factories[role], nn.Module)]
+        self.ready = [] if warm_start_ready else self.given_roles
+        self._stage: str | None = None  # while a Trainer in this process runs the module
         self._set_by_hand: set[str] = set()  # ε or δ, if the user has set it since the last step
 
         self.ranks, self.is_built, self.is_logged_step = Ranks(), False, False
@@ -175,7 +171,7 @@ class AgentsModule(LightningModule, ABC):
     @cached_property
     def known_steps(self) -> int | None:
         """The run's length in steps, or None if only the clock or a callback can end it."""
-        steps = self.trainer.estimated_stepping_batches
+        steps = stepping_batches(self.trainer)
         return max(1, int(steps)) if 0 <= steps < math.inf else None
 
     @property
@@ -193,7 +189,7 @@ class AgentsModule(LightningModule, ABC):
             raise InputError(f"precision {trainer.precision} is too coarse for the objective: use a mixed one")
         if trainer.world_size > 1 and not isinstance(trainer.strategy, DDPStrategy):
             raise InputError(f"on several devices the strategy must be ddp; got {type(trainer.strategy).__name__}")
-        self.ranks = ranks_of(trainer.strategy)
+        self.ranks, self._stage = ranks_of(trainer.strategy), stage
         self._is_started, self._finite = False, torch.tensor(True)
         self.is_tuning = stage == "fit" and any(map(is_tuner, cast(Any, trainer).callbacks))
         vars(self).pop("known_steps", None)
@@ -221,11 +217,11 @@ class AgentsModule(LightningModule, ABC):
         self.start(is_resumed=is_resumed or self._has_unused_start)
         if not is_resumed:
             self.initial_terms = {} if self.is_summarised else None
-            refresh_weight_averages(trainer, self)
+            repeat_setup(trainer, self)
         self._trained, self._has_unused_start = ROLES, not is_resumed and (self.is_tuning or self._has_unused_start)
 
     def teardown(self, stage: str) -> None:
-        self.is_summarised = False
+        self.is_summarised, self._stage = False, None
 
     def on_validation_start(self) -> None:
         self.load_initial_agents()
@@ -240,8 +236,7 @@ class AgentsModule(LightningModule, ABC):
         """Copy the agents of `init_from`, unless this module is trained already. So a resume does not need that run."""
         if self.init_from is None or self._trained:
             return
-        path = checkpoint_path(self.init_from)
-        checkpoint, roles = read_checkpoint(path), (self.frozen,) if self.frozen else ROLES
+        (path, checkpoint), roles = read_run(self.init_from), (self.frozen,) if self.frozen else ROLES
         self._require_own_kind(checkpoint, path)
         self.copy_agents(checkpoint, roles, path)
         for role in roles:
@@ -274,7 +269,18 @@ class AgentsModule(LightningModule, ABC):
             scheduler = RecipeScheduler(optimizer, self.recipe_rates)
         else:
             return optimizer
-        return {"optimizer": optimizer, "lr_scheduler": scheduler_config(scheduler, self.trainer)}
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": scheduler_config(scheduler, self.trainer, f"{self.logged_as('val')}/loss"),
+        }
+
+    def logged_as(self, stage: str) -> str:
+        """The prefix under which the metrics of the `stage` "val" or "test" are logged."""
+        return stage
+
+    def on_validation_end(self) -> None:
+        if self._stage == "fit" and not self.trainer.sanity_checking:
+            step_on_validation(self.trainer)
 
     def on_train_start(self) -> None:
         # Only now does a resumed Trainer know its step.
@@ -309,7 +315,8 @@ class AgentsModule(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = CHECKPOINT_FORMAT
-        checkpoint["initial_objective"], checkpoint["initial_terms"] = self._initial_objective, self.initial_terms
+        # Under weight averaging, the state is that of a copy which was made before the first step.
+        checkpoint["state_dict"]["_extra_state"] = self.get_extra_state()
         checkpoint["unsaved_agents"] = [name for name in self.replaceable if name not in self.hparams]
         # In torch 2.8 the scheduler of stochastic weight averaging saves a function, which `weights_only` refuses.
         averaging = checkpoint.get("callbacks", {}).get("StochasticWeightAveraging", {}).get("scheduler_state") or {}
@@ -325,11 +332,27 @@ class AgentsModule(LightningModule, ABC):
                 raise InputError(
                     f"model.{name} is {self.hparams[name]}, but the checkpoint was trained with {saved[name]}"
                 )
-        # The script that began a run resumes it at the values that it had reached. Other values are the user's wish.
-        self._initial_objective, self.initial_terms = checkpoint["initial_objective"], checkpoint.get("initial_terms")
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """All that a fit changes besides tensors. Strategies that spawn processes bring back only the state dict."""
+        return {
+            "objective": self.objective.as_dict(),
+            "initial_objective": self._initial_objective,
+            "initial_terms": self.initial_terms,
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._initial_objective, self.initial_terms = state["initial_objective"], state["initial_terms"]
+        is_from_spawned_process = is_running(self) and not self._stage
+        # On a resume, ε and δ come from the checkpoint, unless the user has changed them.
         for name, value in self.objective.as_dict().items():
-            if value == self._initial_objective[name] and name not in self._set_by_hand:
-                self.set_weight(name, saved[name])
+            if is_from_spawned_process or (value == self._initial_objective[name] and name not in self._set_by_hand):
+                self.set_weight(name, state["objective"][name])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A parser's factories cannot be pickled, and their descriptions can.
+        factories = {name: self.hparams.get(name, given) for name, given in self._factories.items()}
+        return super().__getstate__() | {"_factories": factories}
 
     @abstractmethod
     def fit_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -358,8 +381,7 @@ class AgentsModule(LightningModule, ABC):
 
         An agent that was given as an object or a lambda is not in the checkpoint. Pass it again, as `teacher=...`.
         """
-        if isinstance(checkpoint_path, str | os.PathLike) and "://" not in str(checkpoint_path):
-            checkpoint_path = cls._upgraded(checkpoint_path, kwargs, weights_only is not False)
+        checkpoint_path = cls._upgraded(checkpoint_path, kwargs, weights_only is not False)
         return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
 
     @abstractmethod
@@ -415,7 +437,7 @@ class AgentsModule(LightningModule, ABC):
     def _make_hyperparameters_plain(self) -> None:
         """Objects, Paths or NumPy numbers among them would break `weights_only` loading."""
         values = dict(self.hparams) | self.objective.as_dict()
-        for name, base in _BASES.items():
+        for name, base in FACTORY_BASES.items():
             if values.get(name) is not None and (described := describe_factory(values.pop(name), base)):
                 values[name] = described
         for name in ("channel", "likelihood"):
@@ -435,9 +457,11 @@ class AgentsModule(LightningModule, ABC):
         self.hparams.update(values)
 
     @classmethod
-    def _upgraded(cls, run: str | os.PathLike[str], given: Mapping[str, Any], weights_only: bool) -> io.BytesIO:
-        path, file = checkpoint_path(run), io.BytesIO()
-        checkpoint = read_checkpoint(path, weights_only=weights_only)
+    def _upgraded(cls, run: Any, given: Mapping[str, Any], weights_only: bool) -> io.BytesIO:
+        if isinstance(run, str | os.PathLike) and not is_url(run):
+            path, checkpoint = read_run(run, weights_only=weights_only)
+        else:
+            path, checkpoint = run, read_checkpoint(run, weights_only=weights_only)
         cls._require_own_kind(checkpoint, path)
         takes = inspect.signature(cls).parameters
         if missing := [role for role in checkpoint.get("unsaved_agents", ()) if role in takes and role not in given]:
@@ -445,7 +469,7 @@ class AgentsModule(LightningModule, ABC):
                 f"the {missing[0]} of {path} was given as an object or a function, which a checkpoint cannot hold: "
                 f"pass it again, as in {cls.__name__}.load_from_checkpoint(path, {missing[0]}=...)"
             )
-        torch.save(checkpoint, file)
+        torch.save(checkpoint, file := io.BytesIO())
         file.seek(0)
         return file
 

@@ -17,19 +17,20 @@ from vcc_lightning.agents.formats import DataSize, dimension_of
 from vcc_lightning.agents.likelihoods import Family, Likelihood
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.channels.flags import CHANNEL_FLAGS
-from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, HypothesisSource
+from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, HypothesisSource, Split
 from vcc_lightning.datamodules.loaders import rows_of, source_of
 from vcc_lightning.errors import InputError
-from vcc_lightning.metrics import ObjectiveMetric, scoring_draws
+from vcc_lightning.metrics import ObjectiveMetric
 from vcc_lightning.modules import checks, transfer
 from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.best_response import BestResponse
 from vcc_lightning.modules.queries import as_attributes, as_points
 from vcc_lightning.modules.starting import resolve_skip_connection, run_start
-from vcc_lightning.modules.tools import refresh_weight_averages
+from vcc_lightning.modules.tools import repeat_setup, stepping_batches
 from vcc_lightning.recipes.base import OneCycleRecipe
 from vcc_lightning.recipes.choice import recipe_for
 from vcc_lightning.recipes.plateau import Plateau
+from vcc_lightning.storage.checkpoints import extra_state, read_run
 from vcc_lightning.tables.images import Hypotheses
 
 # A run of unknown length keeps the small rates that the recipe has this far into its usual length.
@@ -45,11 +46,12 @@ class ChannelModule(AgentsModule):
     factory_kinds: ClassVar[dict[str, Any]]  # the annotations of the arguments `teacher` and `learner`
     channel: Channel
     likelihood: Likelihood
-    standardise: bool
+    standardise: bool | None
     skip_connection: bool | None
     stop_early: bool
     source: HypothesisSource  # while a Trainer runs the module
     plateau: Plateau | None = None  # under `stop_early`
+    split: Split | None = None  # of the table that the agents were trained on
 
     def declare(self, shape: Any, observation_shape: Any, attribute_values: Any) -> None:
         """Take the shapes and the values that the user declared, and build the agents if those are complete."""
@@ -78,8 +80,12 @@ class ChannelModule(AgentsModule):
             own = self.channel.shape, self.coordinates
             transfer.require_same_space((source.shape, source.coordinates), own, "the model")
         self.coordinates = self.coordinates or source.coordinates
+        if trained_on := self.split if self._trained else self._initial_split():
+            self.split = trained_on
+            source.keep_split(trained_on)
         if stage != "fit":
             return
+        self.split = source.split or self.split
         checks.require_trainable(source, self.channel, self.epsilon, self.ranks)
         if isinstance(source, HypothesisDataModule) and self.trainer.strategy.root_device.type == "cpu":
             # An epoch's batch has no more rows than the table.
@@ -88,7 +94,20 @@ class ChannelModule(AgentsModule):
         self.hparams["skip_connection"] = resolve_skip_connection(self, self.skip_connection, self._trained)
         self._latest, self._were_finite = source.sample(max(2, self.likelihood.candidates), "trial"), torch.tensor(True)
         self.fixed_roles = [role for role in ROLES if not trainable_parameters(self.network(role))]
-        refresh_weight_averages(self.trainer, self)
+        repeat_setup(self.trainer, self)
+
+    def _initial_split(self) -> Split | None:
+        """The split of the run `init_from`. That run may be gone if this one is being resumed."""
+        return (
+            extra_state(read_run(self.init_from)[1]).get("split")
+            if self.init_from and self.init_from.exists()
+            else None
+        )
+
+    def logged_as(self, stage: str) -> str:
+        own, trained = self.source.split, self.split
+        is_seen = own and trained and own["fingerprint"] == trained["fingerprint"] and not own["holdout"]
+        return "training_rows" if is_seen else stage
 
     def start(self, *, is_resumed: bool) -> None:
         if getattr(self.channel, "learn_prior", False) and self.delta:
@@ -173,11 +192,9 @@ class ChannelModule(AgentsModule):
 
     @cached_property
     def known_steps(self) -> int | None:
-        steps, epochs, batches = super().known_steps, self.trainer.max_epochs or 0, self.source.batches_per_pass
-        if steps is None and epochs > 0 and batches:
-            # An IterableDataset does not tell its length, but the warm start's sample has reached its end.
-            steps = epochs * math.ceil(batches / self.trainer.accumulate_grad_batches)
-        return steps
+        # An IterableDataset does not tell its length, but the warm start's sample has reached its end.
+        steps = stepping_batches(self.trainer, self.source.batches_per_pass)
+        return max(1, int(steps)) if 0 <= steps < math.inf else None
 
     @property
     def learning_rate(self) -> float | None:
@@ -205,15 +222,13 @@ class ChannelModule(AgentsModule):
     def trial_loss(self) -> Tensor:
         metric, rows = ObjectiveMetric(self.objective).to(self.device), self.channel.whole_games(self._latest)
         with eval_mode(self.channel):
-            metric.score(self.channel, rows.to(self.device), draws=scoring_draws(self.channel, 1))
+            metric.score(self.channel, rows.to(self.device), int(not self.channel.scores_exactly), torch.Generator())
         return metric.compute()["loss"]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        if hasattr(self, "source") and self.trainer.state.fn == "fit":
+        if self._stage == "fit":
             self.solve_potentials(self.source)
-        checkpoint |= {"coordinates": self.coordinates, "potentials": self._best_response.potentials}
-        checkpoint |= {"attribute_values": self.attribute_values, "plateau": self.plateau and asdict(self.plateau)}
+        super().on_save_checkpoint(checkpoint)
         checkpoint["meaning"] = transfer.meaning_of(self.channel, self.likelihood)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -222,14 +237,11 @@ class ChannelModule(AgentsModule):
             transfer.require_same_hypotheses(self, checkpoint, "the checkpoint")
         meaning = transfer.meaning_of(self.channel, self.likelihood)
         transfer.require_same_meaning(meaning, checkpoint, "the checkpoint", *meaning)
-        self.coordinates = self.coordinates or checkpoint["coordinates"]
-        self.attribute_values, self._saved_step = checkpoint.get("attribute_values"), checkpoint["global_step"]
-        self._best_response.potentials = checkpoint.get("potentials", {})
-        self.plateau = Plateau(**checkpoint["plateau"]) if checkpoint.get("plateau") else None
+        self._saved_step = checkpoint["global_step"]
 
     def copy_agents(self, checkpoint: dict[str, Any], roles: tuple[Role, ...], source: Path) -> None:
         transfer.copy_agents(self, checkpoint, roles, source)
-        self.coordinates = self.coordinates or checkpoint["coordinates"]
+        self.coordinates = self.coordinates or extra_state(checkpoint)["coordinates"]
         if "teacher" in roles:
             self.hparams["skip_connection"] = has_one = getattr(self.channel.teacher, "skip", None) is not None
             if self.skip_connection not in (None, has_one):
@@ -237,24 +249,40 @@ class ChannelModule(AgentsModule):
                     f"model.skip_connection is {self.skip_connection}, but {source} was trained with {has_one}"
                 )
 
-    def get_extra_state(self) -> Tensor:
-        """The hypothesis's shape, 0, and the observation's shape, from which a fresh module builds its agents."""
-        channel = self.channel
-        return torch.tensor([*channel.shape, 0, *(channel.observation_shape or ())] if self.is_built else [0])
+    def get_extra_state(self) -> dict[str, Any]:
+        channel, parts = self.channel, {"channel": self.channel, "likelihood": self.likelihood}
+        return super().get_extra_state() | {
+            "shapes": (channel.shape, channel.observation_shape) if self.is_built else None,
+            "coordinates": self.coordinates,
+            "attribute_values": self.attribute_values,
+            "split": self.split,
+            "potentials": self._best_response.potentials,
+            "plateau": self.plateau and asdict(self.plateau),
+            "attributes": {name: part.changed_attributes() for name, part in parts.items()},
+        }
 
-    def set_extra_state(self, state: Tensor) -> None:
-        """`fit_state` has read the shapes already."""
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.coordinates, self.split = state["coordinates"] or self.coordinates, state["split"]
+        self._best_response.potentials, self.plateau = (
+            state["potentials"],
+            state["plateau"] and Plateau(**state["plateau"]),
+        )
+        if self.split and self._stage:
+            self.source.keep_split(self.split)
 
     def fit_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         agents = (value for name, value in state.items() if name.startswith(("channel.teacher.", "channel.learner.")))
         weight = next((value for value in agents if isinstance(value, Tensor) and value.is_floating_point()), None)
-        if weight is not None and "channel.standardizer.centre" in state:
-            sizes = state.get("_extra_state", torch.tensor([len(state["channel.standardizer.centre"]), 0])).tolist()
-            shape, observed = tuple(sizes[: sizes.index(0)]), tuple(sizes[sizes.index(0) + 1 :])
-            self._cast(weight.dtype) if self.is_built else self._build(shape, observed or None, weight.dtype)
+        if weight is not None and isinstance(extra := state.get("_extra_state"), dict):
+            for name, attributes in extra["attributes"].items():
+                vars(self.channel if name == "channel" else self.likelihood).update(attributes)
+            (shape, observed), self.attribute_values = extra["shapes"], extra["attribute_values"]
+            self._cast(weight.dtype) if self.is_built else self._build(
+                tuple(shape), observed and tuple(observed), weight.dtype
+            )
             transfer.match_buffers(self.channel, state)
-        # Earlier releases did not save the shapes.
-        return {"_extra_state": self.get_extra_state(), **state}
+        return state
 
     def move_weights(self, device: torch.device) -> None:
         self.channel.move_weights(device)
@@ -293,7 +321,7 @@ class ChannelModule(AgentsModule):
         return torch.float64 if is_double and is_possible else dtype
 
     def _cast(self, dtype: Any) -> None:
-        if dtype != self.channel.weight.dtype:
+        if dtype != self.channel.first_parameter.dtype:
             self.channel.cast(dtype)
 
     def _require_batch_fits(self, rows: int, name: str) -> None:

@@ -8,13 +8,16 @@ from torch import Tensor
 from vcc_lightning._utils.checks import require_finite
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.resources import require_memory
-from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, trainable_parameters
+from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, eval_mode, trainable_parameters
 from vcc_lightning.agents.likelihoods import GaussianLikelihood, Likelihood, named_likelihood
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, HypothesisSource, extremes_of
 from vcc_lightning.errors import InputError, require_at_most, require_distinct
-from vcc_lightning.modules.checkpoints import make_instance, to_plain
-from vcc_lightning.tables.attributes import MOST_VALUES, as_label
+from vcc_lightning.storage.descriptions import make_instance, to_plain
+from vcc_lightning.tables.attributes import MOST_VALUES
+from vcc_lightning.tables.cells import as_label
+
+_SUPPORT_ROWS = 10_000
 
 
 def checked_likelihood(given: Any, covariance: Any, candidates: int | None) -> Likelihood:
@@ -103,9 +106,23 @@ def require_trainable(source: HypothesisSource, channel: Channel, epsilon: float
     may_be_constant = is_floored and (channel.is_continuous or len(source.shape) > 1)
     must_vary = isinstance(likelihood, GaussianLikelihood) and not may_be_constant
     source.require_trainable(channel.size if channel.has_best_response else 2, must_vary=must_vary)
+    _require_support(channel, source.sample(_SUPPORT_ROWS, "support"))
     channel.require_trainable(lambda count: source.sample(count, "rank"), epsilon)
     if likelihood.candidates > 1:
         _require_whole_games(source, likelihood.candidates, ranks)
+
+
+@torch.no_grad()
+def _require_support(channel: Channel, rows: Tensor) -> None:
+    """Refuse `rows` [N, D] to which a user's own likelihood can give no probability."""
+    if not channel.likelihood.has_density or channel.likelihood.is_standardised:
+        return
+    with eval_mode(channel):
+        belief = channel.belief(channel.some_data())
+    if belief._validate_args and not belief.support.check(channel.standardized(rows)).all():  # type: ignore[union-attr]
+        raise InputError(
+            f"model.likelihood {channel.likelihood.name} cannot take these hypotheses: its support is {belief.support}"
+        )
 
 
 def _require_whole_games(source: HypothesisSource, candidates: int, ranks: Ranks) -> None:

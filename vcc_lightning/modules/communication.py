@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from vcc_lightning._lightning import batches_taken
 from vcc_lightning._utils.seeding import seeded_generator
-from vcc_lightning.agents.base import Learner, Role, Teacher, eval_for_backward, eval_mode, trainable_parameters
+from vcc_lightning.agents.base import Learner, Role, Teacher, differentiable_rnns, eval_mode, trainable_parameters
 from vcc_lightning.agents.learner import GaussianLearner
 from vcc_lightning.agents.likelihoods import ContrastiveLikelihood, Likelihood, LikelihoodName
 from vcc_lightning.agents.teacher import MLPTeacher
@@ -22,15 +22,15 @@ from vcc_lightning.channels.flags import channel_from_flags
 from vcc_lightning.channels.messages import Estimator
 from vcc_lightning.classical.gaussians import Covariance
 from vcc_lightning.errors import InputError, ResultWarning
-from vcc_lightning.metrics import SCORING_DRAWS
+from vcc_lightning.metrics import METRICS, ObjectiveMetric
 from vcc_lightning.modules.building import ChannelModule
-from vcc_lightning.modules.checkpoints import make_instance, to_plain
 from vcc_lightning.modules.checks import checked_likelihood, checked_rows
-from vcc_lightning.modules.monitor import MetricLog, fixed_sample_loss, log_language, warn_of_waste
+from vcc_lightning.modules.monitor import MetricLog, fixed_sample_loss, log_values, warn_of_waste
 from vcc_lightning.modules.queries import as_tensor, disagreement
 from vcc_lightning.recipes import RecipeName
 from vcc_lightning.recipes.base import Step
 from vcc_lightning.recipes.plateau import CHECK_INTERVAL
+from vcc_lightning.storage.descriptions import make_instance, to_plain
 
 TeacherCallable = Callable[[int, int], Teacher]
 LearnerCallable = Callable[[int, int, Covariance], Learner]
@@ -52,8 +52,8 @@ class CommunicationModule(ChannelModule):
         teacher: The network for q(d|h). Size it with --model.teacher.depth and --model.teacher.width.
         learner: The network for p(h|d). Size it with --model.learner.depth and --model.learner.width.
         recipe: How to train: with a warm start or annealing, or as in the paper.
-        standardise: Whether the networks see hypotheses with mean 0 and variance 1. Results are in the
-            data's own units either way.
+        standardise: Whether the networks see hypotheses with mean 0 and variance 1. By default all do but ready
+            modules. Results are in the data's own units either way.
         teacher_learning_rate: Replaces the recipe's peak rate for the teacher.
         learner_learning_rate: Replaces the recipe's peak rate for the learner.
         optimizer: Replaces the recipe's Adam and its rates, as in SGD with --model.optimizer.lr 0.01.
@@ -97,7 +97,7 @@ class CommunicationModule(ChannelModule):
         teacher: TeacherCallable = MLPTeacher,
         learner: LearnerCallable = GaussianLearner,
         recipe: RecipeName = "fast",
-        standardise: bool = True,
+        standardise: bool | None = None,
         teacher_learning_rate: float | None = None,
         learner_learning_rate: float | None = None,
         optimizer: OptimizerCallable | None = None,
@@ -139,34 +139,38 @@ class CommunicationModule(ChannelModule):
         if channel is None and data_dimension is None:
             self.hparams["vocabulary_size"] = self.channel.size
         self.standardise, self.skip_connection, self.stop_early = standardise, skip_connection, stop_early
-        self._log = MetricLog()
+        self.metric_log = MetricLog()
         self.declare(hypothesis_shape, observation_shape, attribute_values)
 
     def forward(self, hypotheses: Tensor) -> Distribution:
         """q(d|h) for hypotheses [N, ...], with its gradient."""
         self.require_built()
-        return self.channel.teach(hypotheses.flatten(1))
+        with differentiable_rnns(self.channel):
+            return self.channel.teach(hypotheses.flatten(1))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         hypotheses = self.channel.whole_games(self.rows_of(batch))
         if not len(hypotheses):
             return self._touch_unused_parameters()
-        loss = self.recipe.loss(
-            self.channel, Step(self.global_step, hypotheses, self._noise(len(hypotheses)), self.ranks)
-        )
+        first, total = self.ranks.offset_and_total(len(hypotheses))
+        noise = self._noise(total)[first : first + len(hypotheses)] if self.channel.training_draws else None
+        with differentiable_rnns(self.channel):
+            loss = self.recipe.loss(self.channel, Step(self.global_step, hypotheses, noise, self.ranks))
+        # Every row weighs the same, so the gradient of a short last batch counts for less.
+        full = self.source.rows_per_step - self.source.rows_per_step % self.likelihood.candidates
+        loss = loss if total >= full else torch.lerp(loss.detach(), loss, total / full)
         return loss if self.ranks.world_size == 1 else loss + self._touch_unused_parameters()
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        hypotheses = self.channel.whole_games(checked_rows(self.rows_of(batch), self.channel))
-        if len(hypotheses):
-            draws = 1 if self.trainer.state.fn == "fit" else SCORING_DRAWS
-            self._log.add(self, hypotheses, loader=dataloader_idx, batch=batch_idx, draws=draws)
+        self.metric_log.add(self, checked_rows(self.rows_of(batch), self.channel), dataloader_idx)
 
     test_step = validation_step
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """q(d|h) [N, K], a vector's means and scales [N, 2, J], or the likeliest message and its log q [N, L + 1]."""
-        return self.channel.predictions(checked_rows(self.rows_of(batch), self.channel))
+        # Half precision would pick other data than `teach` does.
+        with torch.autocast(self.channel.first_parameter.device.type, enabled=False):
+            return self.channel.predictions(checked_rows(self.rows_of(batch), self.channel))
 
     def teach(self, hypotheses: ArrayLike, *, exact: bool = False) -> Distribution:
         """The teacher's choice of datum, q(d|h).
@@ -185,7 +189,7 @@ class CommunicationModule(ChannelModule):
         points = self.as_rows(hypotheses, for_teacher=True)
         if exact:
             return Categorical(probs=self.best_response(points))
-        with eval_mode(self.channel), torch.set_grad_enabled(points.requires_grad):
+        with eval_mode(self.channel), differentiable_rnns(self.channel), torch.set_grad_enabled(points.requires_grad):
             choice: Any = self.channel.teach(points)
         is_checked = self._trained and self.has_best_response and not points.requires_grad
         if is_checked and (finding := disagreement(choice.probs.cpu(), self.best_response(points))):
@@ -209,7 +213,7 @@ class CommunicationModule(ChannelModule):
         if isinstance(likelihood, ContrastiveLikelihood) == (candidates is None):
             raise InputError("infer takes candidates under the likelihood contrastive alone, and needs them there")
         heard = channel.checked_data(as_tensor(data, "data"))
-        heard = heard.to(channel.weight if heard.is_floating_point() else channel.weight.device)
+        heard = heard.to(channel.first_parameter if heard.is_floating_point() else channel.first_parameter.device)
         with eval_mode(channel):
             if not isinstance(likelihood, ContrastiveLikelihood):
                 return channel.infer(heard)
@@ -220,7 +224,7 @@ class CommunicationModule(ChannelModule):
         super().on_train_batch_start(batch, batch_idx)
         hypotheses, step = self.take_batch(batch), self.global_step
         for role in self.fixed_roles:
-            eval_for_backward(self.network(role))
+            self.network(role).eval()
         plateau = self.plateau
         is_due = step >= self.recipe.opening_steps and step % CHECK_INTERVAL == 0 and not self.is_tuning
         if plateau and plateau.found_at is None and is_due:
@@ -228,11 +232,19 @@ class CommunicationModule(ChannelModule):
                 step, self.ranks.run_on_rank_zero(lambda: fixed_sample_loss(self.channel, self.objective, self.source))
             )
         if self.is_logged_step and len(hypotheses):
+            metric = ObjectiveMetric(self.objective, over_ranks=self.ranks.world_size > 1).to(self.device)
+            draws, generator = (
+                int(not self.channel.scores_exactly),
+                seeded_generator(0, "logged", step, self.ranks.rank),
+            )
             with torch.no_grad(), eval_mode(self.channel):
-                metric = self._log.add(self, checked_rows(hypotheses, self.channel), loader=0, batch=step, draws=1)
+                metric.score(
+                    self.channel, checked_rows(hypotheses, self.channel), draws, generator, self.source.marginal
+                )
                 if not self.is_tuning:
                     self.channel.require_bounded(metric.latest, self.ranks, step)
-            self._log.log(self, "train")
+            values = {f"train/{name}": value for name, value in metric.compute().items() if name in METRICS}
+            log_values(self, values, shown=("train/loss", "train/cc", "train/success"))
             self.log_dict(self.logged_settings(), batch_size=1)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -244,25 +256,21 @@ class CommunicationModule(ChannelModule):
             self.trainer.should_stop = True
 
     def on_validation_epoch_end(self) -> None:
-        self._log.log(self, "val")
-        log_language(self, "val")
+        self.metric_log.log(self, "val")
 
     def on_test_epoch_end(self) -> None:
-        self._log.log(self, "test")
-        log_language(self, "test")
+        self.metric_log.log(self, "test")
 
     def on_fit_end(self) -> None:
         self.solve_potentials(self.source)
         if self.ranks.is_global_zero and not self.is_summarised and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             warn_of_waste(self.channel, self.source)
 
-    def _noise(self, count: int) -> Tensor | None:
-        """This rank's share of the batch's noise. Neither a resume nor the number of devices changes that noise."""
-        if not self.channel.training_draws:
-            return None
-        first, total = self.ranks.offset_and_total(count)
-        generator = seeded_generator(self.source.seed, "data", batches_taken(self.trainer))
-        return self.channel.training_noise(total, generator)[first : first + count]
+    def _noise(self, count: int) -> Tensor:
+        """The noise for the `count` rows of all ranks. Neither a resume nor the number of devices changes it."""
+        return self.channel.training_noise(
+            count, seeded_generator(self.source.seed, "data", batches_taken(self.trainer))
+        )
 
     def _touch_unused_parameters(self) -> Tensor:
         """0, with a gradient. DDP needs one for every parameter, and its own search for them would wait for the GPU."""

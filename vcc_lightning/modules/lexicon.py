@@ -34,7 +34,6 @@ from vcc_lightning.exact.api import best_teacher
 from vcc_lightning.exact.problem import SolverInput, alternation_of
 from vcc_lightning.metrics import MemberMetric, lexicon_metrics
 from vcc_lightning.modules.base import AgentsModule
-from vcc_lightning.modules.checkpoints import require_same_shapes, to_plain_prior
 from vcc_lightning.modules.distributed import (
     EnsembleDDPStrategy,
     clip_each_member,
@@ -47,6 +46,8 @@ from vcc_lightning.modules.tools import is_tuner, is_weight_average
 from vcc_lightning.recipes import RecipeName
 from vcc_lightning.recipes.lexicon import LexiconRecipe
 from vcc_lightning.recipes.phases import Minimisation, PhaseSchedule, default_rounds, learning_rate, peak_rate
+from vcc_lightning.storage.checkpoints import extra_state, require_same_shapes
+from vcc_lightning.storage.descriptions import to_plain_prior
 
 TeacherCallable = Callable[[int, int], Teacher]
 LearnerCallable = Callable[[int, int], Learner]
@@ -332,20 +333,24 @@ class LexiconModule(AgentsModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint |= {name: getattr(self, name) for name in _SAVED}
         if len(self.ensemble) < self.member_count:
             checkpoint["state_dict"] = map_members(checkpoint["state_dict"], self._gather_members)
             map_moments(checkpoint, self._gather_members)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        for name in _SAVED:
-            setattr(self, name, checkpoint[name])
         self._latest_objective = {name: checkpoint["hyper_parameters"][name] for name in self.objective.as_dict()}
         # The Trainer learns its step only after the start.
         self._resumed_from = checkpoint["global_step"]
         if self.is_built and len(self.ensemble) < self.member_count:
             map_moments(checkpoint, lambda whole: whole[self.shard].clone())
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {name: getattr(self, name, None) for name in _SAVED}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        vars(self).update({name: state[name] for name in _SAVED})
 
     def network(self, role: Role) -> nn.Module:
         """A copy of the first member's network. It takes one-hot hypotheses or indices of data, and masks no zeros."""
@@ -408,7 +413,9 @@ class LexiconModule(AgentsModule):
     def copy_agents(self, checkpoint: dict[str, Any], roles: tuple[Role, ...], source: Path | str) -> None:
         """Copy the agents of `roles` member for member, or from a single pair to every member."""
         state, support = checkpoint["state_dict"], self.ensemble.support
-        if checkpoint["labels"] != self.labels or not torch.equal(state["ensemble.support"], support.cpu()):
+        if extra_state(checkpoint)["labels"] != self.labels or not torch.equal(
+            state["ensemble.support"], support.cpu()
+        ):
             raise InputError(f"{source} was trained on a lexicon with other labels, another shape or other zeros")
         if (count := len(state["recipe.stopped_at"])) not in (1, self.member_count):
             raise InputError(f"{source} has {count:,} members, where this run needs 1 or {self.member_count:,}")
@@ -435,7 +442,7 @@ class LexiconModule(AgentsModule):
     def _build_for(self, data: LexiconDataModule, ranks: Ranks) -> None:
         """Make this rank's share of the ensemble. Agents that were trained before keep their weights."""
         trainer = self.trainer
-        earlier = {"state_dict": self.state_dict(), "labels": self.labels} if self._trained else None
+        earlier = {"state_dict": self.state_dict()} if self._trained else None
         is_single = "mixed" in trainer.precision or not has_float64(trainer.strategy.root_device)
         dtype: Any = torch.float32 if is_single else torch.float64 if trainer.precision == "64-true" else self.dtype
         count = len(self._member_grid(data)) if self._member is None else 1
@@ -473,8 +480,6 @@ class LexiconModule(AgentsModule):
         """Make the whole ensemble of a checkpoint's `state`. The lexicon is not needed."""
         support, self.member_count = state["ensemble.support"], len(state["recipe.stopped_at"])
         self.shard = slice(0, self.member_count)
-        if not hasattr(self, "labels"):
-            self.labels = {"data": [*map(str, range(len(support)))], "hypotheses": [*map(str, range(len(support.T)))]}
         priors = [state[f"ensemble.log_{name}"].cpu().clone() for name in self._priors]
         self._build(range(self.member_count), support.cpu().clone(), priors, _weight_dtype(state))
 

@@ -1,18 +1,21 @@
 """What a CommunicationModule measures while it runs: its logged metrics, its language, and whether steps still gain."""
 
 import warnings
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vcc_lightning._lightning import is_last_scored_batch
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.agents.base import eval_mode
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.datamodules.hypotheses import HypothesisSource
-from vcc_lightning.errors import ResultWarning
-from vcc_lightning.metrics import ObjectiveMetric, scoring_draws
+from vcc_lightning.errors import InputError, ResultWarning
 from vcc_lightning.objective import Objective
+from vcc_lightning.scoring import Scorer, Scores, score_rows
 from vcc_lightning.tables.images import as_rows
 
 _LANGUAGE_ROWS = 300
@@ -20,43 +23,56 @@ _CAUTION_ROWS, _PLATEAU_ROWS = 1_000, 2_000
 
 
 class MetricLog:
-    """Sums the objective over the batches of each loader, and then logs it."""
+    """Scores the rows of each loader of a validation or a test, and then logs the result."""
 
     def __init__(self) -> None:
-        self._metrics: dict[int, ObjectiveMetric] = {}
+        self.scores: dict[int, Scores] = {}  # the latest, by loader
+        self._scorers: dict[int, Scorer] = {}
+        self._language: dict[str, Any] = {}
 
-    def add(self, module: Any, hypotheses: Tensor, *, loader: int, batch: int, draws: int) -> ObjectiveMetric:
-        """Score a `batch` of `hypotheses` [N, D] from that `loader`, with so many `draws` unless sums are exact."""
-        if loader not in self._metrics:
-            metric = ObjectiveMetric(module.objective, over_ranks=module.ranks.world_size > 1)
-            self._metrics[loader] = metric.to(module.device)
-        channel, key = module.channel, (batch, module.ranks.rank)
-        self._metrics[loader].score(
-            channel, hypotheses, module.source.marginal, draws=scoring_draws(channel, draws), key=key
-        )
-        return self._metrics[loader]
+    def add(self, module: Any, rows: Tensor, loader: int) -> None:
+        """Take a batch of `rows` [N, D] from the `loader` of that number."""
+        if loader not in self._scorers:
+            options = {"is_quick": module.trainer.state.fn == "fit", "ranks": module.ranks}
+            self._scorers[loader] = Scorer(module.channel, module.objective, module.source.marginal, **options)
+        self._scorers[loader].add(rows)
+        # By the end of the epoch, a callback such as WeightAveraging has swapped the weights back.
+        if is_last_scored_batch(module.trainer):
+            self._compute(module)
 
     def log(self, module: Any, stage: str) -> None:
-        """Log the metrics since the last call, under `stage`."""
-        metrics, self._metrics = self._metrics, {}
-        for loader, metric in metrics.items():
-            suffix = f"/dataloader_idx_{loader}" if len(metrics) > 1 else ""
-            for name, value in metric.compute().items():
-                is_shown = stage == "train" and name in ("loss", "cc", "success")
-                # Lightning reads the progress bar's values again at every step, so they must not stay on a GPU.
-                module.log(f"{stage}/{name}{suffix}", value.cpu(), is_shown, batch_size=1, add_dataloader_idx=False)
+        """Log the metrics of all the rows since the last call, for the `stage` "val" or "test"."""
+        if self._scorers:
+            self._compute(module)
+        values, prefix = dict(self._language), module.logged_as(stage)
+        for loader, scores in self.scores.items():
+            suffix = f"/dataloader_idx_{loader}" if len(self.scores) > 1 else ""
+            values |= {name + suffix: value for name, value in scores.values.items()}
+        log_values(module, {f"{prefix}/{name}": value for name, value in values.items() if value is not None})
+
+    def _compute(self, module: Any) -> None:
+        scorers, self._scorers, self.scores = self._scorers, {}, {}
+        # A trial on a few batches may lack the rows for one game.
+        with suppress(InputError) if module.trainer.sanity_checking or module.trainer.fast_dev_run else nullcontext():
+            self.scores = {loader: scorer.compute() for loader, scorer in scorers.items()}
+        self._language = _language_scores(module) if module.channel.length else {}
 
 
-def log_language(module: Any, stage: str) -> None:
-    """Log the structure of the teacher's messages, on a fixed sample of the hypotheses that are scored."""
-    if not module.channel.length:
-        return
+def log_values(module: Any, values: Mapping[str, float | Tensor], shown: Collection[str] = ()) -> None:
+    """Log `values` that are pooled over the ranks already. Those that are `shown` go to the progress bar too."""
+    for name, value in values.items():
+        # Lightning reads the progress bar's values again at every step, so they must not stay on a GPU.
+        number = torch.tensor(float(value), dtype=torch.float64)
+        module.log(name, number, name in shown, batch_size=1, add_dataloader_idx=False)
+
+
+def _language_scores(module: Any) -> dict[str, Any]:
+    """The structure of the teacher's messages, on a fixed sample of the hypotheses that are scored."""
     hypotheses, labels = labelled_sample(module.source, _LANGUAGE_ROWS, distinct=bool(module.attribute_values))
+    scores: dict[str, Any] = {}
     for name, value in module.channel.language_scores(hypotheses.to(module.device), labels).items():
-        values = {f"{name}/{at}": own for at, own in enumerate(value)} if isinstance(value, list) else {name: value}
-        for key, own in values.items():
-            if own is not None:
-                module.log(f"{stage}/{key}", torch.tensor(float(own)), batch_size=1, add_dataloader_idx=False)
+        scores |= {f"{name}/{at}": own for at, own in enumerate(value)} if isinstance(value, list) else {name: value}
+    return scores
 
 
 def labelled_sample(source: HypothesisSource, most: int, *, distinct: bool) -> tuple[Tensor, Tensor | None]:
@@ -80,11 +96,7 @@ def warn_of_waste(channel: Channel, source: HypothesisSource) -> None:
         warnings.warn(sentence, ResultWarning, stacklevel=2)
 
 
-@torch.no_grad()
 def fixed_sample_loss(channel: Channel, objective: Objective, source: HypothesisSource) -> float:
     """The loss on training hypotheses and draws that are the same at every call."""
-    device, size = channel.standardizer.centre.device, max(_PLATEAU_ROWS, channel.likelihood.candidates)
-    metric, rows = ObjectiveMetric(objective).to(device), channel.whole_games(source.sample(size, "plateau"))
-    with eval_mode(channel):
-        metric.score(channel, rows.to(device), draws=scoring_draws(channel, 1))
-    return float(metric.compute()["loss"]) if len(rows) else 0.0
+    rows = source.sample(max(_PLATEAU_ROWS, channel.likelihood.candidates), "plateau")
+    return score_rows(channel, objective, rows, is_quick=True).values["loss"]

@@ -8,6 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from vcc_lightning.errors import InputError
+
+_NEVER = 10**18
+
 
 class RecipeScheduler(LRScheduler):
     """Sets the recipe's rates. They follow from the Trainer's step, so a resumed run may be made longer."""
@@ -30,14 +34,30 @@ class RecipeScheduler(LRScheduler):
         pass
 
 
-def scheduler_config(scheduler: LRScheduler, trainer: Trainer) -> dict[str, Any]:
-    """Lightning's config for `scheduler`: it is stepped at each step under `max_steps`, and otherwise each epoch."""
+def scheduler_config(scheduler: LRScheduler, trainer: Trainer, validation_loss: str) -> dict[str, Any]:
+    """Lightning's config for `scheduler`: it is stepped at each step under `max_steps`, and otherwise each epoch.
+
+    ReduceLROnPlateau watches the metric `validation_loss` by default, and is stepped after each validation.
+    """
     if isinstance(scheduler, ReduceLROnPlateau):
-        config = {"scheduler": scheduler, "monitor": getattr(scheduler, "monitor", "val/loss")}
-        interval = trainer.val_check_interval
-        return config | ({"interval": "step", "frequency": interval} if isinstance(interval, int) else {})
+        monitor = getattr(scheduler, "monitor", validation_loss)
+        if monitor.startswith("train/"):
+            return {"scheduler": scheduler, "monitor": monitor}
+        if not trainer.enable_validation:
+            raise InputError(f"ReduceLROnPlateau watches {monitor}, and this run has no validation")
+        # No frequency in steps or epochs fits every schedule of validations, so Lightning only saves this scheduler.
+        return {"scheduler": scheduler, "monitor": monitor, "frequency": _NEVER}
     by_steps = isinstance(scheduler, RecipeScheduler) or trainer.max_steps != -1 or trainer.max_epochs == -1
     return {"scheduler": scheduler, "interval": "step" if by_steps else "epoch"}
+
+
+def step_on_validation(trainer: Trainer) -> None:
+    """Step the scheduler that `scheduler_config` has left for the end of each validation, if there is one."""
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, ReduceLROnPlateau) and config.frequency == _NEVER:
+            if config.monitor not in trainer.callback_metrics:
+                raise InputError(f"ReduceLROnPlateau watches {config.monitor}, which is not logged")
+            config.scheduler.step(trainer.callback_metrics[config.monitor])
 
 
 def rebind_optimizer(configured: Any, weights: list[Tensor]) -> None:

@@ -11,7 +11,8 @@ from torch.distributions import Categorical
 from vcc_lightning._utils.checks import require_batch, require_indices
 from vcc_lightning.errors import InputError, format_labels
 from vcc_lightning.exact.conversion import require_unmasked
-from vcc_lightning.tables.attributes import as_label, encode
+from vcc_lightning.tables.attributes import encode
+from vcc_lightning.tables.cells import as_label
 
 _APART = 0.1  # in total variation
 

@@ -43,14 +43,13 @@ def run_start(module: Any, trained: tuple[Role, ...]) -> None:
     """
     sample, steps = partial(module.source.sample, purpose="start"), module.total_steps
     fixed = {role for role in ROLES if not trainable_parameters(module.network(role))}
-    kept, is_copy = {*trained, *fixed, *module.ready}, not module.channel.weight.is_cpu
+    kept, is_copy = {*trained, *fixed, *module.ready}, not module.channel.first_parameter.is_cpu
 
     def started() -> list[dict[str, Any]]:
         channel, recipe = module.channel, module.recipe
         if is_copy:
             channel, recipe = (part.cpu() for part in deepcopy((channel, recipe)))
-        if module.standardise and not trained:
-            channel.fit_units(sample(SEARCH_POINTS))
+        channel.fit_units(sample(SEARCH_POINTS), [role for role in ROLES if _takes_new_units(module, role, trained)])
         with eval_mode(channel) if kept else nullcontext():
             known = {*trained, *fixed}
             with torch.no_grad():
@@ -70,3 +69,10 @@ def run_start(module: Any, trained: tuple[Role, ...]) -> None:
     if is_copy or not module.ranks.is_global_zero:
         module.channel.load_state_dict(channel_state, strict=False)
         module.recipe.load_state_dict(recipe_state)
+
+
+def _takes_new_units(module: Any, role: Role, trained: tuple[Role, ...]) -> bool:
+    """Whether that agent's inputs are to be standardised afresh. Trained weights need their old units."""
+    standardizer = module.channel.teacher_standardizer if role == "teacher" else module.channel.standardizer
+    is_wanted = role not in module.given_roles if module.standardise is None else module.standardise
+    return is_wanted and role not in trained and not standardizer.is_fitted

@@ -8,8 +8,9 @@ from vcc_lightning.agents.base import Role
 from vcc_lightning.agents.teacher import NetworkTeacher
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.errors import InputError, format_labels
-from vcc_lightning.modules.checkpoints import require_same_shapes, with_own_names
+from vcc_lightning.storage.checkpoints import extra_state, require_same_shapes, with_own_names
 
+_PARTS = {"teacher": ("teacher", "teacher_standardizer", "density"), "learner": ("learner", "standardizer")}
 Space = tuple[tuple[int, ...], list[str] | None]  # the shape of one hypothesis, and the names of its coordinates
 
 
@@ -46,12 +47,12 @@ def require_same_space(given: Space, trained: Space, source: Path | str) -> None
 
 def require_same_hypotheses(module: Any, checkpoint: Mapping[str, Any], source: Path | str) -> None:
     """Refuse `checkpoint` unless it was trained on the kind of hypotheses that the built `module` has."""
-    settings, channel = checkpoint["hyper_parameters"], module.channel
-    shape = tuple(settings.get("hypothesis_shape") or checkpoint["state_dict"]["channel.standardizer.centre"].shape)
-    require_same_space((channel.shape, module.coordinates), (shape, checkpoint["coordinates"]), source)
-    if checkpoint.get("attribute_values") != module.attribute_values:
+    saved, channel = extra_state(checkpoint), module.channel
+    shape, observation_shape = (tuple(own or ()) for own in saved["shapes"])
+    require_same_space((channel.shape, module.coordinates), (shape, saved["coordinates"]), source)
+    if saved["attribute_values"] != module.attribute_values:
         raise InputError(f"the attributes' values are not those that {source} was trained on")
-    if tuple(settings.get("observation_shape") or ()) != (channel.observation_shape or ()):
+    if observation_shape != (channel.observation_shape or ()):
         raise InputError(f"the teacher's observations do not have the shape that {source} was trained on")
 
 
@@ -68,8 +69,7 @@ def copy_agents(module: Any, checkpoint: Mapping[str, Any], roles: tuple[Role, .
     channel, meaning = module.channel, meaning_of(module.channel, module.likelihood)
     require_same_meaning(meaning, checkpoint, source, "likelihood", "channel", *(["family"] * ("learner" in roles)))
     require_same_hypotheses(module, checkpoint, source)
-    others = [role for role in ("teacher", "learner") if role not in roles] + ["density"] * ("teacher" not in roles)
-    left_out = tuple(f"channel.{part}." for part in others)
+    left_out = tuple(f"channel.{part}." for role, parts in _PARTS.items() if role not in roles for part in parts)
 
     def taken(state: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -82,11 +82,6 @@ def copy_agents(module: Any, checkpoint: Mapping[str, Any], roles: tuple[Role, .
     match_buffers(channel, theirs)
     theirs = with_own_names(theirs, ours := taken(module.state_dict()))
     require_same_shapes(theirs, ours, source)
-    if meaning["family"] == "spherical" and len(theirs["channel.standardizer.scale"].unique()) > 1:
-        raise InputError(
-            f"model.covariance is spherical, but the teacher of {source} scales each coordinate differently, so the "
-            "learner's Gaussians would not be round: choose another covariance, or start from a spherical run"
-        )
     # A setting such as a fixed μ stays this run's own.
     fixed = {f"channel.{name}" for name, weight in channel.named_parameters(recurse=False) if not weight.requires_grad}
     channel.load_state_dict(

@@ -15,6 +15,8 @@ def recipe_for(name: RecipeName, objective: Objective, channel: Channel) -> Reci
     """The recipe of that `name` for a connected `channel`. Any channel without a recipe of its own is annealed."""
     if name == "paper":
         return PaperRecipe(objective)
+    if channel.has_transition_matrix:
+        return AnnealingRecipe(objective)
     match channel, channel.likelihood:
         case Vectors(), _:
             return VectorRecipe(objective)

@@ -38,7 +38,7 @@ class ClassRecipe(ImitatingRecipe):
         if is_new:
             problem = ClassProblem(self.objective, log_prior, channel.learn_prior)
             fit = search_classes(likelihood.statistics(points), problem, start.generator)
-            log_prior, means = fit.log_data_prior, fit.log_table.exp().to(channel.weight)
+            log_prior, means = fit.log_data_prior, fit.log_table.exp().to(channel.first_parameter)
             if channel.learn_prior:
                 channel.data_logits.detach().copy_(log_prior)
             descend(

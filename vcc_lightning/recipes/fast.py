@@ -115,7 +115,10 @@ class FastRecipe(ImitatingRecipe):
         teacher, generator, points = channel.teacher, start.generator, channel.standardizer(start.sample(SEARCH_POINTS))
         is_writable = start.may_write("teacher", channel)
         is_new = not start.trained and "learner" not in start.kept
-        joins_search = is_new and is_writable and is_small(teacher) and not self.skip_connection
+        joins_search = (
+            is_new and is_writable and is_small(teacher) and not self.skip_connection and channel.shares_units
+        )
+        seen = channel.teacher_standardizer(start.sample(SEARCH_POINTS))
         if is_new:
             fit = search_gaussians(points, self.problem, generator, start.device)
             fit = search_with_teacher(teacher, fit, points, self.problem, generator) if joins_search else fit  # type: ignore[arg-type]
@@ -130,7 +133,7 @@ class FastRecipe(ImitatingRecipe):
             self.start_in_words = "the learner was fitted to the given teacher"
         log_prior = fit.log_data_prior if is_new else channel.log_data_prior.detach().double()
         if is_writable and not joins_search:
-            init_teacher_(teacher, points)
+            init_teacher_(teacher, seen)
         if "learner" not in start.kept:
             fit_learner(channel, mixtures, generator)
         if self.objective.delta:
@@ -139,13 +142,20 @@ class FastRecipe(ImitatingRecipe):
         self.exact_teacher.fit(channel.mixtures(), log_prior, points, self.objective)
         skips = self.skip_connection and is_writable
         if skips:
-            teacher.start_from(*self.exact_teacher.quadratic())  # type: ignore[operator]
+            (offset, mean, deviation), learners, own = (
+                self.exact_teacher.quadratic(),
+                channel.standardizer,
+                channel.teacher_standardizer,
+            )
+            teacher.start_from(
+                offset, own(learners.centre + learners.scale * mean), deviation * learners.scale / own.scale
+            )  # type: ignore[operator]
         if skips or joins_search:
             how = "a skip connection made the teacher its best response" if skips else "the teacher took part"
             self.start_in_words = ", and ".join(filter(None, [self.start_in_words, how]))
         self.set_length(start.steps, imitates="teacher" not in start.trained and not (skips or joins_search))
         self.peaks = PeakRates(
-            teacher_rate(teacher) / (input_scale(points) if is_small(teacher) else 1),
+            teacher_rate(teacher) / (input_scale(seen) if is_small(teacher) else 1),
             learner_rate(channel, mixtures, generator),
         )
 

@@ -40,7 +40,7 @@ class VectorRecipe(OneCycleRecipe):
             _narrow_learner_(learner)
         is_linear = is_new_teacher and teacher.log_scale is not None and is_new_learner and len(learner.network) == 1
         epsilon = max(self.objective.epsilon, _SMALLEST_EPSILON)
-        has_closed_form = is_linear and is_gaussian and channel.is_reconstructing
+        has_closed_form = is_linear and is_gaussian and channel.is_reconstructing and channel.shares_units
         if has_closed_form and (pair := best_linear_pair(points, channel.size, epsilon)):
             _assign_(teacher, learner, pair)
             self.start_in_words = "both agents were set to the best linear pair"

@@ -105,7 +105,7 @@ def _samples(channel: Symbols, mixtures: Mixtures, generator: torch.Generator) -
     if not mixtures.is_single:
         chosen = torch.multinomial(mixtures.log_weights.exp(), count, True, generator=generator)
         samples = samples.take_along_dim(chosen.T[..., None, None], 2)
-    return samples.squeeze(2).to(channel.weight)
+    return samples.squeeze(2).to(channel.first_parameter)
 
 
 def is_small(teacher: nn.Module) -> bool:

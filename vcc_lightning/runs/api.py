@@ -10,13 +10,14 @@ from lightning.pytorch import Callback
 from numpy.typing import ArrayLike
 from torch.distributions import Distribution
 
+from vcc_lightning._utils.recorded import RecordsArguments
 from vcc_lightning.errors import InputError
-from vcc_lightning.modules.checkpoints import to_plain, to_plain_prior
 from vcc_lightning.runs.commands import EvaluateCommand, FitCommand, FitOptions, as_list
 from vcc_lightning.runs.configs import PRIORS, resolve_paths
 from vcc_lightning.runs.launch import exit_with_parent
 from vcc_lightning.runs.parser import Argument, resolve
 from vcc_lightning.runs.stored import StoredRun
+from vcc_lightning.storage.descriptions import to_plain, to_plain_prior
 
 Config = str | os.PathLike[str]
 
@@ -119,6 +120,12 @@ def fit(
             data[key] = [str(column) for column in data[key]]
     if table is not None and data.get("path") is not None:
         raise InputError("give either table or data.path, not both")
+    for part in (model or {}).values():
+        if changed := isinstance(part, RecordsArguments) and part.changed_attributes():
+            raise InputError(
+                f"{type(part).__name__}.{next(iter(changed))} was set after construction, which config.yaml could not "
+                "repeat: pass it to the constructor"
+            )
     given = {
         "model": model,
         "data": data,

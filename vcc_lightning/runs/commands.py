@@ -24,13 +24,15 @@ from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.files import display_path, locked, require_replaceable
 from vcc_lightning._utils.terminal import echo, format_table, wrap_text
 from vcc_lightning.callbacks.base import FolderCallback
+from vcc_lightning.callbacks.best import BestCheckpoint
 from vcc_lightning.callbacks.checkpointing import CHECKPOINT_EVERY, LastCheckpoint, SafeStop
 from vcc_lightning.callbacks.figures import CodeFigure
 from vcc_lightning.callbacks.logging import RunLogger, StepProgress
 from vcc_lightning.callbacks.summary import Summary
 from vcc_lightning.channels.flags import USUAL_VOCABULARY
 from vcc_lightning.errors import InputError, RunError, Stopped, require_positive
-from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT
+from vcc_lightning.evaluation.base import scored_on
+from vcc_lightning.metrics import format_metric
 from vcc_lightning.modules.queries import disagreement
 from vcc_lightning.runs.configs import (
     flatten_settings,
@@ -52,6 +54,8 @@ from vcc_lightning.runs.slurm import job_key, mark_job, requeued_run
 from vcc_lightning.runs.stored import RunRecord, StoredRun
 from vcc_lightning.runs.tasks import TASKS
 from vcc_lightning.runs.trainer import build_trainer, quiet_lightning
+from vcc_lightning.storage.checkpoints import BEST_CHECKPOINT, LAST_CHECKPOINT
+from vcc_lightning.storage.descriptions import require_expected_classes
 from vcc_lightning.tables.pictures import SUFFIXES
 from vcc_lightning.tables.reading import file_and_sheet
 from vcc_lightning.tables.writing import write_csv
@@ -114,6 +118,7 @@ class RunCommand(LightningCLI):
     def before_instantiate_classes(self) -> None:
         dump = self._command_parser.dump(self.config[self.invocation.command], skip_unset=False)
         self.settings = run_settings(get_loader("yaml")(dump))
+        require_expected_classes(self.settings, "the settings")
         model = self.settings["model"]
         if all(model.get(name, 0) is None for name in ("channel", "data_dimension", "vocabulary_size")):
             model["vocabulary_size"] = USUAL_VOCABULARY
@@ -188,7 +193,9 @@ class FitCommand(RunCommand):
         callbacks += [*(callback for callback in own if callback not in ours), self._stop]
         self._stop.saves = settings["enable_checkpointing"] is not False and not settings["fast_dev_run"]
         if self._stop.saves:
-            callbacks.append(LastCheckpoint(self.checkpoint_every))
+            callbacks.append(last := LastCheckpoint(self.checkpoint_every))
+            if getattr(self.datamodule, "holdout", 0):
+                callbacks.insert(0, BestCheckpoint(last, self.summary))
         if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in own):
             callbacks.append(StepProgress())
         return build_trainer(settings | {"callbacks": callbacks, "logger": as_list(settings["logger"]) or False})
@@ -203,7 +210,7 @@ class FitCommand(RunCommand):
             self.set_up_data("fit")
             self._job = None if self._options.folder else job_key(self.settings, self.datamodule.fingerprint)
             if self._job and not stored and (begun := requeued_run(self.settings, self._job)):
-                stored = StoredRun.open(begun)
+                stored = StoredRun.open(begun, to_resume=True)
                 self.invocation = replace(self.invocation, stored=stored)
             if (
                 trainer.max_epochs
@@ -216,6 +223,7 @@ class FitCommand(RunCommand):
             if trainer.precision == "32-true" and self.model.dtype != torch.float32:
                 self.model.float()
             self.model.setup("fit")
+            self.settings["data"] |= self.datamodule.settings_taken()
         if not stored:
             self.model.load_initial_agents()
             if "skip_connection" in self.settings["model"]:
@@ -287,6 +295,8 @@ class FitCommand(RunCommand):
         lock.enter_context(locked(folder, "wait for it, or stop it"))
         if stored:
             stored.require_unchanged()
+        if stored and stored.folder and not folder.samefile(stored.folder):
+            stored.copy_best_to(folder)
         if self._job and not delegated:
             mark_job(folder, self._job)
         if self._options.table is not None:
@@ -319,7 +329,7 @@ class EvaluateCommand(RunCommand):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         if self.invocation.command == "predict":
-            parser.add_argument("--out", help="The CSV file to write. By default, predictions.csv in the run's folder.")
+            parser.add_argument("--out", help="The CSV file to write. By default, a file in the run's folder.")
             parser.add_argument(
                 "--exact",
                 action=ActionYesNo,
@@ -343,24 +353,34 @@ class EvaluateCommand(RunCommand):
     def after_instantiate_classes(self) -> None:
         self.model = self.stored.load_module()
         self.set_up_data(self.invocation.command)
-        self.model.setup(self.invocation.command)
         self.stored.require_same(self.settings, self.datamodule.prepare_scoring(self.stored.data_state))
+        self.model.setup(self.invocation.command)
+        if self.stored.path.name == BEST_CHECKPOINT.name:
+            self.ranks.print(f"These are the agents of step {self.stored.step:,}, which did best on the held-out rows.")
 
     def validate(self, **kwargs: Any) -> None:
         """Print the metrics. This is also `test`, which differs only in the DataModule's points."""
-        score, scored_on = getattr(self.trainer, self.invocation.command), self.datamodule.scoring_in_words()
+        score = getattr(self.trainer, self.invocation.command)
         with self.with_other_ranks():
             (metrics,) = score(self.model, datamodule=self.datamodule, verbose=False)
+            values = {name.partition("/")[2]: value for name, value in metrics.items()}
+            if self.model.is_on_lexicon:
+                rows = self.datamodule.scoring_in_words()
+            else:
+                (scores,) = self.model.metric_log.scores.values()
+                values |= {f"{name}_bounds": both for name, both in scores.bounds.items()}
+                is_seen = next(iter(metrics)).startswith("training_rows/")
+                rows = f"{scores.rows:,} {'training ' * is_seen}{scored_on(self.datamodule, scores)}"
             if not all(map(math.isfinite, metrics.values())):
-                raise RunError(f"the agents give no finite loss on {scored_on}")
-        self.ranks.print(f"In nats, on {scored_on}:")
-        rows = [[f"  {name.partition('/')[2]}", f"{value:z.6f}"] for name, value in metrics.items()]
-        self.ranks.print(format_table(rows))
+                raise RunError(f"the agents give no finite loss on {rows}")
+        self.ranks.print(f"In nats, on {rows}:")
+        names = [name for name in values if not name.endswith("_bounds")]
+        self.ranks.print(format_table([[f"  {name}", format_metric(values, name, "z.6f")] for name in names]))
 
     test = validate
 
     def predict(self, **kwargs: Any) -> None:
-        out = Path(self.config["predict"].out or (self.stored.folder or Path()) / "predictions.csv").expanduser()
+        out = Path(self.config["predict"].out or (self.stored.folder or Path()) / self._usual_name()).expanduser()
         source, typed = self.settings["data"].get("path"), list(self.invocation.words)
         if self.config["predict"].out in typed:
             typed.remove(self.config["predict"].out)
@@ -371,6 +391,13 @@ class EvaluateCommand(RunCommand):
         with self.with_other_ranks():
             shards: list[Any] = self.ranks.gather_object(self.trainer.predict(self.model, datamodule=self.datamodule))
             self.ranks.run_on_rank_zero(lambda: self._write([batch for shard in shards for batch in shard], out))
+
+    def _usual_name(self) -> str:
+        """predictions.csv for the run's own data. Other data get a name of their own, with their checksum."""
+        fingerprint = self.datamodule.fingerprint
+        if fingerprint == self.stored.fingerprint or not (path := getattr(self.datamodule, "path", None)):
+            return "predictions.csv"
+        return f"predictions_{file_and_sheet(Path(path))[0].stem}_{fingerprint[:6]}.csv"
 
     def _write(self, batches: list[Any], out: Path) -> None:
         is_exact = self.config["predict"].exact

@@ -11,10 +11,18 @@ import yaml
 from jsonargparse import get_loader
 from lightning.pytorch import Trainer
 
-from vcc_lightning._utils.files import FORMAT_VERSION, atomic_write, preset_files, require_known_format, sweep_files
+from vcc_lightning._utils.files import (
+    FORMAT_VERSION,
+    atomic_write,
+    is_url,
+    preset_files,
+    require_known_format,
+    sweep_files,
+)
 from vcc_lightning.callbacks.checkpointing import CHECKPOINT_EVERY
 from vcc_lightning.errors import InputError
-from vcc_lightning.modules.checkpoints import read_prior
+from vcc_lightning.storage.descriptions import read_prior, require_expected_classes
+from vcc_lightning.storage.migrations import upgrade_settings
 
 DEFAULT_PRESET = "gaussian5"
 PRIORS = ("data_prior", "hypothesis_prior")
@@ -52,7 +60,10 @@ def parse_settings(text: str, path: Path) -> dict[str, Any]:
         raise InputError(f"{path} must hold settings, such as 'model: {{epsilon: 0.5}}'")
     if "grid" in settings:
         raise InputError(f"{path} is a sweep: run it with vcc sweep")
-    require_known_format(settings.pop("format_version", FORMAT_VERSION), path)
+    if "format_version" in settings:
+        require_known_format(settings.pop("format_version"), path)
+        upgrade_settings(settings)
+    require_expected_classes(settings, str(path))
     _keep_labels_as_text(settings, text)
     return resolve_paths(settings, path.parent)
 
@@ -98,7 +109,10 @@ def flatten_settings(settings: dict[str, Any], prefix: str = "") -> dict[str, An
 
 def differing_flags(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     """The flags on which two sets of settings disagree. One that is absent counts as unset."""
-    one, other = _EARLIER_VALUES | one, _EARLIER_VALUES | other
+    # A config cannot hold the ready modules on which an unset `standardise` differs from true.
+    one, other = (
+        _EARLIER_VALUES | own | {"model.standardise": own.get("model.standardise") is not False} for own in (one, other)
+    )
     flags = (flag for flag in {**one, **other} if one.get(flag) != other.get(flag))
     return [flag for flag in flags if flag not in _OPEN_IF_UNSET or None not in (one.get(flag), other.get(flag))]
 
@@ -133,10 +147,10 @@ def _keep_labels_as_text(settings: dict[str, Any], text: str) -> None:
 
 def runs_folder(settings: dict[str, Any]) -> Path:
     """`<root>/<name>`, which holds the versions of a run."""
-    name = Path(settings["name"])
+    name, root = Path(settings["name"]), settings["trainer"].get("default_root_dir", "logs")
     if name.is_absolute() or ".." in name.parts or not name.parts:
         raise InputError(f"name is the run's folder under the root, and cannot be {settings['name']!r}")
-    return Path(settings["trainer"].get("default_root_dir", "logs")) / name
+    return Path(root) / name
 
 
 def new_folder(settings: dict[str, Any]) -> Path:
@@ -168,6 +182,8 @@ def run_settings(parsed: dict[str, Any]) -> dict[str, Any]:
     """What config.yaml keeps of the `parsed` settings: all but the Trainer's defaults."""
     defaults = inspect.signature(Trainer).parameters
     trainer = {name: value for name, value in parsed["trainer"].items() if value != defaults[name].default}
+    if is_url(root := trainer.get("default_root_dir")):
+        raise InputError(f"trainer.default_root_dir must be a local folder, since a run locks it; got {root}")
     if "default_root_dir" in trainer:
         trainer["default_root_dir"] = str(Path(trainer["default_root_dir"]).expanduser().resolve())
     kept = {name: parsed[name] for name in ("task", "name", "seed_everything", "model", "data")}

@@ -52,7 +52,7 @@ _PURPOSES = {
 _WORDING = {
     "config": "A preset or a YAML file. Several stack, and later ones win.",
     "print_config": "Print every setting, with the rest of the Trainer's, and exit.",
-    "seed_everything": "Fixes the weights and the data. true draws a seed.",
+    "seed_everything": "Fixes the weights and the batches. true draws a seed.",
     "ckpt_path": "A checkpoint or a run's folder. Its settings come with it.",
     "model.teacher.help": "List the settings of the class that you name: MLPTeacher, ConvTeacher or GRUTeacher.",
     "model.learner.help": "The same for GaussianLearner, MixtureLearner, ConvLearner, CategoricalLearner or your own.",
@@ -65,10 +65,10 @@ _WORDING = {
     "trainer.max_epochs": "The run's length in passes over a table or a lexicon, in place of max_steps.",
     "trainer.accumulate_grad_batches": "Batches in each step. The δ term takes each batch's own f_T.",
     "trainer.default_root_dir": "Where runs go, in place of logs/.",
-    "trainer.precision": "32-true, 64-true or bf16-mixed.",
+    "trainer.precision": "32-true, 64-true, 16-mixed or bf16-mixed.",
     "trainer.accelerator": "cpu or gpu.",
     "trainer.devices": "How many share the run: GPUs, or processes on a CPU. 1 if unset.",
-    "trainer.val_check_interval": "Steps between validations. If unset, a tenth of the run, and at least 250.",
+    "trainer.val_check_interval": "Steps or DD:HH:MM:SS between validations. By default a tenth of the run, or 250.",
 }
 _ON_A_CHECKPOINT = ("help", "ckpt_path", "out", "exact", "trainer.accelerator", "trainer.devices")
 _TITLES = {"model": "the agents", "data": "the hypotheses", "trainer": "the trainer", "ckpt_path": "an earlier run"}
@@ -94,7 +94,7 @@ def resolve(command: str, arguments: Sequence[Argument]) -> Invocation:
     opened = list(_opened(arguments, _OPENED_HERE))
     configs = [argument for argument in opened if isinstance(argument, dict)]
     checkpoints = [path for config in configs if (path := config.pop("ckpt_path", None))]
-    stored = StoredRun.open(str(checkpoints[-1])) if checkpoints else None
+    stored = StoredRun.open(str(checkpoints[-1]), to_resume=command == "fit") if checkpoints else None
     if stored:
         opened.insert(0, stored.settings if command == "fit" else _for_scoring(stored.settings))
     elif not any("task" in config for config in configs):

@@ -11,16 +11,24 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment, Lightning
 from vcc_lightning._utils.files import atomic_write
 from vcc_lightning.callbacks.summary import SUMMARY_FILE
 from vcc_lightning.errors import InputError
-from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT
 from vcc_lightning.runs.configs import as_yaml, runs_folder, versions
+from vcc_lightning.storage.checkpoints import LAST_CHECKPOINT
 
 _JOB_FILE = ".slurm_job"
+_INTERACTIVE_STEP = str(0xFFFFFFFA)
 
 
 def is_in_slurm() -> bool:
     """Whether SLURM's tasks are the ranks. Lightning says no under the job names of a shell, even after srun."""
-    is_started_by_srun = {"SLURM_NTASKS", "SLURM_STEP_ID"} <= set(os.environ) and "SLURM_PTY_PORT" not in os.environ
-    return SLURMEnvironment.detect() or is_started_by_srun
+    return SLURMEnvironment.detect() or ({"SLURM_NTASKS", "SLURM_STEP_ID"} <= set(os.environ) and not _is_shell())
+
+
+def _is_shell() -> bool:
+    """Whether this is the one shell of an allocation, or of `srun --pty`, and not one of the tasks of a step."""
+    if os.environ.get("SLURM_STEP_ID") == _INTERACTIVE_STEP:
+        return True
+    # The tasks of an srun inside salloc inherit the shell's port. Only task 0 of `srun --pty` has the terminal.
+    return "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_PROCID") == "0" and os.isatty(0)
 
 
 def slurm_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -28,7 +36,7 @@ def slurm_settings(settings: dict[str, Any]) -> dict[str, Any]:
     tasks, nodes = int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", 1))
     # A batch script or an allocation's shell sees the number of tasks, but only srun starts them.
     is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    if tasks == 1 or is_batch_script or "SLURM_PROCID" not in os.environ:
+    if tasks == 1 or is_batch_script or _is_shell() or "SLURM_PROCID" not in os.environ:
         return _with_environment(settings, LightningEnvironment)
     if tasks % nodes:
         raise InputError(

@@ -10,14 +10,22 @@ from typing import Any, cast
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
+from vcc_lightning._utils.files import atomic_write
 from vcc_lightning.callbacks.logging import RunLogger
 from vcc_lightning.callbacks.summary import SUMMARY_FILE, Summary, read_summary
 from vcc_lightning.errors import InputError
-from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT, checkpoint_path, is_on_lexicon, read_checkpoint
 from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
 from vcc_lightning.runs.configs import CONFIG_FILE, differing_flags, flatten_settings, resolve_paths
 from vcc_lightning.runs.tasks import TASKS
+from vcc_lightning.storage.checkpoints import (
+    BEST_CHECKPOINT,
+    LAST_CHECKPOINT,
+    checkpoint_path,
+    is_on_lexicon,
+    read_checkpoint,
+    read_run,
+)
 from vcc_lightning.tables.reading import file_and_sheet
 
 
@@ -30,11 +38,11 @@ class StoredRun:
     written_at: int  # the time of the file that was read
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "StoredRun":
-        """Read the checkpoint at `path`, which is its file or a run's folder."""
+    def open(cls, path: str | os.PathLike[str], *, to_resume: bool = False) -> "StoredRun":
+        """Read the checkpoint at `path`. A run's folder gives the one that the run reports, or `to_resume` the last."""
         file = checkpoint_path(path)
         written_at = file.stat().st_mtime_ns if file.is_file() else 0
-        return cls(file, read_checkpoint(file), written_at)
+        return cls(*read_run(file if to_resume else path), written_at)
 
     def load_module(self) -> Any:
         """The trained module, on the CPU and in its own precision. The run's data are not needed."""
@@ -93,6 +101,13 @@ class StoredRun:
             return read_checkpoint(last)["global_step"] <= self.step
         return True
 
+    def copy_best_to(self, folder: Path) -> None:
+        """Give the `folder` of a run that resumes this checkpoint the best checkpoint up to this step."""
+        best = self.folder and self.folder / BEST_CHECKPOINT
+        if best and best.is_file() and read_checkpoint(best)["global_step"] <= self.step:
+            with atomic_write(folder / BEST_CHECKPOINT) as file:
+                file.write(best.read_bytes())
+
     def require_unchanged(self) -> None:
         if self.path.stat().st_mtime_ns != self.written_at:
             raise InputError(f"another command has just written {self.path}: give this one again")
@@ -108,7 +123,7 @@ class StoredRun:
             return None
         summary = read_summary(path)
         # A summary from another step describes other weights.
-        return summary if summary["steps"] == self.step else None
+        return summary if (summary.get("best_step") or summary["steps"]) == self.step else None
 
     @property
     def data_state(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from vcc_lightning.runs.slurm import is_in_slurm, slurm_settings
 
 # They mean nothing in the one endless epoch of a run that counts steps.
 _EPOCH_SETTINGS = {"min_epochs": None, "limit_train_batches": None, "overfit_batches": 0, "check_val_every_n_epoch": 1}
-_PRECISIONS = ("32-true", "64-true", "bf16-mixed")
+_PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 _DDP_NAMES = [name for name in StrategyRegistry if name.startswith("ddp")]
 _WHEN_UNSET = {"num_sanity_val_steps": 0, "enable_model_summary": False}
 _VALIDATIONS = 10
@@ -86,12 +87,13 @@ def _length(settings: dict[str, Any]) -> dict[str, Any]:
     if not by_epochs or settings["max_steps"] != -1:
         counts["max_steps"] = settings["max_steps"]
     interval = settings["val_check_interval"]
-    for name, count in (counts if by_epochs else counts | {"val_check_interval": interval}).items():
+    is_time = isinstance(interval, str | dict | timedelta)
+    for name, count in (counts if by_epochs or is_time else counts | {"val_check_interval": interval}).items():
         if count is not None and not (isinstance(count, int) and count >= 1):
             raise InputError(f"trainer.{name} must be a whole number, 1 or more; got {count}")
     if by_epochs:
         # A number of batches then runs on across the epochs.
-        return {"check_val_every_n_epoch": None} if isinstance(interval, int) else {}
+        return {"check_val_every_n_epoch": None} if isinstance(interval, int) or is_time else {}
     for name, neutral in _EPOCH_SETTINGS.items():
         if settings[name] != neutral:
             raise InputError(f"trainer.{name} needs trainer.max_epochs: under trainer.max_steps a run has no epochs")

@@ -12,7 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vcc_lightning._utils.files import display_path, require_replaceable, require_writable, save_png
+from vcc_lightning._utils.files import display_path, recorded_files, require_own_files, require_writable, save_png
+from vcc_lightning._utils.sampling import MOST_ENTRIES
 from vcc_lightning._utils.terminal import wrap_text
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.channels.estimates import LogProbs
@@ -25,12 +26,12 @@ from vcc_lightning.evaluation.crossplay import (
     crossplay_losses,
     crossplay_text,
 )
-from vcc_lightning.evaluation.games import dealt
 from vcc_lightning.runs.configs import differing_flags, flatten_settings, new_folder
 from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.runs.tasks import TASKS
 from vcc_lightning.runs.trainer import quiet_lightning
-from vcc_lightning.tables.images import row_batches
+from vcc_lightning.scoring import dealt, shuffled
+from vcc_lightning.tables.images import as_rows, row_batches, some_of
 from vcc_lightning.tables.writing import write_csv
 
 _FIGURE_FILE, _PAIRS_FILE = "crossplay.png", "crossplay.csv"
@@ -47,7 +48,7 @@ def crossplay(paths: Sequence[Path], out: Path | None) -> None:
         runs[str(path)] = run
     if out:
         tables = [file for run in runs.values() for file in run.files]
-        require_replaceable([out / _PAIRS_FILE, out / _FIGURE_FILE], tables)
+        require_own_files(out, [_PAIRS_FILE, _FIGURE_FILE], tables)
     with quiet_lightning():
         inputs = _crossplay_input(runs)
     names, losses_by_pair = list(runs), inputs.losses()
@@ -62,8 +63,9 @@ def crossplay(paths: Sequence[Path], out: Path | None) -> None:
     if len({tuple(run.checkpoint["hyper_parameters"][n] for n in ("epsilon", "delta")) for run in runs.values()}) > 1:
         notes.append("Each row is scored with its teacher's own ε and δ, which differ: compare only along a row.")
     out = out or new_folder({"name": "crossplay", "trainer": {}})
-    write_csv(_pairs(losses_by_pair, names, inputs.data_labels), out / _PAIRS_FILE)
-    save_png(crossplay_figure(losses_by_pair, names, inputs.scored_on), out / _FIGURE_FILE)
+    with recorded_files(out, [_PAIRS_FILE, _FIGURE_FILE]):
+        write_csv(_pairs(losses_by_pair, names, inputs.data_labels), out / _PAIRS_FILE)
+        save_png(crossplay_figure(losses_by_pair, names, inputs.scored_on), out / _FIGURE_FILE)
     print(crossplay_text(losses_by_pair, names, inputs.scored_on), *map(wrap_text, notes), sep="\n")
     print(f"\nBoth matrices are drawn in {display_path(out / _FIGURE_FILE)}, and {_PAIRS_FILE} has the relabellings.")
 
@@ -132,17 +134,22 @@ def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _Cr
     data, notes = first.load_datamodule(), []
     if data.fingerprint != first.fingerprint:
         raise InputError(f"{data.path} no longer holds the rows that {first_name} was trained on")
-    splits = {(run.settings["seed_everything"], run.settings["data"].get("holdout")) for run in runs.values()}
+    splits = {tuple(map(run.settings["data"].get, ("split_seed", "holdout"))) for run in runs.values()}
     if len(splits) > 1 and any(holdout for _, holdout in splits):
         data.hold_out(0)
         notes.append("The runs hold out different rows, so all rows are scored, those that they trained on too.")
     points, played = data.scoring_points, [module.eval() for module in modules.values()]
     scored_on = f"{len(points):,} {data.scored_on}"
     channel, game = played[0].channel, played[0].likelihood.candidates
-    points = dealt(points, game, data.seed) if game > 1 else points
+    rows, points = (
+        points,
+        dealt(shuffled(as_rows(some_of(points, max(MOST_ENTRIES // data.dimension, 2 * game)))), game)
+        if game > 1
+        else points,
+    )
     if channel.length or channel.is_continuous:
         channels, objectives = [module.channel for module in played], [module.objective for module in played]
-        return _CrossplayInput(partial(aligned_losses, channels, objectives, points), scored_on, [], notes)
+        return _CrossplayInput(partial(aligned_losses, channels, objectives, rows, points), scored_on, [], notes)
     agents = [CrossplayAgents(partial(_on_batch, m.channel), m.epsilon, m.delta) for m in played]
     batches = ((batch, batch.new_full((len(batch),), 1 / len(points))) for batch in row_batches(points, game))
     labels = [[str(datum) for datum in range(channel.size)] for module in played]
@@ -154,7 +161,7 @@ def _on_batch(channel: Channel, hypotheses: Tensor) -> LogProbs:
 
 
 def _on_a_lexicon(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _CrossplayInput:
-    labels = {name: run.checkpoint["labels"] for name, run in runs.items()}
+    labels = {name: module.labels for name, module in modules.items()}
     _require_same("K", {name: f"{len(own['data']):,} data" for name, own in labels.items()})
     (first_name, first), *_ = labels.items()
     agents, priors, data_labels, notes = [], [], [], []

@@ -100,6 +100,12 @@ def _check_cells(cells: Sequence[GridCell], seed: int, workers: Workers) -> list
 def _trial(grid: Sweep, cell: GridCell, seed: int, settings: dict[str, Any], out: Path) -> Trial:
     settings = settings | {"seed_everything": seed, "name": f"{grid.name}/{cell.name}"}
     folder = out / "runs" / cell.name / f"seed_{seed}"
+    is_split_given = any("data.split_seed" in flatten_settings(part) for part in cell.arguments)
+    if "split_seed" in settings["data"] and not is_split_given and (folder / CONFIG_FILE).is_file():
+        # A run that has begun keeps its held-out rows.
+        settings["data"] = settings["data"] | {
+            "split_seed": read_config(str(folder / CONFIG_FILE))["data"].get("split_seed")
+        }
     return Trial(f"{cell}, seed {seed}", [settings], folder, cell.labels, tags=grid.tags(cell, seed))
 
 

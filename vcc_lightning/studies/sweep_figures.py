@@ -21,6 +21,7 @@ _SYMBOLS = {"model.epsilon": "ε", "model.delta": "δ", "model.vocabulary_size":
 _MARKERS = "osD^vP<X>*"
 _LONGEST_TICK = 40
 _POINT_LABEL: dict[str, Any] = {"fontsize": 8, "parse_math": False, "bbox": {"fc": "white", "ec": "none", "pad": 0.5}}
+_INTERVAL: dict[str, Any] = {"linewidth": 7, "alpha": 0.25}
 _DODGE = 0.012  # of the axis's length
 
 
@@ -42,7 +43,9 @@ class Plot(NamedTuple):
     def caption(self, cells: pd.DataFrame) -> str:
         against = f" against {METRICS[self.x].label if self.x in METRICS else self.x}" if self.x else ""
         dashed = "".join(f" Dashed: {meaning}." for meaning in self.references(cells).values())
-        return f"{METRICS[self.y].label}{against}.{dashed}"
+        has_bounds = any(f"least_{name}" in cells for name in (self.x, self.y))
+        bands = " Pale bands run between the bounds, where only those are known." * has_bounds
+        return f"{METRICS[self.y].label}{against}.{dashed}{bands}"
 
 
 def as_numbers(labels: Sequence[str]) -> list[float] | None:
@@ -146,6 +149,8 @@ def _dodge(places: np.ndarray, position: int, count: int) -> float:
 def _draw_line(axes: Axes, line: pd.DataFrame, plot: Plot, style: dict[str, Any], places: np.ndarray) -> None:
     line, across = line.iloc[places.argsort()], np.sort(places)
     axes.errorbar(across, line[plot.y], line[f"{plot.y}_sd"].fillna(0), capsize=2.5, linewidth=1.3, **style)
+    if f"least_{plot.y}" in line:
+        axes.vlines(across, line[f"least_{plot.y}"], line[plot.y], style["color"], **_INTERVAL)
     for reference in plot.references(line):
         axes.plot(across, line[reference], "--_", color=style["color"], linewidth=1, markersize=12, alpha=0.8)
 
@@ -155,6 +160,9 @@ def _draw_curve(axes: Axes, line: pd.DataFrame, plot: Plot, style: dict[str, Any
         line = line.iloc[np.argsort(numbers)]
     bars = (line[f"{name}_sd"].fillna(0) for name in (plot.y, plot.x))
     axes.errorbar(line[plot.x], line[plot.y], *bars, capsize=2.5, linewidth=1.3, **style)
+    for name, other, draw in ((plot.y, plot.x, axes.vlines), (plot.x, plot.y, axes.hlines)):
+        if f"least_{name}" in line:
+            draw(line[other], line[f"least_{name}"], line[name], style["color"], **_INTERVAL)
     points = line[[plot.x, plot.y]].dropna()
     if not names_points or points.empty:
         return

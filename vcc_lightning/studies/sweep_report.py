@@ -124,6 +124,8 @@ def row_of(trial: Trial, out: Path, error: str | None = None) -> dict[str, Any]:
     row: dict[str, Any] = {**trial.labels, "seed": settings.pop("seed_everything"), "status": status}
     if trial.is_finished:
         row |= flatten_settings(trial.summary()) | {"seconds": trial.record()["seconds"]}
+        if bounds := row.get("mutual_information_bounds"):
+            row["least_mutual_information"] = bounds[0]
         if "data_use" in row:
             row["data_in_use"] = data_in_use(row["data_use"])
     row |= {**settings, **trial.labels, "folder": trial.folder.relative_to(out).as_posix(), "error": error}

@@ -24,10 +24,10 @@ from vcc_lightning._utils.files import (
 from vcc_lightning._utils.terminal import ProgressDisplay, format_duration
 from vcc_lightning.callbacks.summary import SUMMARY_FILE, read_summary
 from vcc_lightning.errors import InputError, RunError, Stopped, pluralize
-from vcc_lightning.modules.checkpoints import LAST_CHECKPOINT
 from vcc_lightning.runs.api import fit_with
 from vcc_lightning.runs.commands import FitOptions
 from vcc_lightning.runs.configs import flatten_settings, read_config, versions
+from vcc_lightning.storage.checkpoints import LAST_CHECKPOINT
 from vcc_lightning.studies.workers import Failure, Workers
 
 OUTPUT_FILE = "output.txt"

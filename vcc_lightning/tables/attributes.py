@@ -1,7 +1,5 @@
 """A table whose columns are attributes, and whose cells are labels of their values."""
 
-import re
-import unicodedata
 from collections.abc import Callable
 from itertools import product
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from vcc_lightning.errors import InputError, format_labels, pluralize, require_at_most
-from vcc_lightning.tables.cells import MISSING, SPREADSHEET_ERROR
+from vcc_lightning.tables.cells import MISSING, SPREADSHEET_ERROR, as_label
 from vcc_lightning.tables.doubts import is_row_numbers, misspellings
 from vcc_lightning.tables.points import ROW_NAMES, Points, describe_rows, require_header
 from vcc_lightning.tables.reading import Table
@@ -67,12 +65,6 @@ def select_attributes(
     doubts = table.doubts_about(list(labels), named=is_named)
     dropped = int((~complete).sum())
     return Points(codes, list(labels), np.flatnonzero(complete), dropped, table.source, description, doubts), values
-
-
-def as_label(cell: Any) -> str:
-    """A cell as text, and "" if it is missing. 3.0 is 3, since pandas may hold either."""
-    text = "" if pd.isna(cell) else unicodedata.normalize("NFC", str(cell).strip())
-    return re.sub(r"^(-?\d+)\.0$", r"\1", text)
 
 
 def encode(labels: pd.DataFrame, values: list[list[str]], place: Callable[[int, Any], str]) -> np.ndarray:

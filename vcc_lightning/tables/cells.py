@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import Any
 
 import charset_normalizer
 import numpy as np
+import pandas as pd
 
 from vcc_lightning.errors import InputError
 
@@ -191,3 +193,9 @@ def _delimiter(lines: list[str]) -> str:
     if best == "," and WHITESPACE in usable and merit(WHITESPACE)[1] > merit(best)[1]:
         return WHITESPACE if merit(WHITESPACE)[0] >= merit(best)[0] else best
     return best
+
+
+def as_label(cell: Any) -> str:
+    """A cell as text, and "" if it is missing. 3.0 is 3, since pandas may hold either."""
+    text = "" if pd.isna(cell) else unicodedata.normalize("NFC", str(cell).strip())
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from vcc_lightning.errors import InputError, format_labels, pluralize
+from vcc_lightning.tables.cells import as_label
 from vcc_lightning.tables.doubts import find_totals, is_row_numbers
 from vcc_lightning.tables.reading import Table
 
@@ -14,6 +16,7 @@ from vcc_lightning.tables.reading import Table
 _LOOKS_NUMERIC = r"[-+−]?[$€£]?[\d.,'’ \u00a0\u202f]*\d[.]?([eE][-+]?\d+)? ?[%€]?"
 # What R and pandas call a column of row names.
 ROW_NAMES = re.compile(r"|Unnamed: 0")
+_DISTINCT_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,25 @@ def select_points(table: Table, columns: list[str] | None) -> Points:
 
     description, dropped = describe_rows(table, columns, complete, row_numbers, is_named=is_named), (~complete).sum()
     return Points(values[complete], columns, np.flatnonzero(complete), int(dropped), table.source, description, doubts)
+
+
+def with_index_column(table: Any) -> Any:
+    """`table`, where a DataFrame's labels of rows become a first column without a name, as in a file that R wrote."""
+    index = getattr(table, "index", None)
+    if not isinstance(table, pd.DataFrame) or pd.api.types.is_integer_dtype(index) or "" in table:
+        return table
+    return pd.concat([pd.DataFrame({"": list(map(str, table.index))}), table.reset_index(drop=True)], axis=1)
+
+
+def row_labels(table: Table, points: Points) -> dict[str, np.ndarray]:
+    """The column that names the rows of `points`, under its header: the first unused one that seldom repeats."""
+    for name, column in table.frame.items():
+        cells = column.iloc[points.rows]
+        is_measured = pd.api.types.is_float_dtype(cells) and (cells % 1 != 0).any()
+        if name not in points.columns and not is_measured and cells.nunique() >= _DISTINCT_SHARE * len(cells):
+            header = "label" if ROW_NAMES.fullmatch(name) else name
+            return {f"{header}_input" if header == "row" else header: cells.map(as_label).to_numpy()}
+    return {}
 
 
 def describe_rows(

@@ -2,12 +2,11 @@
 
 import re
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from vcc_lightning._utils.files import atomic_write
+from vcc_lightning._utils.files import Target, atomic_write
 
 # Anything that starts as a formula does, other than a plain number.
 _FORMULA = re.compile(r"(?![-+][\d.]+([eE][-+]?\d+)?$)'*[=+@-]")
@@ -23,7 +22,7 @@ def unescape(label: str) -> str:
     return label[1:] if label.startswith("'") and _FORMULA.match(label[1:]) else label
 
 
-def write_csv(frame: pd.DataFrame, path: Path) -> None:
+def write_csv(frame: pd.DataFrame, path: Target) -> None:
     """Write `frame` without its index, with every digit of its numbers."""
     frame = frame.rename(columns=escape)
     for position, dtype in enumerate(frame.dtypes):
@@ -36,7 +35,7 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
         frame.to_csv(file, index=False, encoding=encoding)
 
 
-def write_labelled(matrix: pd.DataFrame | pd.Series, path: Path) -> None:
+def write_labelled(matrix: pd.DataFrame | pd.Series, path: Target) -> None:
     """Write `matrix` as `read_lexicon` reads it: with hypotheses in the header, or for a Series as a long table."""
     if isinstance(matrix, pd.Series):
         sides = zip(("datum", "hypothesis"), matrix.index.codes, matrix.index.levels, strict=True)

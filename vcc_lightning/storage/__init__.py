@@ -1,0 +1,1 @@
+"""What a checkpoint holds, how a class is described and built again, and every migration."""
