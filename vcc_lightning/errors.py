@@ -23,12 +23,12 @@ class ResultWarning(UserWarning):
 
 
 def require_non_negative(name: str, value: float) -> None:
-    if not (math.isfinite(value) and value >= 0):
+    if not (hasattr(value, "__float__") and math.isfinite(value) and value >= 0):
         raise InputError(f"{name} must be a finite number, 0 or more; got {value}")
 
 
 def require_positive(name: str, value: float) -> None:
-    if not (math.isfinite(value) and value > 0):
+    if not (hasattr(value, "__float__") and math.isfinite(value) and value > 0):
         raise InputError(f"{name} must be a finite number above 0; got {value}")
 
 
@@ -45,10 +45,14 @@ def normalised_weights(name: str, weights: Sequence[float] | None, count: int, *
         raise InputError(f"{name} needs {count} weights, one for each {of}; got {len(weights)}")
     for index, weight in enumerate(weights):
         require_non_negative(f"{name}[{index}]", weight)
-    total = math.fsum(weights)
-    if total == 0:
+    if not any(weights):
         raise InputError(f"{name} are all zero")
-    return [weight / total for weight in weights]
+    # Scaling by a power of two loses no digit, and keeps the sum from overflowing.
+    scaled = (
+        [math.ldexp(weight, -math.frexp(max(weights))[1]) for weight in weights] if max(weights) > 1e300 else weights
+    )
+    total = math.fsum(scaled)
+    return [weight / total for weight in scaled]
 
 
 def require_distinct(name: str, labels: Sequence[object]) -> None:

@@ -23,8 +23,8 @@ from vcc_lightning.objective import Objective
 from vcc_lightning.tables.images import Hypotheses, row_batches, split
 
 # Few rows are drawn for or dealt again, until a final score has about so many samples. A quick score takes a share.
-_SAMPLES, _SAMPLE_ENTRIES, _QUICK_SHARE = 100_000, 1_000_000_000, 0.02
-_MOST_DRAWS, _MOST_DEALS, _ROW_ENTRIES = 1_000, 20, 30_000_000
+_SAMPLES, _SAMPLE_ENTRIES, _QUICK_SHARE = 20_000, 200_000_000, 0.1
+_MOST_DEALS, _ROW_ENTRIES = 20, 30_000_000
 # The mutual information compares at most so many data with the hypotheses, at the cost of about so many numbers.
 _MOST_DATA, _FEWEST_DATA, _INFORMATION_ENTRIES = 4_096, 128, 100_000_000
 
@@ -101,7 +101,7 @@ class Scorer:
         if not channel.scores_exactly:
             entries = channel.entries_per_hypothesis(1)
             samples = self._effort * min(_SAMPLES, _SAMPLE_ENTRIES // entries)
-            self._draws = max(min(int(samples / len(played)), _MOST_DRAWS, _ROW_ENTRIES // entries), 1)
+            self._draws = max(min(int(samples / len(played)), _ROW_ENTRIES // entries), 1)
         for part in split(played, self._candidates):
             self._score(part)
 

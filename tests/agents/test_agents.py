@@ -37,11 +37,11 @@ def seeded_weights():
 def test_every_pair_gives_normalised_distributions_in_the_datas_units(teacher, learner, covariance):
     channel = pair_of(teacher(2, 3), learner(3, 2, covariance), 3, 2)
     scale = torch.tensor([0.01, 30])
-    channel.standardizer.fit(1000 + normal(100, 2) * scale, isotropic=False)
+    channel.fit_units(1000 + normal(100, 2) * scale, ["teacher", "learner"])
     axis = torch.arange(-14, 14, 0.1, dtype=torch.float64)
     grid = 1000 + torch.cartesian_prod(axis, axis) * scale
 
-    log_teacher, log_learner, _ = channel(grid)
+    log_teacher, log_learner, *_ = channel(grid)
 
     assert (log_teacher.exp().sum(0) - 1).abs().max() < 1e-12
     assert (log_learner.exp().sum(1) * 0.1**2 * scale.prod()).tolist() == pytest.approx([1, 1, 1], abs=3e-3)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from contexts import PoliteGame, plain_contexts
-from experiments import cells, chances, games_table, random_games
+from experiments import cells, chances, games_table, random_games, simulated
 from scipy.optimize import minimize
 
 import vcc_lightning as vcc
@@ -40,6 +40,41 @@ def test_the_p_value_errs_as_often_as_it_says(trials):
     share = np.mean([p_value(people([2] * 300, trials, rng), seed) <= 0.05 for seed in range(200)])
     print(share)
     assert 0.02 <= share <= 0.08
+
+
+def conditions(design, rng, effect=1):
+    """Two conditions of 20 people, who differ a great deal."""
+    alphas = rng.choice([0.5, 6], 40)
+    alphas[20:] = effect * (alphas[:20] if design == "within" else alphas[20:])
+    choices = people(alphas.tolist(), 150, rng)
+    ids = {"one id in both": choices["participant"].replace(39, 0)}.get(design, choices["participant"] % 20)
+    return choices.assign(condition=choices["participant"] // 20, participant=ids)
+
+
+@pytest.mark.parametrize("design", ["within", "numbered anew", "one id in both"])
+@pytest.mark.parametrize(("experiments", "most"), [(12, 2), pytest.param(200, 16, marks=pytest.mark.slow)])
+def test_an_id_in_two_groups_does_not_make_them_differ(design, experiments, most):
+    rng = np.random.default_rng(0)
+    found = sum(p_value(conditions(design, rng), seed, "condition") <= 0.05 for seed in range(experiments))
+    print(found)
+    assert found <= most
+
+
+def test_an_effect_within_participants_is_found():
+    assert p_value(conditions("within", np.random.default_rng(0), effect=2), by="condition") <= 0.05
+
+
+def test_false_choices_free_the_lapse_rate_unless_they_are_to_be_left_out():
+    choices = simulated(GAMES, 20_000, np.random.default_rng(0), alpha=4, lapse=0.1)
+    with pytest.warns(UserWarning) as caught:
+        kept = vcc.calibrate(games_table(GAMES), choices=choices)
+    notes = " ".join(str(warning.message) for warning in caught)
+    assert "the lapse rate is free" in notes and "take trials as independent" in notes and "depth 0" not in notes
+    assert kept.models.loc[0, ["alpha", "lapse"]].tolist() == pytest.approx([4, 0.1], rel=0.05) and kept.free == [
+        "lapse"
+    ]
+    dropped = vcc.calibrate(games_table(GAMES), choices=choices, leave_out_false=True, bootstrap=0)
+    assert dropped.left_out > 0 and dropped.models["alpha"][0] < kept.models["alpha_low"][0]
 
 
 def test_a_column_of_subjects_is_told_its_name_and_old_groups_are_removed(vcc_command):

@@ -218,7 +218,7 @@ def test_checkpoints_open_in_a_fresh_process_in_their_own_precision(vcc_command)
             print(saved["format_version"], *{v.dtype for name, v in saved["state_dict"].items() if "weight" in name})
     """
     done = subprocess.run([sys.executable, "-c", script, *stored, new], capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines() == ["1 torch.float32", "1 torch.float64", "3 torch.float64"]
+    assert done.stdout.splitlines() == ["1 torch.float32", "1 torch.float64", "4 torch.float64"]
     assert vcc.load(new).teach([[0, 5000]]).probs.dtype == torch.float64
 
 
@@ -237,7 +237,10 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(clusters, ruined_a
 def test_a_run_that_diverges_exits_with_status_1(vcc_command):
     outcome = vcc_command(f"fit --config paper/gaussian3 {SMALL_FLAGS} --model.learner_learning_rate 1e20")
     assert outcome.status == 1 and "NaN or infinite by step 50" in outcome.err
-    assert all(weight.isfinite().all() for weight in checkpoint_of(outcome.folder)["state_dict"].values())
+    assert all(
+        weight.isfinite().all()
+        for weight in filter(torch.is_tensor, checkpoint_of(outcome.folder)["state_dict"].values())
+    )
 
 
 def test_a_failed_write_leaves_the_previous_file():

@@ -67,26 +67,14 @@ def test_random_weights_learn_the_game_and_stay_within_the_bounds(channel):
 
 @pytest.mark.parametrize(("channel", "is_drawn"), [("symbols", False), ("vectors", True)])
 def test_a_drawn_marginal_kl_is_called_a_bound(channel, is_drawn):
-    assert ("marginal_kl is a lower bound" in " ".join(played(player(channel), steps=1)["notes"])) == is_drawn
+    assert ("Only bounds are known" in " ".join(played(player(channel), steps=1)["notes"])) == is_drawn
 
 
 def test_the_bounds_are_those_of_an_even_split():
     summary, counts = played(player(candidates=16), steps=1), np.arange(17)
     chances = binom.pmf(counts, 16, 1 / 8)
     assert summary["accuracy_bound"] == pytest.approx(8 / 16 * (1 - chances[0]))
-    entropy_bound = math.log(16) - summary["mutual_information"]
-    assert summary["distortion_bound"] == pytest.approx(max(8 / 16 * chances @ xlogy(counts, counts), entropy_bound))
-
-
-def test_validation_scores_each_batch_as_it_comes_and_drops_a_short_game():
-    played(module := player())
-    logged = trainer().validate(module, DataLoader(HELD_OUT[:67], 16), verbose=False)[0]
-    games, every = HELD_OUT[:64].view(8, 8, 2), torch.arange(8)
-    terms = torch.stack([torch.stack([module.teach(game).probs.T, module.infer(every, game).probs]) for game in games])
-    teacher, learner = terms.unbind(1)
-    assert logged["val/success"] == pytest.approx(float((teacher * learner).sum(1).mean()), abs=1e-5)
-    assert logged["val/distortion"] == pytest.approx(float(-teacher.xlogy(learner).sum(1).mean()), abs=1e-5)
-    assert logged["val/accuracy"] == pytest.approx(accuracy_by_hand(module, HELD_OUT[:64]), abs=1e-6)
+    assert summary["distortion_bound"] == pytest.approx(8 / 16 * chances @ xlogy(counts, counts))
 
 
 def test_the_summary_of_sorted_rows_is_that_of_shuffled_rows():

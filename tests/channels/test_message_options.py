@@ -102,8 +102,11 @@ def test_drawn_scores_agree_with_the_teachers_own_samples(options):
             lengths * math.log(0.35) + (lengths < 20) * math.log(0.3) if options == "ends" else -20 * math.log(3)
         )
         losses = distortion + 0.3 * (choice.log_prob(sent) - log_prior).flatten()
-    error = math.hypot(summary.values["loss_standard_error"], losses.std() / len(losses) ** 0.5)
-    assert error < 0.01 and summary.values["loss"] == pytest.approx(float(losses.mean()), abs=4 * error)
+    # The summary takes 20,000 draws, on the same rows.
+    error = float(losses.view(10_000, -1).var(0).mean() * (1 / len(losses) + 1 / 20_000)) ** 0.5
+    assert error < summary.values["loss_standard_error"] + 0.01 and summary.values["loss"] == pytest.approx(
+        float(losses.mean()), abs=4 * error
+    )
 
 
 def test_a_single_noisy_symbol_reaches_the_capacity_of_its_channel():
@@ -173,5 +176,5 @@ def test_tensorboard_shows_the_language_as_it_arises(vcc_command):
     line = f"{FIT} --model.channel.vocabulary_size 4 --model.channel.length 3"
     outcome = vcc_command(f"{line} --trainer.max_steps 40 --trainer.val_check_interval 20")
     for name in ("distinct_messages", "topographic_similarity"):
-        values = curve(outcome.folder, f"val/{name}")
+        values = curve(outcome.folder, f"training_rows/{name}")
         assert len(values) == 2 and values[max(values)] == pytest.approx(outcome.summary[name])

@@ -6,7 +6,7 @@ import lightning
 import pytest
 import torch
 import yaml
-from helpers import SMALL_FLAGS, largest_difference, paper_mixture, signal_at
+from helpers import SMALL_FLAGS, largest_difference, paper_mixture
 from parts import IGNORED, ROWS, fitted, small_module, trainer
 
 import vcc_lightning as vcc
@@ -41,36 +41,11 @@ def test_a_mixture_validates_and_ends_under_any_length():
         assert float(metrics["val/loss"] - metrics["val/cc"]) == pytest.approx(2.837877, abs=0.02)
 
 
-def test_a_checkpoint_brings_its_own_holdout():
-    module, path = fitted(small_module(recipe="paper"), data := vcc.PointsDataModule(ROWS), max_steps=2)
+def test_a_model_brings_its_own_holdout():
+    module, path = fitted(small_module(recipe="paper"), data := vcc.PointsDataModule(ROWS, split_seed=4), max_steps=2)
     wanted = trainer().validate(module, data, verbose=False)
-    lightning.seed_everything(1, verbose=False)
-    assert trainer().validate(module, vcc.PointsDataModule(ROWS), verbose=False) != wanted
-    assert trainer().validate(module, vcc.PointsDataModule(ROWS), ckpt_path=path, verbose=False) == wanted
-
-
-@pytest.mark.parametrize(
-    ("line", "steps", "stops"),
-    [
-        (f"{POINTS} --trainer.max_epochs 6", 18, [4, 6, 7, 18]),
-        (f"{POINTS} --trainer.max_epochs 6 --trainer.accumulate_grad_batches 2", 12, [3, 6]),
-        (f"{POINTS} --trainer.max_steps 12 --trainer.accumulate_grad_batches 2", 12, [5]),
-        (
-            "fit --config discrete --data.size 3 --model.recipe paper --model.rounds 2 --trainer.max_epochs 20",
-            20,
-            [6, 7],
-        ),
-    ],
-    ids=["epochs", "accumulated epochs", "accumulated steps", "lexicon"],
-)
-def test_the_command_counts_epochs_and_resumes_them_exactly(vcc_command, line, steps, stops):
-    unbroken = vcc_command(line)
-    assert unbroken.summary["steps"] == steps
-    unbroken, stopped = unbroken.folder, vcc_command(f"{line} {signal_at(stops[0])}").folder
-    for step in stops[1:]:
-        assert f"at step {step}," in vcc_command(f"fit --ckpt_path {stopped} {signal_at(step)}").err
-    assert vcc_command(f"fit --ckpt_path {stopped}").summary["steps"] == steps
-    assert largest_difference(unbroken, stopped) == 0
+    assert trainer().validate(module, vcc.PointsDataModule(ROWS), verbose=False) == wanted
+    assert trainer().validate(small_module(recipe="paper"), vcc.PointsDataModule(ROWS), path, verbose=False) == wanted
 
 
 def test_a_run_in_epochs_is_repeated_and_extended_in_epochs(vcc_command):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import combinations
 from pathlib import Path
 
 import lightning
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import cases
+from helpers import SUPPORT, cases
 from parts import IGNORED, fitted
 from scipy.optimize import minimize_scalar
 from scipy.spatial.distance import cdist
@@ -58,11 +59,60 @@ def test_languages_are_placed_by_label():
     assert table.loc["halves", "inefficiency"] > 0
 
 
+def test_a_language_gets_the_epsilon_of_least_free_energy_whatever_the_grid():
+    fine, languages = (
+        vcc.frontier(BELIEFS, epsilons=np.linspace(0.3, 0.99, 277)),
+        {"halves": HALVES, "thirds": np.eye(3)[(NUMBERS - 1) // 3].T},
+    )
+    table = vcc.frontier(BELIEFS, epsilons=[0.1]).compare(languages)
+    pd.testing.assert_frame_equal(table, fine.compare(languages))
+    for row in table.itertuples():
+        excess = fine.epsilons * (row.complexity - fine.complexity) - (row.accuracy - fine.accuracy)
+        best = (excess / fine.epsilons).argmin()
+        assert (row.epsilon, row.inefficiency) == pytest.approx((fine.epsilons[best], excess[best]), abs=0.003)
+
+
+def test_an_optimal_language_is_at_no_distance_though_other_teachers_are_optimal_too():
+    row = vcc.frontier(np.eye(3)).compare({"x": [[4, 0, 3], [0, 5, 0]]}).loc["x"]
+    assert row[["epsilon", "inefficiency", "gnid"]].tolist() == pytest.approx([1, 0, 0], abs=1e-9)
+
+
+def test_numbered_columns_are_matched_to_an_array_and_huge_weights_change_nothing():
+    wanted, numbered = vcc.frontier(BELIEFS).compare({"x": HALVES}), HALVES.set_axis(range(8), axis=1)
+    curve = vcc.frontier(1e308 * BELIEFS.to_numpy(), observation_prior=np.full(8, 1e308))
+    for table in (
+        numbered.iloc[:, [3, 1, 7, 0, 2, 6, 5, 4]],
+        1e308 * pd.concat([numbered] * 2),
+        HALVES.set_axis(NUMBERS, axis=1),
+    ):
+        np.testing.assert_allclose(curve.compare({"x": table}), wanted, atol=1e-6)
+    with pytest.raises(ValueError, match="give the beliefs as a DataFrame"):
+        curve.compare({"x": HALVES})
+
+
+def test_permuted_copies_are_the_control():
+    curve = vcc.frontier(BELIEFS)
+    row = curve.compare({"x": HALVES}, permutations=300).loc["x"]
+    every = curve.compare({few: [np.isin(range(8), few), ~np.isin(range(8), few)] for few in combinations(range(8), 3)})
+    assert row["permuted_inefficiency"] == pytest.approx(every["inefficiency"].mean(), abs=0.02)
+    assert row["p_value"] == pytest.approx((every["inefficiency"] <= row["inefficiency"] + 1e-9).mean(), abs=0.03)
+
+
+def test_joint_counts_and_twin_words_are_remarked_on(vcc_command):
+    files = SUPPORT.parent / "cases/files"
+    line = f"frontier {files}/beliefs-joint.csv --labels both --epsilons 0"
+    assert "--observation_prior" in vcc_command(line).err
+    weighed = vcc_command(f"{line} --observation_prior 90,10")
+    assert "0.1127" in weighed.out and not weighed.err
+    assert "'Dim' and 'dim'" in vcc_command(f"frontier {files}/beliefs.csv --languages {files}/languages-twins.csv").err
+
+
 def test_a_language_beyond_the_curve_is_named_and_changes_nothing():
     curve = vcc.frontier(BELIEFS, epsilons=[0.5])
     best = curve.teachers[0]
     # A local minimum is hard to come by, so a silent teacher stands in for one.
-    curve._codes[0] = curve._codes[0]._replace(complexity=0.0, accuracy=0.0)
+    silent = curve._curve.path[-1]
+    curve._curve.path = [silent._replace(epsilon=epsilon) for epsilon in (0.0, 0.5, 0.5001)]
     before = curve.loss.copy()
     with pytest.warns(UserWarning, match="'better' lies beyond the curve"):
         assert curve.compare({"better": best})["inefficiency"].item() < 0
@@ -128,3 +178,4 @@ def test_the_colour_survey_has_the_published_figures(real_data):
     print(table.mean(), (1 / table["epsilon"]).mean())
     assert len(table) == 108 and table["inefficiency"].mean() == pytest.approx(0.175, abs=0.02 * math.log(2))
     assert table["gnid"].mean() == pytest.approx(0.39, abs=0.02)
+    assert (1 / table["epsilon"]).mean() == pytest.approx(1.06, abs=0.005)

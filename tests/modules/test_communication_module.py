@@ -264,7 +264,7 @@ def test_a_stock_cli_fits_resumes_and_validates(monkeypatch, flags):
     path = first.trainer.checkpoint_callback.best_model_path
     assert type(first.trainer.optimizers[0]) is torch.optim.SGD
     assert difference(vcc.CommunicationModule.load_from_checkpoint(path), first.model) == 0
-    scored = run(f"validate {data} --ckpt_path {path}").trainer.callback_metrics["val/loss"]
+    scored = run(f"validate {data} --ckpt_path {path}").trainer.callback_metrics["training_rows/loss"]
     assert float(scored) == pytest.approx(loss_of(first.model), abs=1e-5)
     resumed = run(f"fit {data} {flags} --ckpt_path {path} --trainer.max_steps 50")
     assert resumed.trainer.global_step == 50 and loss_of(resumed.model) < loss_of(first.model) - 1e-3

@@ -1,15 +1,27 @@
 """Lightning's own tools, on both modules."""
 
+import math
+import pickle
+from datetime import timedelta
 from fractions import Fraction
 from functools import partial
 
 import lightning
+import pandas as pd
 import pytest
 import torch
-from lightning.pytorch.callbacks import Callback, StochasticWeightAveraging, WeightAveraging
+from helpers import SMALL, SMALL_FLAGS, curve
+from lightning.pytorch.callbacks import (
+    Callback,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
-from parts import IGNORED, ROWS, Watch, fitted, loader, loss_of, small_lexicon_module, small_module, trainer
+from parts import IGNORED, ROWS, Watch, fitted, loader, loss_of, small_lexicon_module, small_module, trainer, weights_of
 from torch.utils.data import DataLoader, IterableDataset
 
 import vcc_lightning as vcc
@@ -120,3 +132,105 @@ def test_a_checkpoint_with_a_callbacks_own_objects_says_how_to_load_it():
     with pytest.raises(ValueError, match="holds Python objects"):
         vcc.CommunicationModule.load_from_checkpoint(path)
     assert loss_of(vcc.CommunicationModule.load_from_checkpoint(path, weights_only=False)) == loss_of(module)
+
+
+def test_a_search_for_a_rate_is_refused_where_the_objective_is_annealed():
+    with pytest.raises(ValueError, match=r"lr_find .* annealed"):
+        Tuner(trainer(max_steps=300)).lr_find(small_module(message_length=2), loader())
+
+
+def test_a_batch_size_is_found_for_a_game():
+    module, used = small_module(likelihood="contrastive", candidates=8), trainer(max_epochs=2)
+    data = vcc.PointsDataModule(ROWS, holdout=0.2)
+    assert Tuner(used).scale_batch_size(module, datamodule=data, max_trials=4) >= 16
+    used.fit(module, data)
+    assert used.global_step == 2 * math.ceil(120 / data.batch_size)
+
+
+def test_the_schedules_follow_a_changing_accumulation():
+    watch = Watch(lambda trainer, *_: trainer.optimizers[0].param_groups[0]["lr"])
+    used = trainer(max_epochs=10, callbacks=[watch, GradientAccumulationScheduler({0: 1, 2: 5})])
+    used.fit(small_module(message_length=2), loader(15))
+    assert used.global_step == 36 and watch.seen[-1] < 0.01 * max(watch.seen)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"max_epochs": 6, "check_val_every_n_epoch": 2},
+        {"max_epochs": 4, "check_val_every_n_epoch": None, "val_check_interval": 4},
+        {"max_steps": 3, "val_check_interval": timedelta(microseconds=1)},
+    ],
+)
+def test_a_plateau_scheduler_steps_once_for_each_validation(schedule):
+    plateau = partial(torch.optim.lr_scheduler.ReduceLROnPlateau, factor=0.5, patience=0, threshold=0.9)
+    module, used = small_module(optimizer=partial(torch.optim.SGD, lr=1e-3), lr_scheduler=plateau), trainer(**schedule)
+    used.fit(module, vcc.PointsDataModule(ROWS, batch_size=45))
+    assert used.optimizers[0].param_groups[0]["lr"] == 1e-3 / 4
+
+
+def test_pruning_reaches_the_agents_and_the_run_reloads():
+    module, path = fitted(
+        small_module(), max_epochs=3, callbacks=[ModelPruning("l1_unstructured", amount=0.2), vcc.Summary()]
+    )
+    loaded = vcc.CommunicationModule.load_from_checkpoint(path)
+    assert (weights_of(loaded.teacher) == 0).double().mean() > 0.1 and loss_of(loaded) == loss_of(module)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("WeightAveraging", {}),
+        ("StochasticWeightAveraging", {"swa_lrs": 0.01}),
+        ("ModelPruning", {"pruning_fn": "l1_unstructured", "amount": 0.1}),
+    ],
+)
+def test_the_command_reports_and_saves_the_weights_that_a_callback_leaves(name, arguments):
+    length = {
+        "max_epochs": 10,
+        "callbacks": [{"class_path": f"lightning.pytorch.callbacks.{name}", "init_args": arguments}],
+    }
+    run = vcc.fit("points", table=ROWS.numpy(), model=SMALL, data={"holdout": 0}, trainer=length, checkpoint_every=1)
+    assert loss_of(vcc.load(run.folder)) == pytest.approx(run.summary["loss"], abs=1e-5)
+    assert loss_of(pickle.loads(pickle.dumps(run))) == loss_of(run)
+    if name == "WeightAveraging":
+        assert curve(run.folder, "training_rows/loss")[9] == pytest.approx(run.summary["loss"], abs=1e-5)
+
+
+def test_the_command_validates_by_the_clock(vcc_command):
+    outcome = vcc_command(
+        f"fit {SMALL_FLAGS} --model.recipe paper --trainer.max_steps 3 --trainer.val_check_interval 00:00:00:00"
+    )
+    assert len(curve(outcome.folder, "val/loss")) == outcome.summary["steps"]
+
+
+def test_a_strategy_that_starts_its_own_processes_brings_back_the_whole_fit(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    frame = pd.DataFrame({"size": ["small", "large"] * 10, "colour": ["red"] * 10 + ["blue"] * 10})
+    module = small_module(likelihood="categorical", message_length=2, epsilon=0.9)
+    callbacks = [vcc.Anneal("epsilon", 0.9, 0.5), ModelCheckpoint("saved", "last")]
+    used = trainer(max_steps=10, strategy="ddp_fork", devices=2, callbacks=callbacks, enable_checkpointing=True)
+    used.fit(module, vcc.PointsDataModule(frame, holdout=0))
+    saved = vcc.CommunicationModule.load_from_checkpoint("saved/last.ckpt")
+    assert (module.epsilon, module.attribute_values) == (0.5, [["large", "small"], ["blue", "red"]])
+    assert torch.equal(module.teach(frame[["colour", "size"]]).base_dist.probs, saved.teach(frame).base_dist.probs)
+
+
+class RecurrentTeacher(vcc.Teacher):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.modes = torch.nn.GRU(2, 3, num_layers=2, dropout=0.5), set()
+
+    def forward(self, context):
+        if torch.is_grad_enabled():
+            self.modes.add((self.gru.training, self.gru.dropout))
+        return torch.distributions.Categorical(logits=self.gru(context[None])[1][-1])
+
+
+def test_a_recurrent_layer_at_rest_is_differentiated_in_training_mode_without_dropout():
+    # cuDNN has no backward pass in evaluation mode.
+    frozen, resting = RecurrentTeacher().requires_grad_(False), RecurrentTeacher().eval()
+    for teacher in (frozen, resting):
+        module, _ = fitted(small_module(teacher=teacher, recipe="paper"), max_steps=2)
+        module.teach(ROWS.clone().requires_grad_())
+        assert teacher.modes == {(True, 0)} and teacher.gru.dropout == 0.5

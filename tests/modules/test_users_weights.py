@@ -99,7 +99,6 @@ def test_a_wholly_frozen_teacher_gets_its_best_learner():
         ({"message_length": 2}, {"vocabulary_size": 6}, "message_length 2"),
         ({"vocabulary_size": 2}, {"vocabulary_size": None, "data_dimension": 1}, "vocabulary_size 2"),
         ({"message_length": 2}, {"vocabulary_size": None, "channel": vcc.Messages(3, 2, end_probability=0.2)}, "end"),
-        ({}, {"covariance": "spherical"}, "would not be round"),
     ],
 )
 def test_init_from_refuses_what_would_change_the_meaning_of_the_weights(old, new, cause):

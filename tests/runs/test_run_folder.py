@@ -75,7 +75,7 @@ def test_the_summary_is_in_the_datas_own_units(run, clusters):
 def test_tensorboard_has_curves_settings_and_the_figure(run):
     events = EventAccumulator(str(run.folder)).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == list(range(49, 300, 50))
-    assert {"val/loss", "train/marginal_kl", "train/teacher_learning_rate"} <= set(events.Tags()["scalars"])
+    assert {"training_rows/loss", "train/marginal_kl", "train/teacher_learning_rate"} <= set(events.Tags()["scalars"])
     assert events.Scalars("verdict/loss")[0].value == pytest.approx(run.summary["loss"])
     assert events.Tags()["images"] == ["code"]
     shown = parse_session_start_info_plugin_data(events.PluginTagToContent("hparams")[SESSION_START_INFO_TAG]).hparams
@@ -176,8 +176,8 @@ def test_a_run_stored_in_format_1_opens_and_resumes(vcc_command):
 
 
 def test_another_split_is_not_passed_off_as_the_holdout(vcc_command):
-    outcome = vcc_command(f"validate --ckpt_path {STORED}/format_1 --seed_everything 1")
-    assert outcome.status == 2 and "seed_everything is 1, but" in outcome.err
+    outcome = vcc_command(f"validate --ckpt_path {STORED}/format_1 --data.split_seed 1")
+    assert outcome.status == 2 and "data.split_seed is 1, but" in outcome.err
 
 
 def test_predictions_never_replace_the_workbook_of_their_sheet(run, vcc_command, clusters):

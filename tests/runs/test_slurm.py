@@ -72,11 +72,16 @@ def test_a_requeued_job_carries_on_and_ignores_a_stray_checkpoint(vcc_command, e
 
 @pytest.mark.parametrize("name", ["interactive", "bash"])
 def test_srun_inside_an_allocation_shares_one_run_too(name):
-    more = {"MASTER_PORT": str(free_port()), "SLURM_JOB_NAME": name}
+    more = {"MASTER_PORT": str(free_port()), "SLURM_JOB_NAME": name, "SLURM_PTY_PORT": "1"}
     tasks = [Forked(FIT, 1, partial(set_variables, job(2, rank) | more)) for rank in (0, 1)]
     assert [bool(task.succeed()) for task in tasks] == [True, False] and len(
         list(Path("logs/gaussian3").iterdir())
     ) == 1
+
+
+def test_the_shell_of_an_allocation_runs_by_itself(vcc_command, enter_job):
+    enter_job(4, JOB_NAME="interactive", STEP_ID=0xFFFFFFFA, PTY_PORT=1)
+    assert vcc_command(FIT).summary["steps"] == 20
 
 
 def test_a_task_that_sees_only_its_own_gpu_is_told_what_to_do(vcc_command, enter_job, monkeypatch):

@@ -3,7 +3,7 @@
     PYTHONPATH=RELEASE:tests/support python tests/stored/write_runs.py FOLDER [RUN...]
 
 Commit 2ac7695 wrote `runs_1/` so, with checkpoints in format 1, and 68f6381 wrote `runs_2/` in format 2.
-`runs_3/` is in format 3.
+`runs_3/` is in format 3, as fe4eec8 wrote it.
 Never rewrite a run: give a new format a new folder.
 """
 
@@ -87,6 +87,11 @@ for kind, options in {
     channel = {"class_path": "vcc_lightning.Messages", "init_args": {"vocabulary_size": 4, "length": 3} | options}
     KINDS[kind] = "attributes", {"model": NARROW | {"channel": channel}}
 KINDS["game"] = "points", {"table": POINTS, "model": NARROW | {"likelihood": "contrastive", "candidates": 4}}
+KINDS["points_seeded"] = "points", {"table": POINTS, "model": NARROW | {"vocabulary_size": 2}, "seed": 3}
+KINDS["game_on_text"] = (
+    "attributes",
+    {"model": NARROW | {"likelihood": "contrastive", "candidates": 4, "standardise": False}},
+)
 for kind, (kind_preset, kind_settings) in KINDS.items():
     RUNS[kind] = None, kind_preset, kind_settings | SMALL_BATCH
     RUNS[f"{kind}_stopped"] = 30, kind_preset, kind_settings | SMALL_BATCH
@@ -106,7 +111,8 @@ def answers(run, name):
     if kind in KINDS:
         is_table = "table" in KINDS[kind][1]
         choice = run.teach(np.array(KINDS[kind][1]["table"])[:2] if is_table else [["red", "star", "tiny"]])
-        belief = run.infer(choice.mode, POINTS[:4]) if kind == "game" else run.infer(choice.mode)
+        candidates = {"game": POINTS[:4], "game_on_text": [["red", "star", "tiny"], ["blue", "star", "huge"]]}
+        belief = run.infer(choice.mode, candidates.get(kind))
         return {"teach": choice.log_prob(choice.mode).tolist(), "infer": belief.entropy().tolist()}
     if RUNS[name][1] in ("discrete", "perturbation"):
         return {"teach": run.teach([0, 1, 2]).probs.tolist(), "infer": run.infer([0, 1]).probs.tolist()}

@@ -48,7 +48,7 @@ def test_every_loss_is_the_objectives_and_no_relabelling_is_better(seed):
     ]
     found = crossplay_losses(players, [(at, weights[at]) for at in torch.arange(30).split(17)])
     for teacher, learner in product(range(3), repeat=2):
-        log_teacher, _, log_prior = tables[teacher]
+        log_teacher, _, log_prior = tables[teacher][:3]
         weighing = dict(zip(("epsilon", "delta"), settings[teacher], strict=True), hypothesis_prior=weights)
         losses = {
             order: compute_terms(
@@ -104,7 +104,7 @@ def test_tables_are_scored_on_the_rows_that_the_runs_share(vcc_command, clusters
     data = {"path": "c.csv"}
     first = untrained("points", "a", data=data)
     second = untrained("points", "b", data=data, model={"epsilon": 2})
-    untrained("points", "c", data=data, seed=1)
+    untrained("points", "c", data=data | {"split_seed": 1})
     outcome = vcc_command("crossplay logs/a/version_0 logs/b/version_0 --out out")
     assert "on 30 held-out rows" in outcome.out and "own ε and δ" in outcome.out
     assert pairs_in("out")["loss"][[0, 3]].tolist() == pytest.approx([run.summary["loss"] for run in (first, second)])

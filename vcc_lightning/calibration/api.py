@@ -51,7 +51,8 @@ class Calibration:
             the question's choices that were not left out, and is NaN if there are none.
         profiles: The best `log_likelihood` of each model, with one `parameter` held at a `value`.
         choices: The number of choices that were fitted.
-        left_out: The number of choices that a zero weight or prior rules out.
+        left_out: The number of choices that `leave_out_false` dropped.
+        free: The parameters that were estimated besides α.
         games: The number of games that have choices.
         participants: Their number, or None if they are not named.
         resampled: What the bootstrap resampled, "participants" or "trials".
@@ -69,6 +70,7 @@ class Calibration:
     profiles: pd.DataFrame  # the best log-likelihood of each model, at many values of each parameter
     choices: float  # how many were fitted
     left_out: float
+    free: list[str]
     games: int  # those that have choices
     participants: int | None  # None if they are not named
     resampled: str  # "participants" or "trials"
@@ -92,6 +94,7 @@ def calibrate(
     seed: int = 0,
     by: str | None = None,
     folds: int | None = None,
+    leave_out_false: bool = False,
 ) -> Calibration:
     """Maximise Σ count · log((1 - lapse) p + lapse / options), where p is the speaker or the listener of `rsa`.
 
@@ -109,6 +112,8 @@ def calibrate(
         seed: The samples and the folds depend on it and on the choices alone.
         by: A column of the choices, such as "participant". Each model is then also fitted to each of its groups.
         folds: The number of folds for cross-validation, 2 or more. They split the participants, if those are named.
+        leave_out_false: Whether to drop the choices that a zero weight or prior rules out. By default they are kept,
+            and "lapse" is free if there are any. Dropping them biases α towards 0.
 
     Returns:
         The estimates, intervals and predictions of each model, beside the baselines.
@@ -129,8 +134,10 @@ def calibrate(
     if any(depth == LIMIT for depth, _ in settings.models):
         _require_plain(game_list)
     choice_rows, choices_reading = read_choices(choices, game_list, by)
-    choice_counts = ChoiceCounts.of(game_list, choice_rows, keep_ruled_out="lapse" in free)
-    if choice_counts.chosen.empty:
+    choice_counts = ChoiceCounts.of(game_list, choice_rows, keep_ruled_out=not leave_out_false)
+    frees_lapse = "lapse" not in free and choice_counts.chosen["ruled_out"].any()
+    free |= {"lapse"} if frees_lapse else set()
+    if choice_counts.chosen.empty or (frees_lapse and choice_counts.chosen["ruled_out"].all()):
         raise InputError(
             "a zero weight or prior rules out every choice: check that the games give true pairs a weight above 0"
         )
@@ -156,7 +163,7 @@ def calibrate(
     notes = [
         *games_reading.warnings,
         *choices_reading.warnings,
-        *choice_warnings(game_list, choice_counts, cells, settings.bootstrap),
+        *choice_warnings(game_list, choice_counts, cells, settings.bootstrap, frees_lapse=frees_lapse),
         *fitter.notes,
         *estimate_warnings(models),
     ]
@@ -171,6 +178,7 @@ def calibrate(
         profiles=pd.concat([fitted.named(fitted.profiles()) for fitted in fits], ignore_index=True),
         choices=float(choice_counts.chosen["count"].sum()),
         left_out=float(cells["count"][cells["left_out"]].sum()),
+        free=sorted(free - {"alpha"}),
         games=choice_counts.chosen["game"].nunique(),
         participants=choice_counts.participants,
         resampled="participants" if choice_counts.resamples_participants else "trials",

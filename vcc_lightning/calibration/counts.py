@@ -6,6 +6,7 @@ one possible answer to it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,15 +22,22 @@ _MOST_COUNTS = 2 * 10**8
 _MOST_DEALT = 10**9
 
 
+class Memberships(NamedTuple):
+    """The U pairs of a participant's id and a group that have choices."""
+
+    counts: sparse.csr_array  # [U, chosen cells]
+    participant: np.ndarray  # [U]
+    group: np.ndarray  # [U]
+
+
 @dataclass(frozen=True)
 class ChoiceCounts:
-    # Positions (game, role, datum, hypothesis), then question, options, count and left_out.
+    # Positions (game, role, datum, hypothesis), then question, options, count, ruled_out and left_out.
     cells: pd.DataFrame
     by_participant: sparse.csr_array  # [participants, chosen cells], with no rows if they are not named
     by_group: sparse.csr_array  # likewise
     groups: list[str]  # their labels
-    # Each participant's group, if no participant is in two groups and some group has several participants.
-    memberships: np.ndarray | None = None
+    memberships: Memberships | None = None  # if some group has several participants
 
     @staticmethod
     def of(games: Sequence[ReferenceGame], choices: Choices, *, keep_ruled_out: bool) -> "ChoiceCounts":
@@ -50,6 +58,7 @@ class ChoiceCounts:
             question=question,
             options=options[question],
             count=np.bincount(cell, choices.count, len(question)),
+            ruled_out=ruled_out,
             left_out=ruled_out & (not keep_ruled_out),
         )
 
@@ -64,11 +73,15 @@ class ChoiceCounts:
             return counts[kept], kept
 
         by_group, kept = split(choices.group)
-        (by_participant, people), memberships = split(choices.participant), None
-        if len(people) > len(kept) > 0:
-            pairs = pd.DataFrame({"person": choices.participant, "group": choices.group}).drop_duplicates()
-            if pairs["person"].is_unique:
-                memberships = kept.searchsorted(pairs.set_index("person")["group"][people])
+        by_participant, memberships = split(choices.participant)[0], None
+        if choices.participant is not None and choices.group is not None:
+            by_pair, pairs = split(
+                (codes := np.unique(choices.participant * len(choices.groups) + choices.group, return_inverse=True))[1]
+            )
+            participant, group = np.divmod(codes[0][pairs], len(choices.groups))
+            memberships = (
+                Memberships(by_pair, participant, kept.searchsorted(group)) if len(pairs) > len(kept) else None
+            )
         return ChoiceCounts(cells, by_participant, by_group, [choices.groups[at] for at in kept], memberships)
 
     @property

@@ -95,7 +95,12 @@ def model_name(depth: Depth, prior_at: str) -> str:
 
 
 def choice_warnings(
-    games: Sequence[ReferenceGame], choice_counts: ChoiceCounts, cells: pd.DataFrame, bootstrap: int
+    games: Sequence[ReferenceGame],
+    choice_counts: ChoiceCounts,
+    cells: pd.DataFrame,
+    bootstrap: int,
+    *,
+    frees_lapse: bool,
 ) -> Iterator[str]:
     """Warnings about the choices themselves. `cells` is `choice_counts.labelled(games)`."""
     named = set(cells["game"])
@@ -104,13 +109,18 @@ def choice_warnings(
             f"games without choices: {format_labels(unplayed)}. "
             "Check for a misspelt name, which takes rows from its game"
         )
-    counts, ruled_out = cells["count"], cells[cells["left_out"] & (cells["count"] > 0)]
-    if len(ruled_out):
+    counts, ruled_out = cells["count"], cells[choice_counts.cells["ruled_out"] & (cells["count"] > 0)]
+    if len(ruled_out) and (frees_lapse or ruled_out["left_out"].any()):
         most = ruled_out.loc[ruled_out["count"].idxmax()]
+        outcome = "So the lapse rate is free" if frees_lapse else "They are left out, which biases alpha towards 0"
         yield (
-            f"left out {ruled_out['count'].sum():,.10g} of {counts.sum():,.10g} choices, since a zero weight or prior "
-            f"rules them out (most often {most['datum']!r} with {most['hypothesis']!r}, in the game {most['game']!r}). "
-            "Free the lapse rate to keep them"
+            f"a zero weight or prior rules out {ruled_out['count'].sum():,.10g} of {counts.sum():,.10g} choices (most "
+            f"often {most['datum']!r} with {most['hypothesis']!r}, in the game {most['game']!r}). {outcome}"
+        )
+    if not choice_counts.participants and (bootstrap or choice_counts.groups):
+        yield (
+            f"there is no participant column, so the intervals{' and p' if choice_counts.groups else ''} take trials "
+            "as independent: if people gave several answers each and differ, they overstate the certainty"
         )
     totals = counts.groupby(choice_counts.cells["question"]).sum()
     if (counts % 1).any() and np.allclose(totals[totals > 0], 1, atol=0.02):

@@ -81,15 +81,16 @@ class ModelFitter:
             if name in free and not size
         ]
 
-    def fit(self, depth: Depth, prior_at: str) -> FittedModel:
+    def fit(self, depth: Depth, prior_at: str, name: str | None = None) -> FittedModel:
+        """Fit one model. Warnings call it `name`, or by default by its depth and prior_at."""
         space = ParameterSpace.of(self._known, self._free, depth, self._ranges)
-        model, name = ChoiceModel(self._chosen_cells, depth, prior_at, space), model_name(depth, prior_at)
+        model, name = ChoiceModel(self._chosen_cells, depth, prior_at, space), name or model_name(depth, prior_at)
         # With one pragmatic listener at most, it is also the last. The limit forgets the literal one.
         alike = {0: "last", 1: "last", LIMIT: "every"}.get(depth, prior_at)
         same = (depth, alike if prior_at == "pragmatic" else prior_at)
         if same not in self._fits:
             self._fits[same] = fit_model(model, self._counts, self._samples)
-            self._note_doubts(model, self._fits[same])
+            self._note_doubts(model, self._fits[same], name)
         fit = self._fits[same]
         found = self._estimates(model, fit, bootstrap=True)
         self.notes += [
@@ -140,9 +141,9 @@ class ModelFitter:
 
     def baselines(self) -> pd.DataFrame:
         """A row for each literal listener, and one for chance."""
-        rows = {"literal listener": self.fit(0, "last").row}
+        rows = {"literal listener": self.fit(0, "last", "the baseline: literal listener").row}
         if any(np.ptp(game.hypothesis_prior) for game in self._played):
-            rows["literal, with prior"] = self.fit(0, "every").row
+            rows["literal, with prior"] = self.fit(0, "every", "the baseline: literal, with prior").row
         chance = float(self._chosen_cells.log_guess @ self._counts)
         rows["chance"] = self._row(dict.fromkeys(self._known, Estimate(status=UNUSED)), chance, 0, True)
         if self._folds is not None:
@@ -170,8 +171,7 @@ class ModelFitter:
             "converged": converged or log_likelihood == -math.inf,
         }
 
-    def _note_doubts(self, model: ChoiceModel, fit: Fit) -> None:
-        name = model_name(model.depth, model.prior_at)
+    def _note_doubts(self, model: ChoiceModel, fit: Fit, name: str) -> None:
         if fit.log_likelihood < IMPOSSIBLE:
             self.notes.append(
                 f"some choice has no chance at all ({name}), so that log-likelihood is -inf: free the lapse rate"

@@ -25,8 +25,10 @@ def calibration_json(result: Calibration, settings: Mapping[str, Any], notes: li
     for name in ("models", "baselines", *(("groups", "comparison") if settings["by"] else ())):
         rows = getattr(result, name).to_dict("records")
         values[name] = [{column: _strict(value) for column, value in row.items()} for row in rows]
-    counts = {name: getattr(result, name) for name in ("choices", "left_out", "games", "participants", "resampled")}
-    asked = ["free", "bootstrap", "seed", *(name for name in ("by", "folds") if settings[name])]
+    counts = {
+        name: getattr(result, name) for name in ("choices", "left_out", "games", "participants", "resampled", "free")
+    }
+    asked = ["bootstrap", "seed", *(name for name in ("by", "folds") if settings[name])]
     return values | counts | {name: settings[name] for name in asked} | {"warnings": notes}
 
 
@@ -94,7 +96,8 @@ def _groups_text(groups: pd.DataFrame, comparison: pd.DataFrame, by: str) -> lis
     return [
         "",
         wrap_text(
-            f"By {by}, for {model_name(rows[0]['depth'], rows[0]['prior_at'])}, with 95% likelihood ratio intervals:"
+            f"By {by}, for {model_name(rows[0]['depth'], rows[0]['prior_at'])}, with 95% likelihood ratio intervals, "
+            "which take trials as independent:"
         ),
         "",
         format_table(cells, left_columns=1 + len(shown)),

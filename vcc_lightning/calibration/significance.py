@@ -12,7 +12,7 @@ from scipy import sparse
 from torch import Tensor
 
 from vcc_lightning._utils.seeding import derived_seed
-from vcc_lightning.calibration.counts import ChoiceCounts
+from vcc_lightning.calibration.counts import ChoiceCounts, Memberships
 from vcc_lightning.calibration.likelihood import ChoiceModel
 
 FEWEST_RESAMPLES = 199
@@ -24,7 +24,7 @@ def resampled_p_value(model: ChoiceModel, shared: Tensor, counts: ChoiceCounts, 
     """The share of `resamples`, drawn with identical groups, whose likelihood ratio reaches the observed ratio.
 
     `model` predicts all cells, and `shared` [P] is its estimate for all choices. Where the groups are sets of
-    participants, those are dealt to the groups again. Otherwise each group answers its own questions again, as the
+    participants, the groups' labels are permuted. Otherwise each group answers its own questions again, as the
     shared fit predicts. Every ratio takes its maxima over the same points, so the test holds although they are rough.
     """
     generator, chosen = np.random.default_rng(derived_seed(seed, "p value")), counts.chosen.index.to_numpy(copy=True)
@@ -41,7 +41,7 @@ def resampled_p_value(model: ChoiceModel, shared: Tensor, counts: ChoiceCounts, 
     if counts.memberships is None:
         samples = _simulated(counts, model.log_probs(shared[None])[0][0].exp().numpy(), generator)
     else:
-        samples, log_probs = _dealt(counts, counts.memberships, generator), log_probs[:, chosen]
+        samples, log_probs = _dealt(counts.memberships, generator), log_probs[:, chosen]
     as_large = sum(ratio(next(samples), log_probs) >= observed - 1e-9 for _ in range(resamples))
     return (1 + as_large) / (1 + resamples)
 
@@ -70,11 +70,15 @@ def _simulated(counts: ChoiceCounts, chances: np.ndarray, generator: np.random.G
         yield sample
 
 
-def _dealt(counts: ChoiceCounts, memberships: np.ndarray, generator: np.random.Generator) -> Iterator[np.ndarray]:
-    """Counts [G, chosen cells] without end, with the participants' `memberships` shuffled."""
-    people = np.arange(len(memberships))
+def _dealt(memberships: Memberships, generator: np.random.Generator) -> Iterator[np.ndarray]:
+    """Counts [G, chosen cells] without end, with the groups' labels permuted.
+
+    An id that is in several groups has its own labels permuted. That holds whether it is one person, or several who
+    were each numbered from 1. The ids that are in one group exchange labels with each other.
+    """
+    counts, participant, group = memberships
+    block = np.where(np.bincount(participant)[participant] > 1, participant, -1)
+    places, pairs = np.argsort(block, kind="stable"), np.arange(len(group))
     while True:
-        yield (
-            sparse.csr_array((np.ones(len(people)), (generator.permutation(memberships), people)))
-            @ counts.by_participant
-        ).toarray()
+        labels = group[np.lexsort((generator.random(len(group)), block))]
+        yield (sparse.csr_array((np.ones(len(pairs)), (labels, places))) @ counts).toarray()

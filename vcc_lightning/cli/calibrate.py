@@ -15,7 +15,7 @@ from vcc_lightning.cli.output import printed_warnings, require_inputs_kept, stal
 from vcc_lightning.errors import RunError, pluralize
 from vcc_lightning.tables.writing import write_csv
 
-_CALIBRATION_SETTINGS = ("depth", "prior_at", "free", "bootstrap", "seed", "by", "folds")
+_CALIBRATION_SETTINGS = ("depth", "prior_at", "free", "bootstrap", "seed", "by", "folds", "leave_out_false")
 _FILES = _VALUES, _PREDICTIONS, _SHARES, _LIKELIHOOD = (
     "calibration.json",
     "predictions.csv",

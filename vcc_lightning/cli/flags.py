@@ -156,11 +156,15 @@ def parse_frontier(arguments: list[str]) -> Namespace:
     add("--languages", type=expanded_path, metavar="FILE", help="how often each language says what")
     add("--observation_prior", metavar="NUMBERS", help="weights over the observations (default: uniform)")
     add("--epsilons", nargs="+", type=float, metavar="E", help="the rate's weights (default: the whole curve)")
+    add("--permutations", type=int, default=0, metavar="N", help="set each language against N permuted copies of it")
+    add("--seed", type=int, default=0, metavar="N", help="the seed of those permutations (default: 0)")
     _add_table_flags(parser, "observation")
     add = parser.add_argument_group("the output").add_argument
     add("--json", action="store_true", help="print the curve and the languages' table as JSON")
     add("--out", type=expanded_path, metavar="DIR", help="write both as CSV, and a figure")
     _require_long_names(parser, flags := parser.parse_args(arguments))
+    if flags.permutations and not flags.languages:
+        parser.error("--permutations needs --languages")
     return flags
 
 
@@ -186,6 +190,7 @@ def parse_calibrate(arguments: list[str]) -> Namespace:
         help="what to estimate besides alpha: delta, cost, lapse, utility_NAME, context_prior, informativity",
         **several,
     )
+    add("--leave_out_false", action="store_true", help="drop choices that a zero rules out, and do not free lapse")
     add("--by", metavar="COLUMN", help="also fit each participant, or each value of another column")
     add("--folds", type=int, metavar="N", help="also score each model by cross-validation")
     add = parser.add_argument_group("the 95% intervals").add_argument

@@ -39,7 +39,7 @@ def frontier_command(flags: Namespace) -> None:
                 )
         notes += reading.warnings if reading else []
         result = frontier(beliefs, observation_prior=prior, epsilons=flags.epsilons)
-        comparison = result.compare(languages) if languages else None
+        comparison = result.compare(languages, permutations=flags.permutations, seed=flags.seed) if languages else None
     names = ("complexity", "accuracy", "loss", "converged", "residual")
     curve = pd.DataFrame({"epsilon": result.epsilons} | {name: getattr(result, name) for name in names})
     curve["data"] = [len(teacher) for teacher in result.teachers]

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from vcc_lightning._lightning import batches_taken, ranks_of, validation_interval
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.seeding import global_seed
 from vcc_lightning.errors import InputError
+from vcc_lightning.tables.arrays import as_numpy
 from vcc_lightning.tables.doubts import refuse_doubts
 
 # A command line can only name a file. Python may give a Path, a DataFrame or an array too.
@@ -159,7 +159,7 @@ def path_or_table(given: Any) -> tuple[str | None, Any]:
     """Split the argument `path` into a file's name and a table, of which one is None."""
     if isinstance(given, str | os.PathLike):
         return os.fspath(given), None
-    return None, given.detach().cpu() if isinstance(given, Tensor) else given
+    return None, as_numpy(given)
 
 
 def checksum(values: np.ndarray) -> str:

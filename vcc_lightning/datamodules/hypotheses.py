@@ -101,9 +101,14 @@ class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
     def rows_per_step(self) -> int:  # type: ignore[override]
         return self.batch_size
 
+    @property
+    def drawn_rows(self) -> int:
+        """The batch's size, or a game for each rank if that is more. Only Lightning's Tuner tries a smaller batch."""
+        return max(self.batch_size, self._game * self.ranks.world_size if self._game > 1 else 1)
+
     def batch(self, number: int) -> Hypotheses:
         """The whole training batch with that number, [N, D]."""
-        return self.marginal.sample(self.batch_size, seeded_generator(self.seed, "step", number))
+        return self.marginal.sample(self.drawn_rows, seeded_generator(self.seed, "step", number))
 
     def batches(self, first: int) -> Iterator[Tensor]:
         ahead = max(1, _ENTRIES_AHEAD // (self.batch_size * self.dimension))

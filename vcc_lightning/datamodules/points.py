@@ -26,8 +26,8 @@ from vcc_lightning.errors import InputError, require_one_of, require_positive
 from vcc_lightning.marginals import Marginal, PointCloud
 from vcc_lightning.tables.attributes import bundled_attributes, select_attributes
 from vcc_lightning.tables.images import Hypotheses, Images, array_images, bundled_digits, open_images
-from vcc_lightning.tables.points import has_only_text, row_labels, select_points, with_index_column
-from vcc_lightning.tables.reading import Table, as_table, read_table
+from vcc_lightning.tables.points import has_only_text, row_labels, select_points, with_lists_spread
+from vcc_lightning.tables.reading import Table, as_table, read_table, with_index_column
 from vcc_lightning.tables.writing import write_csv
 
 _SCORING_POINTS = 100_000
@@ -82,8 +82,8 @@ class PointsDataModule(HypothesisDataModule):
     """Hypotheses from the rows of a table, or images.
 
     Args:
-        path: A text table, an .xlsx workbook, an .npy array [N, ...] or a folder of images. In Python, also a
-            DataFrame or an array.
+        path: A table, a file of embeddings, an array [N, ...] or a folder of images. In Python, also a DataFrame,
+            an array or a tensor.
         columns: The columns to use, as in '[length,mass]'. By default, every numeric one but row numbers, and
             for a module with a categorical likelihood those of text too.
         holdout: The share of the rows that is kept from training and scored. With 0, all rows do both. For
@@ -139,6 +139,9 @@ class PointsDataModule(HypothesisDataModule):
         if self.table is not None and (isinstance(self.table, Images) or _is_plain_array(self.table)):
             self.table_file = "table.npy"
         self.columns, self.holdout = None if columns is None else [str(column) for column in columns], holdout
+        if isinstance(self.table, Table):
+            # Now, since a CSV file could not keep the lists.
+            self.table, self.columns = with_lists_spread(self.table, self.columns)
 
     def serve(self, module: Any) -> None:
         super().serve(module)
@@ -163,7 +166,7 @@ class PointsDataModule(HypothesisDataModule):
         """A last batch that is too short for one game does not count."""
         if not hasattr(self, "marginal"):
             return None
-        whole, left = divmod(len(self.marginal.rows), self.batch_size)
+        whole, left = divmod(len(self.marginal.rows), self.drawn_rows)
         return whole + (left >= self._game)
 
     def load(self, seed: int) -> None:
@@ -225,7 +228,7 @@ class PointsDataModule(HypothesisDataModule):
         if self._pass is None or self._pass[0] != epoch:
             generator = seeded_generator(self.seed, f"epoch {epoch}")
             self._pass = epoch, torch.randperm(len(self.marginal.rows), generator=generator)
-        return self.marginal.rows[self._pass[1][position * self.batch_size :][: self.batch_size]]
+        return self.marginal.rows[self._pass[1][position * self.drawn_rows :][: self.drawn_rows]]
 
     def test_dataloader(self) -> DataLoader:
         return self.val_dataloader()
@@ -261,9 +264,9 @@ class PointsDataModule(HypothesisDataModule):
             return bundled_digits() if self.bundled == "digits" else None
         opened = partial(open_images, Path(self.path), self.image_size)
         # A stored run reads its folder as it did then. Earlier releases also gave grey palettes three channels.
-        for is_shallow, is_colour in product((False, True), repeat=2) if self.trained_on else ():
+        for ignores_tags, is_shallow, is_colour in product((False, True), repeat=3) if self.trained_on else ():
             with suppress(InputError):
-                images = opened(is_colour=is_colour, is_shallow=is_shallow)
+                images = opened(is_colour=is_colour, is_shallow=is_shallow, ignores_tags=ignores_tags)
                 if not (images and images.names) or images.scan()[0] == self.trained_on:
                     return images
         return opened(is_colour=self._wants_colour)
@@ -283,15 +286,18 @@ class PointsDataModule(HypothesisDataModule):
             table = as_table(bundled_attributes(str(self.bundled)), "the built-in table")
         elif table is None:
             table = read_table(
-                Path(str(self.path)), lambda header: list(range(len(header) * bool(self._takes_attributes)))
+                Path(str(self.path)),
+                lambda header: list(range(len(header) * bool(self._takes_attributes))),
+                word_vectors=not self._takes_attributes,
             )
-        if self._takes_attributes is None and has_only_text(table, self.columns):
+        table, columns = (table, self.columns) if self._takes_attributes else with_lists_spread(table, self.columns)
+        if self._takes_attributes is None and has_only_text(table, columns):
             self._takes_attributes = True
             return self._take_table()
         if self._takes_attributes:
-            points, self.attribute_values = select_attributes(table, self.columns, self._known_values)
+            points, self.attribute_values = select_attributes(table, columns, self._known_values)
         else:
-            points, self.attribute_values = select_points(table, self.columns), None
+            points, self.attribute_values = select_points(table, columns), None
         self.fingerprint, self.dropped_rows = checksum(points.values), points.dropped
         self.refuse(points.doubts)
         self._rows, self._source = torch.from_numpy(points.values), points.source

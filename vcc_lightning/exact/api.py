@@ -23,7 +23,7 @@ from vcc_lightning.exact.conversion import (
     as_whole_number,
     first_true,
     is_mapping,
-    warn_of_absent_costs,
+    require_whole_cost,
 )
 from vcc_lightning.exact.diagnostics import has_ties, name_first_selected, warn_if_unconverged
 from vcc_lightning.exact.layout import select_members
@@ -148,7 +148,7 @@ def best_teacher(
         [[0.333, 0.167, 0.0], [0.0, 0.167, 0.333]]
     """
     priors = {"data_prior": data_prior, "hypothesis_prior": hypothesis_prior}
-    warn_of_absent_costs(cost)
+    require_whole_cost(cost)
     problem = SolverInput.of("cost", cost, priors, {"epsilon": epsilon, "delta": delta})
     if result := linear_domain_teacher(problem):
         return result

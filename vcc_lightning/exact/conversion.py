@@ -71,8 +71,8 @@ def is_mapping(given: Any) -> bool:
     return isinstance(given, Mapping) and not scipy.sparse.issparse(given)
 
 
-def warn_of_absent_costs(cost: Any) -> None:
-    """Warn of a sparse cost with absent entries, which count as 0. In a lexicon, absent pairs are forbidden."""
+def require_whole_cost(cost: Any) -> None:
+    """Refuse a sparse cost with absent entries. Sparse formats mean 0 by them, and a lexicon means a forbidden pair."""
     if scipy.sparse.issparse(cost):
         stored, size = cost.tocoo().nnz, math.prod(cost.shape)
     elif isinstance(cost, Tensor) and cost.layout != torch.strided:
@@ -80,11 +80,9 @@ def warn_of_absent_costs(cost: Any) -> None:
     else:
         return
     if stored < size:
-        warnings.warn(
-            f"cost is sparse, and its {size - stored:,} absent entries count as costs of 0, so they attract the "
-            "teacher. To forbid those pairs, give a dense cost with inf there",
-            ResultWarning,
-            stacklevel=3,
+        raise InputError(
+            f"cost is sparse, and its {size - stored:,} absent entries could be free or forbidden: give a dense cost, "
+            "with 0 or inf there"
         )
 
 

@@ -382,7 +382,12 @@ class AgentsModule(LightningModule, ABC):
         An agent that was given as an object or a lambda is not in the checkpoint. Pass it again, as `teacher=...`.
         """
         checkpoint_path = cls._upgraded(checkpoint_path, kwargs, weights_only is not False)
-        return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
+        module = super().load_from_checkpoint(
+            checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs
+        )
+        for name in kwargs.keys() & {"epsilon", "delta"}:
+            setattr(module, name, kwargs[name])
+        return module
 
     @abstractmethod
     def move_weights(self, device: torch.device) -> None:

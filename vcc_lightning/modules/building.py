@@ -1,13 +1,15 @@
 """The base of CommunicationModule: building the agents for the data's shapes, the optimiser, saving and loading."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
+from lightning.pytorch.callbacks import LearningRateFinder
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -19,7 +21,7 @@ from vcc_lightning.channels.base import Channel
 from vcc_lightning.channels.flags import CHANNEL_FLAGS
 from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, HypothesisSource, Split
 from vcc_lightning.datamodules.loaders import rows_of, source_of
-from vcc_lightning.errors import InputError
+from vcc_lightning.errors import InputError, ResultWarning
 from vcc_lightning.metrics import ObjectiveMetric
 from vcc_lightning.modules import checks, transfer
 from vcc_lightning.modules.base import AgentsModule
@@ -27,6 +29,7 @@ from vcc_lightning.modules.best_response import BestResponse
 from vcc_lightning.modules.queries import as_attributes, as_points
 from vcc_lightning.modules.starting import resolve_skip_connection, run_start
 from vcc_lightning.modules.tools import repeat_setup, stepping_batches
+from vcc_lightning.recipes.annealing import AnnealingRecipe
 from vcc_lightning.recipes.base import OneCycleRecipe
 from vcc_lightning.recipes.choice import recipe_for
 from vcc_lightning.recipes.plateau import Plateau
@@ -35,6 +38,7 @@ from vcc_lightning.tables.images import Hypotheses
 
 # A run of unknown length keeps the small rates that the recipe has this far into its usual length.
 _OPEN_END = 0.9
+_LEAST_TUNED_SHARE = 0.1
 
 
 class ChannelModule(AgentsModule):
@@ -86,6 +90,13 @@ class ChannelModule(AgentsModule):
         if stage != "fit":
             return
         self.split = source.split or self.split
+        if isinstance(self.recipe, AnnealingRecipe) and any(
+            isinstance(own, LearningRateFinder) for own in cast(Any, self.trainer).callbacks
+        ):
+            raise InputError(
+                "lr_find needs one fixed loss, and this model's is annealed. Its recipe sets the rates from the "
+                "networks' sizes: to try others, sweep model.teacher_learning_rate and model.learner_learning_rate"
+            )
         checks.require_trainable(source, self.channel, self.epsilon, self.ranks)
         if isinstance(source, HypothesisDataModule) and self.trainer.strategy.root_device.type == "cpu":
             # An epoch's batch has no more rows than the table.
@@ -205,6 +216,14 @@ class ChannelModule(AgentsModule):
     def learning_rate(self, rate: float) -> None:
         recipe = getattr(self, "recipe", None)
         teacher, learner = recipe.peaks if isinstance(recipe, OneCycleRecipe) else (None, None)
+        # The Tuner divides each change of the loss by that of the rate, so at tiny rates the batches' noise wins.
+        if self.is_tuning and teacher and rate < _LEAST_TUNED_SHARE * teacher:
+            warnings.warn(
+                f"lr_find's {rate:.0e} comes from noise, so the recipe's {teacher:.0e} stays",
+                ResultWarning,
+                stacklevel=2,
+            )
+            rate = teacher
         self.teacher_learning_rate, self.learner_learning_rate = rate, rate * (learner or 1) / (teacher or 1)
 
     def recipe_optimizer(self, *, fused: bool) -> Optimizer:

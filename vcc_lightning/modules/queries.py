@@ -13,6 +13,7 @@ from vcc_lightning.errors import InputError, format_labels
 from vcc_lightning.exact.conversion import require_unmasked
 from vcc_lightning.tables.attributes import encode
 from vcc_lightning.tables.cells import as_label
+from vcc_lightning.tables.reading import spelling_in
 
 _APART = 0.1  # in total variation
 
@@ -37,6 +38,7 @@ def as_attributes(hypotheses: Any, values: list[list[str]], coordinates: list[st
 
 def _columns_of(hypotheses: pd.DataFrame, coordinates: list[str]) -> pd.DataFrame:
     hypotheses = hypotheses.rename(columns=str)
+    coordinates = [spelling_in(hypotheses.columns, name) for name in coordinates]
     if missing := [name for name in coordinates if name not in hypotheses]:
         raise InputError(f"hypotheses has no column {missing[0]!r}")
     return hypotheses[coordinates]

@@ -125,6 +125,18 @@ class RunCommand(LightningCLI):
         if self.invocation.stored:
             self.invocation.stored.require_same(self.settings, ("model", "trainer.precision"))
 
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except InputError:
+            raise
+        except (ValueError, TypeError, AssertionError) as error:
+            # The parser wraps a constructor's refusal in an error of its own, with the whole description.
+            cause: BaseException = error
+            while cause.__cause__ and not isinstance(cause, InputError):
+                cause = cause.__cause__
+            raise InputError(" ".join(str(cause).split())) from error
+
     @property
     def ranks(self) -> Ranks:
         return ranks_of(self.trainer.strategy)
@@ -370,7 +382,8 @@ class EvaluateCommand(RunCommand):
                 (scores,) = self.model.metric_log.scores.values()
                 values |= {f"{name}_bounds": both for name, both in scores.bounds.items()}
                 is_seen = next(iter(metrics)).startswith("training_rows/")
-                rows = f"{scores.rows:,} {'training ' * is_seen}{scored_on(self.datamodule, scores)}"
+                # If there are fewer rows than ranks, every rank has scored them all.
+                rows = f"{min(scores.rows, len(self.datamodule.scoring_points)):,} {'training ' * is_seen}{scored_on(self.datamodule, scores)}"
             if not all(map(math.isfinite, metrics.values())):
                 raise RunError(f"the agents give no finite loss on {rows}")
         self.ranks.print(f"In nats, on {rows}:")
@@ -395,7 +408,7 @@ class EvaluateCommand(RunCommand):
     def _usual_name(self) -> str:
         """predictions.csv for the run's own data. Other data get a name of their own, with their checksum."""
         fingerprint = self.datamodule.fingerprint
-        if fingerprint == self.stored.fingerprint or not (path := getattr(self.datamodule, "path", None)):
+        if fingerprint in (None, self.stored.fingerprint) or not (path := getattr(self.datamodule, "path", None)):
             return "predictions.csv"
         return f"predictions_{file_and_sheet(Path(path))[0].stem}_{fingerprint[:6]}.csv"
 

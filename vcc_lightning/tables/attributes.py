@@ -15,6 +15,7 @@ from vcc_lightning.tables.reading import Table
 
 MOST_VALUES = 1_000
 _ZIPF_MEANINGS, _ZIPF_FIRST_COUNT = 30, 1_000
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．－＋", "0123456789.-+")
 _BUNDLED = {
     "colour": ("red", "green", "blue", "grey"),
     "shape": ("circle", "square", "star", "cross"),
@@ -52,11 +53,13 @@ def select_attributes(
     if not complete.any():
         raise InputError(f"{table.source} has no row with a value in each of {format_labels(list(labels))}")
     labels = labels[complete]
-    values = known or [_values_of(table.source, cells, is_named=is_named) for _, cells in labels.items()]
+    values = known or [
+        _values_of(table.source, cells.map(_with_plain_digits), is_named=is_named) for _, cells in labels.items()
+    ]
     codes = encode(labels, values, lambda row, name: table.place(labels.index[row], name))
     description = describe_rows(table, list(labels), complete, row_numbers, is_named=is_named)
     for name, cells in labels.items() if known is None else ():
-        for rare, usual in misspellings(cells.tolist(), None):
+        for rare, usual in misspellings(cells.map(_with_plain_digits).tolist(), None):
             description += f"\nThe column {name!r} has both {rare!r} and {usual!r}, as two values: is one misspelt?"
         if odd := _placeholders(cells):
             description += (
@@ -71,13 +74,25 @@ def encode(labels: pd.DataFrame, values: list[list[str]], place: Callable[[int, 
     """The position [N, A] of each of `labels` among its attribute's `values`. `place` names a cell in an error."""
     if labels.shape[1] != len(values):
         raise InputError(f"the hypotheses have {pluralize(labels.shape[1], 'attribute')}, and the model {len(values)}")
-    codes = np.column_stack([pd.Index(own).get_indexer(labels.iloc[:, at]) for at, own in enumerate(values)])
+    codes = np.column_stack([_positions(labels.iloc[:, at], own) for at, own in enumerate(values)])
     for row, at in np.argwhere(codes < 0)[:1]:
         raise InputError(
             f"{place(row, labels.columns[at])}: the model has never seen {labels.iat[row, at]!r}; "
             f"it knows {format_labels(values[at])}"
         )
     return codes.astype(np.float64)
+
+
+def _positions(labels: pd.Series, values: list[str]) -> np.ndarray:
+    """The position of each of `labels` among `values`, or -1."""
+    positions = (known := pd.Index(values)).get_indexer(labels)
+    positions[positions < 0] = known.get_indexer(labels[positions < 0].map(_with_plain_digits))
+    return positions
+
+
+def _with_plain_digits(label: str) -> str:
+    """`label` with full-width digits and signs, as East Asian keyboards type them, as ordinary ones."""
+    return label if label.isascii() else as_label(label.translate(_FULL_WIDTH))
 
 
 def decode(codes: np.ndarray, values: list[list[str]], columns: list[str]) -> pd.DataFrame:

@@ -36,6 +36,7 @@ WHITESPACE = " "
 _ENCODINGS = {"utf_8": 0, "utf_16": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
 # In order of preference: a file with tabs or semicolons may also hold decimal commas.
 _DELIMITERS = ("\t", ";", ",")
+_FORMAT_ADVICE = "Save a table as UTF-8 CSV or .xlsx, and an array as .npy"
 Record = tuple[int, list[str]]
 
 
@@ -136,7 +137,8 @@ def text_records(path: Path, most_cells: int) -> Iterator[Records]:
             rows = sum(block.count("\n") for block in iter(partial(file.read, 1 << 24), ""))
             require_cells_fit(path, rows * len(next(_split(lines[-1:], delimiter))), most_cells)
         file.seek(0)
-        yield Records(_numbered_rows(path, file, delimiter), delimiter, bool(lines) and lines[-1].startswith('"'))
+        doubts, is_quoted = list[str](), bool(lines) and lines[-1].startswith('"')
+        yield Records(_numbered_rows(path, file, delimiter, doubts), delimiter, is_quoted, doubts=doubts)
 
 
 def _encoding(path: Path) -> str:
@@ -148,9 +150,9 @@ def _encoding(path: Path) -> str:
     if is_plain and 0 in content:
         # In UTF-16 about every second byte would be 0.
         line = content.count(b"\n", 0, content.index(0)) + 1
-        raise InputError(f"{path} is not a text table: line {line} has a NUL character. Save it as UTF-8 CSV or .xlsx")
+        raise InputError(f"{path} is not a text table: line {line} has a NUL character. {_FORMAT_ADVICE}")
     if not names:
-        raise InputError(f"{path} is not a text table in UTF-8, UTF-16 or Windows-1252: save it as UTF-8 CSV or .xlsx")
+        raise InputError(f"{path} is not a text table in UTF-8, UTF-16 or Windows-1252. {_FORMAT_ADVICE}")
     return "utf-8-sig" if names[0] == "utf_8" else names[0]
 
 
@@ -160,19 +162,33 @@ def _split(lines: Iterable[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
-def _numbered_rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+def _numbered_rows(path: Path, lines: Iterable[str], delimiter: str, doubts: list[str]) -> Iterator[Record]:
+    """Yield each row that is not blank. A quote that swallows other rows is added to `doubts`."""
     # The reader ends an open quote at the end of the file in silence, but then it swallows this blank line.
     reader, start, cells = _split(chain(lines, ["\n"]), delimiter), 1, []
     first_line = start
     try:
         for cells in reader:
             first_line, start = start, reader.line_num + 1
+            if start > first_line + 1 and not doubts and _swallows_rows(cells, delimiter):
+                doubts.append(
+                    f'{path}, line {first_line} has a quote (") that swallows the lines up to {start - 1}: put that '
+                    "cell in quotes, and write its own quote twice"
+                )
             if any(map(str.strip, cells)):
                 yield first_line, cells
     except csv.Error as error:
         raise InputError(f"{path}, line {start} cannot be read ({error}): is a quote left open?") from error
     if cells:
         raise InputError(f"{path}, line {first_line} opens a quote that is never closed")
+
+
+def _swallows_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether a row that spans several lines has rows of numbers in one cell, and not a text with line breaks."""
+    inner = (line.split(delimiter) for cell in cells for line in cell.splitlines()[:-1])
+    return delimiter == WHITESPACE or any(
+        len(own) > 1 and 2 * sum(map(is_value, own[1:])) >= len(cells) - 1 > 0 for own in inner
+    )
 
 
 def _delimiter(lines: list[str]) -> str:

@@ -4,6 +4,7 @@ Readers collect their doubts, and the caller refuses the table unless a stored r
 """
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from difflib import SequenceMatcher
@@ -100,12 +101,14 @@ def is_row_numbers(name: str, values: np.ndarray) -> bool:
 def misspellings(labels: Sequence[str], trusted: Collection[str] | None) -> Iterator[tuple[str, str]]:
     """Yield each of `labels` that may be a misspelling, with the label that it resembles.
 
-    Labels that differ only in case, spaces or punctuation are always named. So is a label that occurs once, is not
+    Labels that differ only in case, width, spaces or punctuation are always named. So is one that occurs once, is not
     among the `trusted`, and is a letter or so from another. If `trusted` is None, that second rule is off.
     """
     counts, spellings = Counter(labels), dict[str, str]()
     for label, _ in counts.most_common():
-        usual = spellings.setdefault(re.sub(r"(?<=[^\W\d_])[\s_.-]+|[\s_]+", "", label).casefold(), label)
+        usual = spellings.setdefault(
+            re.sub(r"(?<=[^\W\d_])[\s_.-]+|[\s_]+", "", unicodedata.normalize("NFKC", label)).casefold(), label
+        )
         if usual != label:
             yield label, usual
     if trusted is not None and len(spellings) <= _MOST_COMPARED_LABELS:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vcc_lightning.errors import InputError, pluralize, require_at_most
+from vcc_lightning.tables.arrays import ARRAY_SUFFIXES, read_array
 from vcc_lightning.tables.pictures import MOST_VALUES, PictureFolder
 
 _CHUNK_ROWS, _CHUNK_ENTRIES = 5_000, 2_000_000
@@ -90,21 +91,23 @@ def row_batches(hypotheses: Hypotheses, multiple: int = 1) -> Iterator[Tensor]:
 
 
 def open_images(
-    path: Path, side: int | None = None, *, is_colour: bool = False, is_shallow: bool = False
+    path: Path,
+    side: int | None = None,
+    *,
+    is_colour: bool = False,
+    is_shallow: bool = False,
+    ignores_tags: bool = False,
 ) -> Images | None:
-    """The images in a folder or in an .npy array [N, ...]. None if `path` is anything else, such as a table.
+    """The images in a folder or in a file of one array [N, ...]. None if `path` is anything else, such as a table.
 
     A folder's pictures are resized to `side` if it is given, and `is_colour` gives grey ones three channels.
-    `is_shallow` is as in `PictureFolder`.
+    `is_shallow` and `ignores_tags` are as in `PictureFolder`.
     """
     if path.is_dir():
-        return _folder_images(PictureFolder(path, side, is_shallow), is_colour)
-    try:
-        array = np.lib.format.open_memmap(path, "r") if path.suffix.lower() == ".npy" else None
-    except (OSError, EOFError, ValueError):
-        # The reader of tables names the cause.
-        return None
-    return array_images(array, str(path))
+        return _folder_images(PictureFolder(path, side, is_shallow, ignores_tags), is_colour)
+    return (
+        array_images(read_array(path), str(path)) if path.suffix.lower() in ARRAY_SUFFIXES and path.is_file() else None
+    )
 
 
 def array_images(array: Any, source: str) -> Images | None:

@@ -24,4 +24,7 @@ def read_languages(given: Any) -> tuple[dict[str, pd.DataFrame], Reading]:
     notes = [*columns.misnamed({"count": lambda cells: cells.max() != 1})]
     for rare, usual in misspellings(rows["language"].tolist(), None):
         notes.append(f"{rare!r} and {usual!r} count as two languages: if one is misspelt, correct it")
+    for name, own in rows.groupby("language", sort=False):
+        for rare, usual in misspellings(own["datum"].tolist(), None):
+            notes.append(f"{rare!r} and {usual!r} count as two data of {name!r}: if one is misspelt, correct it")
     return tables, Reading(columns.describe(f"{pluralize(len(tables), 'language')} in {len(rows):,} rows"), notes)

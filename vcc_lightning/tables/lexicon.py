@@ -18,7 +18,7 @@ from vcc_lightning.errors import InputError, ResultWarning, format_labels, requi
 from vcc_lightning.tables.cells import MOST_LEXICON_CELLS, is_value, mostly_text, parse_cells, require_lexicon_fits
 from vcc_lightning.tables.doubts import find_totals, may_be_labels, misspellings, refuse_doubts
 from vcc_lightning.tables.games import ReferenceGame, read_contexts
-from vcc_lightning.tables.reading import Table, file_and_sheet, read_table
+from vcc_lightning.tables.reading import Table, file_and_sheet, read_table, spelling_in
 
 _LONG_COLUMNS = ("datum", "hypothesis", "weight")
 _CONTEXT_LABELS = ("context", "question")
@@ -34,6 +34,7 @@ _LABEL_ADVICE = "If it is a label, see --labels for a wide table and --long for 
 _CORNERS = re.compile(
     r"|unnamed: 0|datum|data|hypothes[ei]s|(word|utterance|message|signal|feature|item|label|name|id)s?", re.IGNORECASE
 )
+_WEIGHT_NAMES = re.compile(r"(.*[ _])?(p|prior|prob|probability|weight|count|freq|frequency|cost)s?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def open_lexicon(
     """
 
     def text_columns(header: list[str]) -> list[int]:
-        names = long or _long_by_header(header, labels)
+        names = _long_names(header, long, labels)
         return (
             [at for at, label in enumerate(header) if label in names[:2] or label.lower() in _CONTEXT_LABELS]
             if names
@@ -84,7 +85,7 @@ def open_lexicon(
         )
 
     table = read_table(path, text_columns, MOST_LEXICON_CELLS)
-    names = long or _long_by_header(list(table.frame.columns), labels)
+    names = _long_names(list(table.frame.columns), long, labels)
     if names and contexts and any(label.lower() == "context" and label not in names for label in table.frame):
         game, reading = read_contexts(table, names)
         for warning in reading.warnings:
@@ -164,8 +165,10 @@ def _without_remarks(table: Table) -> tuple[Table, list[str]]:
     return replace(table, frame=frame.iloc[:, :end]), list(frame.columns[end:])
 
 
-def _long_by_header(header: list[str], labels: str | None) -> Sequence[str] | None:
-    """Columns named datum and hypothesis make a table long. If it has others, one must be named weight."""
+def _long_names(header: list[str], long: Sequence[str] | None, labels: str | None) -> Sequence[str] | None:
+    """A long table's columns as `header` spells them: those of `long`, or else datum, hypothesis and any weight."""
+    if long:
+        return [spelling_in(header, name) for name in long]
     spelt = {label.lower(): label for label in header if label}
     if labels is None and {"datum", "hypothesis"} <= spelt.keys():
         return [spelt.get(name, name) for name in _LONG_COLUMNS[: len(spelt)]]
@@ -174,8 +177,8 @@ def _long_by_header(header: list[str], labels: str | None) -> Sequence[str] | No
 
 def read_weights(path: Path) -> pd.Series | np.ndarray:
     """Read one row or one column of weights: as a Series if it has labels, and otherwise as an array."""
-    table = read_table(path, lambda header: [0])
-    wide = _wide(table, None)
+    table, labels = _label_and_weight(read_table(path, lambda header: list(range(len(header)))))
+    wide = _wide(table, labels)
     totals = [f"{table.source}: {total}: remove it" for total in describe_totals(wide.weights, named_only=True)]
     refuse_doubts([*table.doubts_about(table.frame.columns), *totals])
     rows, columns = wide.weights.shape
@@ -184,6 +187,34 @@ def read_weights(path: Path) -> pd.Series | np.ndarray:
     if columns == 1:
         return wide.weights.iloc[:, 0] if wide.has_row_labels else wide.weights.to_numpy()[:, 0]
     return wide.weights.iloc[0] if wide.has_column_labels else wide.weights.to_numpy()[0]
+
+
+def _label_and_weight(table: Table) -> tuple[Table, str | None]:
+    """A table of text as `_wide` takes it, and which of its sides are labelled, if that is known.
+
+    If one column has the numbers and another names the rows, those two are picked in that order, wherever they stand.
+    """
+    frame, names = table.frame, list(table.frame.columns)
+    if table.header_line is None and all(dtype.kind in "biuf" for dtype in frame.dtypes):
+        return table, None
+    cells = [frame.iloc[:, at].astype(str).tolist() for at in range(len(names))]
+    numeric = [at for at, own in enumerate(cells) if not mostly_text(own)]
+    numeric = [at for at in numeric if _WEIGHT_NAMES.fullmatch(names[at])] or numeric
+    others = sorted(
+        (at for at, own in enumerate(cells) if at not in numeric and len(set(own)) == len(own)),
+        key=lambda at: not mostly_text(cells[at]),
+    )
+    is_picked = (
+        len(frame) > 1 and len(numeric) == 1 and others and (len(names) > 2 or not numeric[0] or not table.header_line)
+    )
+    order = [others[0], numeric[0]] if is_picked else range(len(names))
+    columns = [
+        np.array(cells[at], dtype=object) if at == order[0] else parse_cells(cells[at], table.decimal_commas)
+        for at in order
+    ]
+    picked = pd.DataFrame(dict(enumerate(columns)), frame.index).set_axis([names[at] for at in order], axis=1)
+    labels = ("rows" if is_value(names[order[1]]) else "both") if is_picked else None
+    return replace(table, frame=picked, header_line=table.header_line or 0), labels
 
 
 def _wide(table: Table, labels: str | None, advice: str = "") -> _WideTable:

@@ -2,10 +2,12 @@
 
 import os
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,8 @@ from vcc_lightning.errors import InputError, pluralize, require_at_most
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm")
 MOST_VALUES = 1_000_000
-_MOST_CACHED_VALUES = 100_000_000
-_UNREADABLE = (OSError, EOFError, SyntaxError, ValueError, Image.DecompressionBombError)
+_MOST_CACHED_VALUES, _PAGES_AT_ONCE = 100_000_000, 256
+_BITS, _PHOTOMETRIC, _ORIENTATION = 258, 262, 274  # tags of TIFF and EXIF
 
 
 @dataclass
@@ -27,6 +29,7 @@ class PictureFolder:
     folder: Path
     side: int | None  # of the square that each picture is resized and cropped to
     is_shallow: bool = False  # whether to skip links to folders, broken links and later pages, as earlier releases did
+    ignores_tags: bool = False  # whether a deep TIFF's bits and polarity are ignored, as earlier releases did
     pages: list[tuple[Path, int]] = field(default_factory=list)  # each picture's file, and its page there from 0
     left_out: Counter[str] = field(default_factory=Counter)  # how many things of each kind were passed over
     _cache: dict[int, np.ndarray] = field(default_factory=dict)
@@ -41,9 +44,9 @@ class PictureFolder:
             self.pages += [(file, page) for page in range(count)]
         if not self.pages:
             raise InputError(f"{self.folder} is a folder without images ({', '.join(SUFFIXES)})")
-        channels, height, width = self._pixels(0).shape
-        for position, (file, _) in enumerate(self.pages):
-            own = self._pixels(position).shape
+        channels, height, width = next(self._pixels([0])).shape
+        for (file, _), pixels in zip(self.pages, self._pixels(range(len(self.pages))), strict=True):
+            own = pixels.shape
             if own[1:] != (height, width):
                 raise InputError(
                     f"{file} is {own[2]} × {own[1]} pixels, but {self.pages[0][0]} is {width} × {height}: "
@@ -54,7 +57,9 @@ class PictureFolder:
 
     def read(self, shape: tuple[int, ...], positions: np.ndarray) -> np.ndarray:
         """The pictures at `positions`, [N, *shape]. A grey picture is repeated in each channel."""
-        return np.stack([np.broadcast_to(self._pixels(position), shape) for position in positions])
+        # In order, since a stack is slow to search backwards.
+        distinct, places = np.unique(positions, return_inverse=True)
+        return np.stack([np.broadcast_to(pixels, shape) for pixels in self._pixels(distinct.tolist())])[places]
 
     @property
     def names(self) -> list[str]:
@@ -103,14 +108,21 @@ class PictureFolder:
             else:
                 yield from self._files(path, (*above, folder.resolve()))
 
-    def _pixels(self, position: int) -> np.ndarray:
-        """One picture [C, H, W]. Resized ones are cached while they fit, since large photos are slow to decode."""
-        if position in self._cache:
-            return self._cache[position]
-        pixels = _read_page(*self.pages[position], self.side)
-        if self.side and len(self._cache) * 3 * self.side**2 < _MOST_CACHED_VALUES:
-            self._cache[position] = pixels
-        return pixels
+    def _pixels(self, positions: Iterable[int]) -> Iterator[np.ndarray]:
+        """The pictures [C, H, W] at rising `positions`. A file is opened once for up to `_PAGES_AT_ONCE` pages.
+
+        Resized pictures and the pages of stacks are cached while they fit, since they are slow to get again.
+        """
+        for (file, _), own in groupby(positions, lambda at: (self.pages[at][0], at // _PAGES_AT_ONCE)):
+            found = {at: self._cache.get(at) for at in own}
+            if missing := [at for at, pixels in found.items() if pixels is None]:
+                with _opened(file) as opened:
+                    found |= {at: _read_page(opened, *self.pages[at], self.side, self.ignores_tags) for at in missing}
+            for at, pixels in found.items():
+                assert pixels is not None
+                if (self.side or self.pages[at][1]) and len(self._cache) * pixels.size < _MOST_CACHED_VALUES:
+                    self._cache[at] = pixels
+                yield pixels
 
 
 def _is_run(folder: Path) -> bool:
@@ -123,36 +135,57 @@ def _is_run(folder: Path) -> bool:
 def _opened(file: Path) -> Iterator[Any]:
     try:
         # Given a path, Pillow maps an uncompressed TIFF to memory, and scrambles one that lies on its side.
-        with file.open("rb") as stream, Image.open(stream) as picture:
+        with file.open("rb") as stream, Image.open(stream) as picture, warnings.catch_warnings():
+            # Pillow only warns where a TIFF's list of pages is cut off. Elsewhere a bad tag does the pixels no harm.
+            warnings.filterwarnings(
+                "error" if picture.format == "TIFF" else "ignore", ".*(Corrupt EXIF|Truncated File)"
+            )
             yield picture
     except InputError:
         raise
-    except _UNREADABLE as error:
+    except Exception as error:  # Pillow fails on a damaged file in many ways.
         cause = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else error
         raise InputError(f"cannot read the image {file}: {cause}") from error
 
 
-def _read_page(file: Path, page: int, side: int | None) -> np.ndarray:
+def _read_page(opened: Any, file: Path, page: int, side: int | None, ignores_tags: bool) -> np.ndarray:
     """A page of `file` as float32 [C, H, W]: upright, on white where it is transparent, and `side` pixels square."""
-    with _opened(file) as opened:
-        if page:
-            opened.seek(page)
-        values = opened.width * opened.height * len(opened.getbands())
-        if values > MOST_VALUES and not side:
-            raise InputError(f"{file} has {values:,} values, and the limit is {MOST_VALUES:,}: set data.image_size")
-        picture: Any = ImageOps.exif_transpose(opened)
-        # Pillow stretches the values of a deep PGM to 16 bits, and before version 10.3 calls those of a PNG 32-bit.
-        is_deep = picture.mode.startswith("I;16") or (picture.mode == "I" and opened.format in ("PPM", "PNG"))
-        if not is_deep and picture.mode in ("I", "F"):
-            raise InputError(f"{file} has 32-bit pixels, whose range is unknown: save the images as one .npy array")
-        picture = _from_16_bits(picture) if is_deep else _from_8_bits(picture, opened.format == "GIF")
-        picture = ImageOps.fit(picture, (side, side), Image.Resampling.BILINEAR) if side else picture
-    return np.atleast_3d(np.asarray(picture, np.float32) / (65535 if is_deep else 255)).transpose(2, 0, 1)
+    if page:
+        opened.seek(page)
+    values = opened.width * opened.height * len(opened.getbands())
+    if values > MOST_VALUES and not side:
+        raise InputError(f"{file} has {values:,} values, and the limit is {MOST_VALUES:,}: set data.image_size")
+    picture, tags = _upright(opened), {} if ignores_tags else getattr(opened, "tag_v2", {})
+    # Pillow stretches the values of a deep PGM to 16 bits, and before version 10.3 calls those of a PNG 32-bit.
+    is_deep = picture.mode.startswith("I;16") or (picture.mode == "I" and opened.format in ("PPM", "PNG"))
+    if not is_deep and picture.mode in ("I", "F"):
+        raise InputError(f"{file} has 32-bit pixels, whose range is unknown: save the images as one .npy array")
+    white = 2 ** tags.get(_BITS, [16])[0] - 1 if is_deep else 255
+    picture = (
+        _from_deep(picture, white, tags.get(_PHOTOMETRIC) == 0)
+        if is_deep
+        else _from_8_bits(picture, opened.format == "GIF")
+    )
+    picture = ImageOps.fit(picture, (side, side), Image.Resampling.BILINEAR) if side else picture
+    return np.atleast_3d(np.asarray(picture, np.float32) / white).transpose(2, 0, 1)
 
 
-def _from_16_bits(picture: Image.Image) -> Image.Image:
+def _upright(opened: Image.Image) -> Image.Image:
+    """A copy of the picture, turned as its EXIF data say. Other tags are dropped: Pillow fails on a bad one."""
+    picture, exif = opened.copy(), Image.Exif()
+    exif[_ORIENTATION] = turn if isinstance(turn := opened.getexif().get(_ORIENTATION), int) and turn <= 8 else 1
+    picture.info = {name: own for name, own in picture.info.items() if name == "transparency"} | {
+        "exif": exif.tobytes()
+    }
+    ImageOps.exif_transpose(picture, in_place=True)
+    return picture
+
+
+def _from_deep(picture: Image.Image, white: int, is_white_zero: bool) -> Image.Image:
+    """A grey picture of more than 8 bits as floats, from 0 for black to `white`. Pillow inverts only shallow ones."""
     values = np.asarray(picture, np.float32)
-    return Image.fromarray(np.where(values == picture.info.get("transparency", -1), np.float32(65535), values))
+    is_clear = values == picture.info.get("transparency", -1)
+    return Image.fromarray(np.where(is_clear, np.float32(white), white - values if is_white_zero else values))
 
 
 def _from_8_bits(picture: Image.Image, is_gif: bool) -> Image.Image:

@@ -1,16 +1,16 @@
 """A point cloud from the numeric columns of a table."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from vcc_lightning.errors import InputError, format_labels, pluralize
+from vcc_lightning.tables.arrays import list_columns, spread_lists
 from vcc_lightning.tables.cells import as_label
 from vcc_lightning.tables.doubts import find_totals, is_row_numbers
-from vcc_lightning.tables.reading import Table
+from vcc_lightning.tables.reading import Table, spelling_in
 
 # Wider than what is read as a number, so that 1,234 or 5% is reported and not passed over as text.
 _LOOKS_NUMERIC = r"[-+−]?[$€£]?[\d.,'’ \u00a0\u202f]*\d[.]?([eE][-+]?\d+)? ?[%€]?"
@@ -43,6 +43,28 @@ def has_only_text(table: Table, columns: list[str] | None) -> bool:
     return not all(has_numbers) if columns else not any(has_numbers)
 
 
+def with_lists_spread(table: Table, columns: list[str] | None) -> tuple[Table, list[str] | None]:
+    """`table` with a column for each entry of its lists of numbers, and the `columns` to take from that.
+
+    Unless `columns` are named, a table's one column of lists holds its points.
+    """
+    lists = list_columns(table.frame)
+    if columns is None and len(lists) > 1:
+        raise InputError(f"{table.source} has lists of numbers in {format_labels(lists)}: name some in data.columns")
+    used = [name for name in lists if columns is None or any(own.partition("[")[0] == name for own in columns)]
+    spread = {name: spread_lists(table.column(name), table.source) for name in used}
+    if not spread:
+        return table, columns
+    taken = [own for name in columns or used for own in spread.get(name, [name])]
+    others = [label for label in table.frame if label and label not in used and columns is None]
+    left_out = [
+        *table.left_out,
+        *([f"the {'columns' if others[1:] else 'column'} {format_labels(others)}"] if others else []),
+    ]
+    frame = pd.concat([table.frame.drop(columns=used), *spread.values()], axis=1)
+    return replace(table, frame=frame, left_out=left_out), taken
+
+
 def select_points(table: Table, columns: list[str] | None) -> Points:
     """Take the rows that have a value in each of `columns`. None stands for all numeric ones but row numbers."""
     table.require_rows()
@@ -72,20 +94,13 @@ def select_points(table: Table, columns: list[str] | None) -> Points:
     return Points(values[complete], columns, np.flatnonzero(complete), int(dropped), table.source, description, doubts)
 
 
-def with_index_column(table: Any) -> Any:
-    """`table`, where a DataFrame's labels of rows become a first column without a name, as in a file that R wrote."""
-    index = getattr(table, "index", None)
-    if not isinstance(table, pd.DataFrame) or pd.api.types.is_integer_dtype(index) or "" in table:
-        return table
-    return pd.concat([pd.DataFrame({"": list(map(str, table.index))}), table.reset_index(drop=True)], axis=1)
-
-
 def row_labels(table: Table, points: Points) -> dict[str, np.ndarray]:
     """The column that names the rows of `points`, under its header: the first unused one that seldom repeats."""
-    for name, column in table.frame.items():
+    used = {spelling_in(table.frame.columns, name) for name in points.columns}
+    for name, column in ((name, column) for name, column in table.frame.items() if name not in used):
         cells = column.iloc[points.rows]
         is_measured = pd.api.types.is_float_dtype(cells) and (cells % 1 != 0).any()
-        if name not in points.columns and not is_measured and cells.nunique() >= _DISTINCT_SHARE * len(cells):
+        if not is_measured and cells.astype(str).nunique() >= _DISTINCT_SHARE * len(cells):
             header = "label" if ROW_NAMES.fullmatch(name) else name
             return {f"{header}_input" if header == "row" else header: cells.map(as_label).to_numpy()}
     return {}

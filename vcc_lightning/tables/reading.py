@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from vcc_lightning.errors import InputError, format_labels, pluralize
+from vcc_lightning.tables.arrays import ARRAY_SUFFIXES, read_array, read_parquet, read_word_vectors
 from vcc_lightning.tables.cells import (
     MISSING,
     MOST_CELLS,
@@ -182,6 +183,7 @@ class Table:
     def column(self, label: str) -> pd.Series:
         """The one column called `label`."""
         labels = self.frame.columns
+        label = spelling_in(labels, label)
         if label not in labels and label.lstrip("# ") in labels[:1]:
             # The reader took its # for the mark of a commented header.
             label = labels[0]
@@ -207,6 +209,12 @@ class Table:
         return numbers
 
 
+def spelling_in(labels: Collection[str], label: str) -> str:
+    """`label` as `labels` spell it, if just one of them differs from it only in letter case."""
+    alike = [] if label in labels else [own for own in labels if own.casefold() == label.casefold()]
+    return alike[0] if len(alike) == 1 else label
+
+
 def as_table(values: Any, source: str = "the table") -> Table:
     """A table from a DataFrame or anything like an array. An array's columns are named 0, 1, …"""
     if not isinstance(values, pd.DataFrame):
@@ -220,6 +228,14 @@ def as_table(values: Any, source: str = "the table") -> Table:
     return Table(frame.reset_index(drop=True), source)
 
 
+def with_index_column(table: Any) -> Any:
+    """`table`, where a DataFrame's labels of rows become a first column without a name, as in a file that R wrote."""
+    index = getattr(table, "index", None)
+    if not isinstance(table, pd.DataFrame) or pd.api.types.is_integer_dtype(index) or "" in table:
+        return table
+    return pd.concat([pd.DataFrame({"": list(map(str, table.index))}), table.reset_index(drop=True)], axis=1)
+
+
 def file_and_sheet(path: Path) -> tuple[Path, str | None]:
     """Split `book.xlsx:SHEET` into the file and the sheet's name, which is None if there is none."""
     parts = _WITH_SHEET.fullmatch(str(path))
@@ -227,15 +243,21 @@ def file_and_sheet(path: Path) -> tuple[Path, str | None]:
 
 
 def read_table(
-    path: Path, text: TextColumns = lambda header: [], most_cells: int = MOST_CELLS, names: Sequence[str] = ()
+    path: Path,
+    text: TextColumns = lambda header: [],
+    most_cells: int = MOST_CELLS,
+    names: Sequence[str] = (),
+    *,
+    word_vectors: bool = False,
 ) -> Table:
-    """Read a text table, a worksheet or an .npy array.
+    """Read a text table, a worksheet, a Parquet file or an array.
 
     Args:
         path: The file.
         text: Given the header, returns the positions of the columns that stay text.
         most_cells: A larger table is refused.
         names: Column names in lower case. A row that has them all is the header, whatever stands above it.
+        word_vectors: Whether a text file may be in the format of word2vec or GloVe.
 
     Returns:
         A table whose columns are float64 where possible. In the others each cell is a float, a truth value or text.
@@ -247,10 +269,9 @@ def read_table(
         require_bytes_fit(path, path.stat().st_size)
         if not path.stat().st_size:
             raise InputError(f"{path} has no rows: it is empty")
-        if path.suffix.lower() == ".npy":
-            array = np.lib.format.open_memmap(path, "r")
-            require_cells_fit(path, array.size, most_cells)
-            return as_table(array, source)
+        if (whole := _read_whole(path, word_vectors)) is not None:
+            require_cells_fit(path, whole.size, most_cells)
+            return as_table(with_index_column(whole), source)
         is_workbook = path.suffix.lower() in WORKBOOKS
         with sheet_records(path, sheet) if is_workbook else text_records(path, most_cells) as records:
             return _table(source, records, text, most_cells, names)
@@ -258,6 +279,15 @@ def read_table(
         raise
     except (OSError, EOFError, ValueError, csv.Error) as error:
         raise InputError(f"cannot read {path}: {error}") from error
+
+
+def _read_whole(path: Path, word_vectors: bool) -> np.ndarray | pd.DataFrame | None:
+    """The content of a file that a library reads in one call. None for a text table or a workbook."""
+    if (suffix := path.suffix.lower()) in ARRAY_SUFFIXES:
+        return read_array(path)
+    if suffix in (".parquet", ".pq"):
+        return read_parquet(path)
+    return read_word_vectors(path) if word_vectors and suffix not in WORKBOOKS else None
 
 
 def _table(source: str, records: Records, text: TextColumns, most_cells: int, names: Sequence[str]) -> Table:

@@ -1,0 +1,52 @@
+format_version: 1
+task: points
+name: attributes
+seed_everything: 0
+model:
+  vocabulary_size: 4
+  epsilon: 0.5
+  delta: 0.0
+  covariance: diagonal
+  data_prior: null
+  learn_data_prior: false
+  teacher:
+    class_path: vcc_lightning.MLPTeacher
+    init_args:
+      depth: 2
+      width: 12
+  learner:
+    class_path: vcc_lightning.GaussianLearner
+    init_args:
+      depth: 2
+      width: 12
+      variance_floor: 1.0e-06
+  recipe: fast
+  standardise: false
+  teacher_learning_rate: null
+  learner_learning_rate: null
+  optimizer: null
+  lr_scheduler: null
+  init_from: null
+  frozen: null
+  hypothesis_shape: null
+  data_dimension: null
+  likelihood: contrastive
+  message_length: 3
+  estimator: auto
+  channel: null
+  candidates: 4
+  attribute_values: null
+  observation_shape: null
+  skip_connection: false
+  stop_early: false
+  warm_start_ready: false
+data:
+  path: null
+  columns: [colour, shape, size]
+  holdout: 0.0
+  batch_size: 32
+  bundled: attributes
+  image_size: null
+trainer:
+  precision: 64-true
+  max_steps: 60
