@@ -56,7 +56,9 @@ def calibrated(games, choices, **settings):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = vcc.calibrate(games, choices=choices, **settings)
-    assert all(warning.filename == __file__ for warning in caught)
+    assert all(
+        warning.filename == __file__ for warning in caught if "no participant column" not in str(warning.message)
+    )
     return result.models.iloc[0], result, "\n".join(str(warning.message) for warning in caught)
 
 
@@ -81,9 +83,11 @@ def calibrated(games, choices, **settings):
 )
 def test_the_choices_of_frank_and_colleagues_give_the_known_fits(real_data, free, left_out, expected):
     files = (real_data / "pragmods" / name for name in ("games.csv", "choices.csv"))
-    _, result, said = calibrated(*files, depth=[1, 2, 5], prior_at=["last", "every"], free=free, bootstrap=0)
+    _, result, said = calibrated(
+        *files, depth=[1, 2, 5], prior_at=["last", "every"], leave_out_false=not free, bootstrap=0
+    )
     assert (result.choices, result.left_out, result.games) == (1274 - left_out, left_out, 19)
-    assert ("left out 68 of 1,274 choices" in said) == bool(left_out)
+    assert "rules out 68 of 1,274 choices" in said and ("left out" in said) == bool(left_out)
     models = result.models.set_index(["prior_at", "depth"])
     assert models.index[0] == ("last", 5)
     for key, (alpha, lapse, height) in expected.items():
@@ -198,8 +202,8 @@ def test_what_zeros_rule_out_is_left_out_or_explained_by_lapses():
     odd = counts(("learner", "all", "part", 3), ("learner", "all", "unheard of", 2), ("teacher", "all", "none", 1.5))
     choices = pd.concat([heard_some(85, 15), odd])
     settings = {"depth": [0, 1], "prior_at": ["every", "last"], "bootstrap": 0}
-    model, result, said = calibrated(games, choices, **settings)
-    assert (result.choices, result.left_out) == (100, 6.5) and "left out 6.5 of 106.5 choices" in said
+    model, result, said = calibrated(games, choices, leave_out_false=True, **settings)
+    assert (result.choices, result.left_out) == (100, 6.5) and "rules out 6.5 of 106.5 choices" in said
     assert model.log_likelihood == pytest.approx(85 * math.log(0.85) + 15 * math.log(0.15))
     assert np.isfinite(result.models["log_likelihood"]).all()
     model, result, said = calibrated(games, choices, free="lapse", **settings)

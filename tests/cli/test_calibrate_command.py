@@ -28,7 +28,7 @@ g,learner,some,part,85,ann
 g,learner,some,whole,15,ann
 g,learner,all,part,2,ann
 """
-COMMAND = "calibrate --games games.csv --choices choices.csv"
+COMMAND = "calibrate --games games.csv --choices choices.csv --leave_out_false"
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +76,9 @@ def test_the_json_is_strict_and_is_what_python_gets(vcc_command):
     assert (literal["alpha"], literal["parameters"], best["parameters"]) == (None, 0, 1)
     assert (values["format_version"], values["choices"], values["left_out"], values["free"]) == (1, 85, 2, ["cost"])
     with pytest.warns(UserWarning) as caught:
-        result = vcc.calibrate(pd.read_csv("games.csv"), choices=Path("choices.csv"), depth=[0, 1], free="cost")
+        result = vcc.calibrate(
+            pd.read_csv("games.csv"), choices=Path("choices.csv"), depth=[0, 1], free="cost", leave_out_false=True
+        )
     assert [str(warning.message) for warning in caught] == values["warnings"]
     assert result.models["log_likelihood"].tolist() == [model["log_likelihood"] for model in values["models"]]
     assert list(result.models) == list(best) and "upper bound" in repr(result)
@@ -106,7 +108,7 @@ def test_out_holds_the_json_the_predictions_and_the_figures(vcc_command):
 
 @pytest.mark.filterwarnings("ignore::vcc_lightning.errors.ResultWarning")
 def test_the_figures_draw_the_shares_and_the_likelihood():
-    result = vcc.calibrate("games.csv", choices="choices.csv", bootstrap=0)
+    result = vcc.calibrate("games.csv", choices="choices.csv", bootstrap=0, leave_out_false=True)
     markers = shares_figure(result).axes[0].collections[0].get_offsets()
     assert np.asarray(markers) == pytest.approx(np.array([[0.85, 0.85], [0.15, 0.15]]), abs=1e-6)
     axes = likelihood_figure(result).axes[0]

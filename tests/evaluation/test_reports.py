@@ -41,7 +41,7 @@ def test_bounds_are_printed_as_an_interval_and_the_error_has_the_spread_between_
     assert low < min(high, math.log(45)) and f"mutual_information {low:.4f} to {high:.4f}" in capsys.readouterr().out
     assert f"{low:.6f} to {high:.6f}" in vcc_command(f"test --ckpt_path {run.folder}").out
 
-    rows = ROWS[pd.read_csv(run.folder / "language.csv")["row"]]
+    rows = ROWS[pd.read_csv(run.folder / "language.csv")["row"].tolist()]
     messages = torch.tensor(list(product(range(9), repeat=4)))
     log_q, log_p = run.teach(rows).log_prob(messages[:, None]), run.infer(messages).log_prob(rows[:, None]).T
     losses = (log_q.exp() * (0.05 * (log_q + 4 * math.log(9)) - log_p)).sum(0)

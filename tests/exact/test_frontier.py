@@ -82,7 +82,7 @@ def test_numbered_columns_are_matched_to_an_array_and_huge_weights_change_nothin
     curve = vcc.frontier(1e308 * BELIEFS.to_numpy(), observation_prior=np.full(8, 1e308))
     for table in (
         numbered.iloc[:, [3, 1, 7, 0, 2, 6, 5, 4]],
-        1e308 * pd.concat([numbered] * 2),
+        1e308 * pd.concat([numbered] * 2, ignore_index=True),
         HALVES.set_axis(NUMBERS, axis=1),
     ):
         np.testing.assert_allclose(curve.compare({"x": table}), wanted, atol=1e-6)

@@ -177,7 +177,7 @@ def test_a_bad_sparse_lexicon_is_refused_by_name(given, settings, message):
 
 
 def test_absent_costs_are_not_taken_as_free_in_silence():
-    with pytest.warns(UserWarning, match="2 absent entries count as costs of 0"):
+    with pytest.raises(ValueError, match="2 absent entries could be free or forbidden"):
         vcc.best_teacher(scipy.sparse.csr_array([[1.0, 0], [0, 2]]))
 
 

@@ -40,7 +40,10 @@ def test_a_run_of_an_earlier_release_keeps_the_split_of_its_seed(vcc_command):
     folder = Path(shutil.copytree(STORED / "runs_3/points_seeded", "run"))
     loss = vcc.load(folder).summary["loss"]
     assert f"loss                {loss:.6f}" in vcc_command("test --ckpt_path run").out
-    module, data = vcc.CommunicationModule.load_from_checkpoint(folder), vcc.PointsDataModule(folder / "table.csv")
+    module, data = (
+        vcc.CommunicationModule.load_from_checkpoint(folder),
+        vcc.PointsDataModule(next(folder.glob("table.*"))),
+    )
     assert trainer().test(module, data, verbose=False)[0]["test/loss"] == pytest.approx(loss)
     assert (
         "split_seed: 3"
@@ -65,7 +68,8 @@ def test_training_rows_are_called_so(vcc_command):
 
 def test_a_run_that_overfits_reports_and_loads_its_best_and_resumes_from_its_last(vcc_command):
     load_wine(as_frame=True).data.to_csv("wine.csv", index=False)
-    line = "fit --config points --data.path wine.csv --model.data_dimension 4 --data.batch_size 64 --model.stop_early false"
+    line = "fit --config points --data.path wine.csv --model.data_dimension 4 --data.batch_size 64"
+    line += " --model.stop_early false"
     line += " --model.teacher.width 64 --model.learner.width 64"
     line += " --trainer.max_steps 700 --trainer.val_check_interval 50"
     assert vcc_command(f"{line} {signal_at(500)}").status == 1

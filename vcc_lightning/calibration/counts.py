@@ -80,7 +80,9 @@ class ChoiceCounts:
             )
             participant, group = np.divmod(codes[0][pairs], len(choices.groups))
             memberships = (
-                Memberships(by_pair, participant, kept.searchsorted(group)) if len(pairs) > len(kept) else None
+                Memberships(by_pair, participant, np.asarray(kept.searchsorted(group)))
+                if len(pairs) > len(kept)
+                else None
             )
         return ChoiceCounts(cells, by_participant, by_group, [choices.groups[at] for at in kept], memberships)
 

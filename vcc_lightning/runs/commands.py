@@ -383,7 +383,8 @@ class EvaluateCommand(RunCommand):
                 values |= {f"{name}_bounds": both for name, both in scores.bounds.items()}
                 is_seen = next(iter(metrics)).startswith("training_rows/")
                 # If there are fewer rows than ranks, every rank has scored them all.
-                rows = f"{min(scores.rows, len(self.datamodule.scoring_points)):,} {'training ' * is_seen}{scored_on(self.datamodule, scores)}"
+                count = min(scores.rows, len(self.datamodule.scoring_points))
+                rows = f"{count:,} {'training ' * is_seen}{scored_on(self.datamodule, scores)}"
             if not all(map(math.isfinite, metrics.values())):
                 raise RunError(f"the agents give no finite loss on {rows}")
         self.ranks.print(f"In nats, on {rows}:")

@@ -174,9 +174,8 @@ def _upright(opened: Image.Image) -> Image.Image:
     """A copy of the picture, turned as its EXIF data say. Other tags are dropped: Pillow fails on a bad one."""
     picture, exif = opened.copy(), Image.Exif()
     exif[_ORIENTATION] = turn if isinstance(turn := opened.getexif().get(_ORIENTATION), int) and turn <= 8 else 1
-    picture.info = {name: own for name, own in picture.info.items() if name == "transparency"} | {
-        "exif": exif.tobytes()
-    }
+    picture.info = {name: own for name, own in picture.info.items() if name == "transparency"}
+    picture.info["exif"] = exif.tobytes()
     ImageOps.exif_transpose(picture, in_place=True)
     return picture
 

@@ -100,6 +100,7 @@ def row_labels(table: Table, points: Points) -> dict[str, np.ndarray]:
     for name, column in ((name, column) for name, column in table.frame.items() if name not in used):
         cells = column.iloc[points.rows]
         is_measured = pd.api.types.is_float_dtype(cells) and (cells % 1 != 0).any()
+        cells = pd.Series(table.texts[name]).iloc[points.rows] if name in table.texts else cells
         if not is_measured and cells.astype(str).nunique() >= _DISTINCT_SHARE * len(cells):
             header = "label" if ROW_NAMES.fullmatch(name) else name
             return {f"{header}_input" if header == "row" else header: cells.map(as_label).to_numpy()}

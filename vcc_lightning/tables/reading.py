@@ -99,7 +99,8 @@ def _filled(cells: list[str]) -> list[int]:
 def _as_header(cells: list[str], end: int, names: list[str], records: Records) -> list[str] | None:
     """`cells`, the row just above the values, as a header. None if it is a title or a note."""
     bare = _uncommented(cells, records) if _is_comment(cells) else cells
-    if _is_short(bare, end, names, records):
+    # A comment of one cell is a sentence, and not a name with row names to its left.
+    if _is_short(bare, end, names, records) and (len(bare) > 1 or not _is_comment(cells)):
         return ["", *bare]
     if _is_comment(cells):
         return bare if _filled(bare)[-1:] == [end - 1] else None
@@ -151,6 +152,7 @@ class Table:
     doubts: list[str] = field(default_factory=list)  # reasons to think that the rows are not what the user means
     uncalculated: dict[str, str] = field(default_factory=dict)  # a formula's cell without a value, by column
     hidden_columns: list[str] = field(default_factory=list)
+    texts: dict[str, list[str]] = field(default_factory=dict)  # the cells as written, of columns that may name the rows
 
     def doubts_about(self, columns: Collection[str], *, named: bool = False) -> list[str]:
         """The doubts that bear on `columns`. A column that the user has `named` may be hidden."""
@@ -303,15 +305,19 @@ def _table(source: str, records: Records, text: TextColumns, most_cells: int, na
     kept = text(header.labels)
     lines: list[int] = []
     columns: list[list[np.ndarray]] = [[] for _ in header.labels]
-    decimal_commas = has_decimal_commas(header.labels)
+    decimal_commas, texts = has_decimal_commas(header.labels), dict[int, list[str]]()
     while chunk := list(islice(body, 1 + _CHUNK_CELLS // len(columns))):
         numbers, rows = zip(*chunk, strict=True)
         if not lines:
             decimal_commas = has_decimal_commas(chain(header.labels, *rows))
+            firsts = enumerate(zip(*rows[:SNIFFED_ROWS], strict=True))
+            texts = {at: [] for at, cells in firsts if not at or mostly_text(list(cells))}
         lines += numbers
         require_cells_fit(source, len(lines) * len(columns), most_cells)
         for position, cells in enumerate(zip(*rows, strict=True)):
             columns[position].append(_labels(cells) if position in kept else parse_cells(cells, decimal_commas))
+            if position in texts:
+                texts[position].extend(_labels(cells))
     whole = {position: np.concatenate(parts or [np.empty(0)]) for position, parts in enumerate(columns)}
     frame = pd.DataFrame(whole, index=pd.Index(np.array(lines, dtype=np.int64)), copy=False)
     if hidden := sorted(records.hidden_lines.intersection(lines)):
@@ -329,6 +335,7 @@ def _table(source: str, records: Records, text: TextColumns, most_cells: int, na
         records.doubts,
         {labels[at]: cell for at, cell in records.uncalculated.items() if at in labels},
         [label for at, label in labels.items() if at in records.hidden_columns],
+        {header.labels[at]: cells for at, cells in texts.items()},
     )
 
 
