@@ -13,6 +13,7 @@ PARTS = (
     "sparse",
     "pragmatics",
     "training",
+    "steps",
     "embeddings",
     "commands",
     "growth",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import vcc_lightning as vcc
+from benchmarks import steps
 from benchmarks.embeddings import clusters
 from benchmarks.timing import Race, scratch_run
 
@@ -39,6 +40,7 @@ def main(device: str) -> None:
     for name, run in runs.items():
         sides = (partial(_fitted, *run, where) for where in (device, "cpu"))
         Race.of(*sides, _TURNS).report(f"fit with {name}, the whole call of {_STEPS} steps")
+    steps.main(device)
 
 
 if __name__ == "__main__":

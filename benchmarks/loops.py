@@ -46,8 +46,8 @@ class Work:
 
     def split(self, seed: int) -> Sequence[Tensor]:
         """The held-out rows, and the training rows."""
-        order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(seed))
-        return self.rows[order].tensor_split([round(self.held_out_share * len(order))])
+        order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(seed), device="cpu")
+        return self.rows[order].to(torch.get_default_device()).tensor_split([round(self.held_out_share * len(order))])
 
     def score(self, understand: Callable[[Tensor], Distribution], rows: Tensor) -> float:
         """`understand` gives the learner's belief after the likeliest message for each of some rows."""

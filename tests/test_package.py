@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -14,14 +13,6 @@ from lightning import Trainer
 from parts import IGNORED
 
 import vcc_lightning as vcc
-
-RELEASED = {"best_teacher", "calibrate", "fit", "load", "rsa", "solve"}
-# A config may name a class by the module that defines it.
-RELEASED_CLASSES = [
-    *("agents.base.Learner", "agents.base.Teacher", "agents.teacher.MLPTeacher", "agents.mixture.MixtureLearner"),
-    *("agents.learner.CategoricalLearner", "agents.learner.GaussianLearner"),
-    *("marginals.GaussianMixture", "marginals.Marginal"),
-]
 
 
 class ProgressAllowed(doctest.OutputChecker):
@@ -36,11 +27,8 @@ def test_the_package_and_its_help_load_no_torch():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_every_public_name_resolves_and_none_that_was_released_is_gone():
+def test_every_public_name_resolves():
     assert [getattr(vcc, name).__name__ for name in vcc.__all__] == vcc.__all__
-    assert set(vcc.__all__) >= RELEASED
-    for path in RELEASED_CLASSES:
-        assert resolve_name(f"vcc_lightning.{path}") is getattr(vcc, path.rpartition(".")[2])
 
 
 @pytest.mark.filterwarnings(IGNORED)

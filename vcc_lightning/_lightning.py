@@ -27,6 +27,11 @@ def ranks_of(strategy: Strategy) -> Ranks:
     return Ranks(getattr(strategy, "global_rank", 0), getattr(strategy, "world_size", 1), timeout)
 
 
+def ranks_running(module: LightningModule) -> Ranks:
+    """The processes of the Trainer that has `module`, or this process alone."""
+    return ranks_of(module._trainer.strategy) if module._trainer else Ranks()
+
+
 def ignore_hpc_checkpoints(trainer: Any) -> None:
     """Under SLURM, Lightning would load any hpc_ckpt_N.ckpt in the root folder in place of the module's weights."""
     trainer._checkpoint_connector._parse_ckpt_path = lambda state_fn, ckpt_path, **_: ckpt_path

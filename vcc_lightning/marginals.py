@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent, MultivariateNormal, Normal
 from torch.nn.functional import one_hot, softplus
 
-from vcc_lightning._utils.devices import has_float64
+from vcc_lightning._utils.float64 import has_float64
 from vcc_lightning.errors import InputError, normalised_weights
 
 _GATHERED_ENTRIES = 2**20

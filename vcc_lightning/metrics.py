@@ -137,7 +137,9 @@ class ObjectiveMetric(Metric):
         if likelihood.value_counts and not channel.observation_shape:
             self.most_information = sum(map(math.log, likelihood.value_counts))
         for part in channel.in_parts(hypotheses, draws):
-            estimates = channel(part, channel.noise(len(part), draws, generator) if draws else None)
+            rows, shares = (part, None) if draws else channel.thinned(part)
+            estimates = channel(rows, channel.noise(len(part), draws, generator) if draws else None)
+            estimates = estimates if shares is None else estimates._replace(shares=shares)
             log_density = marginal.log_density(part.cpu()) if marginal and likelihood.has_density else None
             self.update(
                 estimates,

@@ -7,6 +7,7 @@ Matrices hold data in rows and hypotheses in columns, [..., K, N]; leading dimen
 """
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -71,11 +72,10 @@ class Objective:
 
     def terms(self, distortion: Tensor, rate: Tensor, marginal_kl: Tensor) -> Terms:
         """The loss with its terms."""
-        return Terms(self.loss(distortion, rate, marginal_kl), distortion, rate, rate - marginal_kl, marginal_kl)
+        return weighted_terms(distortion, rate, marginal_kl, self.epsilon, self.delta)
 
-    def loss(self, distortion: Tensor, rate: Tensor, marginal_kl: Tensor | float) -> Tensor:
-        """distortion + ε rate + δ marginal_kl."""
-        return _weighted_sum(distortion, rate, marginal_kl, self.epsilon, self.delta)
+    def loss(self, distortion: Any, rate: Any, marginal_kl: Any) -> Tensor:
+        return self.terms(distortion, rate, marginal_kl).loss
 
     def as_dict(self) -> dict[str, float]:
         """ε and δ as they are now, under the names that the exact solver takes."""
@@ -132,8 +132,17 @@ def terms_from_expectations(
 ) -> Terms:
     """Add the marginal KL, and weigh the terms. The KL is not linear in f_T, so average `parts` before this."""
     marginal_kl = kl_of_marginal(parts.data_marginal, log_data_prior)
-    loss = _weighted_sum(parts.distortion, parts.rate, marginal_kl, epsilon, delta)
-    return Terms(loss, parts.distortion, parts.rate, parts.rate - marginal_kl, marginal_kl)
+    return weighted_terms(parts.distortion, parts.rate, marginal_kl, epsilon, delta)
+
+
+def weighted_terms(
+    distortion: Tensor, rate: Tensor, marginal_kl: Tensor, epsilon: Any, delta: Any, *, are_finite: bool = False
+) -> Terms:
+    """distortion + ε · rate + δ · marginal_kl, with its terms. If all `are_finite`, plain products are quicker."""
+    times = operator.mul if are_finite else _weighted
+    return Terms(
+        distortion + times(epsilon, rate) + times(delta, marginal_kl), distortion, rate, rate - marginal_kl, marginal_kl
+    )
 
 
 def entropy(log_prior: Tensor) -> Tensor:
@@ -173,12 +182,6 @@ def kl_of_marginal(marginal: Tensor, log_prior: Tensor) -> Tensor:
     near = (log_ratio.abs() < 1) & ~unused
     surplus = torch.where(near, prior * log_ratio.masked_fill(~near, 0).expm1(), marginal - prior)
     return (marginal * log_ratio - surplus).masked_fill(near & (log_ratio.abs() < _SAME_SHARE), 0).sum(-1)
-
-
-def _weighted_sum(
-    distortion: Tensor, rate: Tensor, marginal_kl: Any, epsilon: float | Tensor, delta: float | Tensor
-) -> Tensor:
-    return distortion + _weighted(epsilon, rate) + _weighted(delta, marginal_kl)
 
 
 def _weighted(weight: float | Tensor, term: Tensor) -> Tensor | float:

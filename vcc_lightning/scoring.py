@@ -90,7 +90,7 @@ class Scorer:
             name: found[key] / math.sqrt(max(rows - 1, 1)) for name in values if (key := f"{name}_deviation") in found
         }
         bounds = self._bounds(values) if self._draws and (self._effort == 1 or self._sums_hypotheses) else {}
-        return Scores(values, errors, bounds, self._metric.data_marginal, rows, targets, self._draws)
+        return Scores(values, errors, bounds, self._metric.data_marginal.cpu(), rows, targets, self._draws)
 
     def _reservoir(self) -> Reservoir:
         return Reservoir(seeded_generator(0, "scored sample", self._ranks.rank))
@@ -108,7 +108,7 @@ class Scorer:
     @torch.no_grad()
     def _score(self, rows: Tensor) -> None:
         # Without autocast, so that the scores are those of `teach` and `infer`.
-        with eval_mode(self._channel), torch.autocast(self._channel.first_parameter.device.type, enabled=False):
+        with eval_mode(self._channel), torch.autocast(self._channel.anchor.device.type, enabled=False):
             self._metric.score(self._channel, rows.to(self._device), self._draws, self._generator, self._marginal)
 
     def _bounds(self, values: dict[str, float]) -> dict[str, list[float]]:
@@ -139,7 +139,7 @@ class Scorer:
         prior = counts.double() / len(rows)
         count = max(int(min(self._effort * _MOST_DATA, pairs // len(distinct))), _FEWEST_DATA)
         speakers, entropies = rows[:count].to(self._device), []
-        with eval_mode(channel), torch.autocast(channel.first_parameter.device.type, enabled=False):
+        with eval_mode(channel), torch.autocast(channel.anchor.device.type, enabled=False):
             choices = [channel.teach(part) for part in channel.in_parts(distinct.to(self._device), 1)]
             draws = max(count // len(speakers), 1)
             for part in channel.in_parts(speakers, draws):

@@ -56,10 +56,9 @@ def calibrated(games, choices, **settings):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = vcc.calibrate(games, choices=choices, **settings)
-    assert all(
-        warning.filename == __file__ for warning in caught if "no participant column" not in str(warning.message)
-    )
-    return result.models.iloc[0], result, "\n".join(str(warning.message) for warning in caught)
+    assert all(warning.filename == __file__ for warning in caught)
+    messages = (str(warning.message) for warning in caught)
+    return result.models.iloc[0], result, "\n".join(own for own in messages if "no participant column" not in own)
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,6 @@ def conditions(design, rng, effect=1):
 def test_an_id_in_two_groups_does_not_make_them_differ(design, experiments, most):
     rng = np.random.default_rng(0)
     found = sum(p_value(conditions(design, rng), seed, "condition") <= 0.05 for seed in range(experiments))
-    print(found)
     assert found <= most
 
 

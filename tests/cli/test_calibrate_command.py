@@ -54,7 +54,7 @@ def test_the_table_ranks_the_models_above_the_baselines(vcc_command):
     assert lines[3].startswith("depth 1, every 2.222 [") and lines[3].endswith("] -42.27 86.5 89.1")
     assert {"literal listener -69.31 138.6 138.6", "chance -69.31 138.6 138.6"} < set(lines)
     assert lines[-1].startswith("Lowest AIC: depth 1, every, 52.1 below")
-    assert "warning: left out 2 of 102 choices" in outcome.err and "Fitted 2 models in" in outcome.err
+    assert "rules out 2 of 102 choices" in outcome.err and "Fitted 2 models in" in outcome.err
 
 
 def test_the_json_is_strict_and_is_what_python_gets(vcc_command):

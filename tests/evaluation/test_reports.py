@@ -45,7 +45,7 @@ def test_bounds_are_printed_as_an_interval_and_the_error_has_the_spread_between_
     messages = torch.tensor(list(product(range(9), repeat=4)))
     log_q, log_p = run.teach(rows).log_prob(messages[:, None]), run.infer(messages).log_prob(rows[:, None]).T
     losses = (log_q.exp() * (0.05 * (log_q + 4 * math.log(9)) - log_p)).sum(0)
-    assert run.summary["loss_standard_error"] == pytest.approx(losses.std() / math.sqrt(45), rel=0.1)
+    assert run.summary["loss_standard_error"] == pytest.approx(float(losses.std()) / math.sqrt(45), rel=0.1)
 
 
 def write_pictures(folder, count):

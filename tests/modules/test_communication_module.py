@@ -248,11 +248,8 @@ def test_a_second_fit_goes_on_from_the_trained_agents():
     assert 0 < difference(module, again) < 0.01
 
 
-@pytest.mark.parametrize(
-    "flags", ["--optimizer SGD --optimizer.lr 0.01", "--model.optimizer SGD --model.optimizer.lr 0.01"]
-)
-@pytest.mark.filterwarnings("ignore:.*will be overridden by", "ignore::DeprecationWarning")
-def test_a_stock_cli_fits_resumes_and_validates(monkeypatch, flags):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_stock_cli_fits_resumes_and_validates(monkeypatch):
     def run(line):
         monkeypatch.setattr(sys, "argv", ["main.py", *line.split()])
         return LightningCLI(vcc.CommunicationModule, vcc.PointsDataModule, seed_everything_default=0)
@@ -260,6 +257,9 @@ def test_a_stock_cli_fits_resumes_and_validates(monkeypatch, flags):
     np.save("rows.npy", ROWS.numpy())
     data = "--data.path rows.npy --data.holdout 0 --trainer.accelerator cpu"
     model = "--model.vocabulary_size 3 --model.teacher.width 16 --model.recipe paper"
+    with pytest.raises(ValueError, match=r"--model\.optimizer"):
+        run(f"fit {data} {model} --optimizer SGD")
+    flags = "--model.optimizer SGD --model.optimizer.lr 0.01"
     first = run(f"fit {data} {model} {flags} --trainer.max_steps 5")
     path = first.trainer.checkpoint_callback.best_model_path
     assert type(first.trainer.optimizers[0]) is torch.optim.SGD

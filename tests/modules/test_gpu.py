@@ -28,6 +28,7 @@ GRADIENT_STEPS = {
     "joint": f"{LEXICON} --model.minimisation joint --trainer.max_steps 60",
     "alternating": f"{LEXICON} --model.recipe paper --model.rounds 2 --trainer.max_steps 60",
 }
+COMPILED = ["fast", "vectors", "messages", "convolutions", "game"]
 RUNS = GRADIENT_STEPS | {"least squares": f"{LEXICON} --model.delta 1 --model.epsilon 0.9 --model.rounds 30"}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -45,6 +46,15 @@ def test_a_gpu_gives_the_cpus_answer(vcc_command, run):
     difference = largest_difference(*(trained(vcc_command, f"{line} {name}", name) for name in ("cpu", "cuda")))
     print(f"{run}: {difference:.1e}")
     assert difference < 1e-9
+
+
+@needs_cuda
+@pytest.mark.parametrize("options", ["true", "{mode: reduce-overhead}"])
+@pytest.mark.parametrize("run", COMPILED)
+def test_a_compiled_step_gives_the_eager_answer(vcc_command, run, options):
+    line = f"{RUNS[run]} --trainer.precision 64-true --trainer.accelerator cuda"
+    compiled = trained(vcc_command, f"{line} --model.compile '{options}'", "compiled")
+    assert largest_difference(trained(vcc_command, line, "eager"), compiled) < 1e-7
 
 
 @needs_cuda

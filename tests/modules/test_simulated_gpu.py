@@ -15,7 +15,7 @@ from processes import Forked
 from torch.utils.data import DataLoader
 
 import vcc_lightning as vcc
-from vcc_lightning._utils import devices
+from vcc_lightning._utils import float64
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 SHORT = "--trainer.max_steps 24 --trainer.log_every_n_steps 6 --trainer.val_check_interval 12"
@@ -96,7 +96,7 @@ def test_a_device_without_float64_trains_resumes_and_predicts(vcc_command, run):
 
 
 def test_such_a_device_refuses_float64_networks(vcc_command, monkeypatch):
-    monkeypatch.setattr(devices, "WITHOUT_FLOAT64", {"cpu"})
+    monkeypatch.setattr(float64, "WITHOUT_FLOAT64", {"cpu"})
     outcome = vcc_command("fit --config discrete --trainer.accelerator cpu")
     assert outcome.status == 2 and "set trainer.precision to 32-true" in outcome.err
 

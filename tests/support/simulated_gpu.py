@@ -14,7 +14,7 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vcc_lightning._utils import devices
+from vcc_lightning._utils import float64
 
 if not hasattr(backend_registration, "_DummyBackendModule"):
     pytest.skip("this torch cannot register a device from Python", allow_module_level=True)
@@ -33,7 +33,7 @@ class OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values):
-        assert values.dtype != torch.float64 or devices.has_float64(torch.device("simulated")), "it has no float64"
+        assert values.dtype != torch.float64 or float64.has_float64(torch.device("simulated")), "it has no float64"
         tensor = cls._make_wrapper_subclass(
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device="simulated:0"
         )
@@ -110,4 +110,4 @@ def install(*, has_float64):
     on_cpu = torch.tensor
     torch.tensor = lambda *args, device=None, **kwargs: on_cpu(*args, **kwargs).to(device)
     if not has_float64:
-        devices.WITHOUT_FLOAT64.add("simulated")
+        float64.WITHOUT_FLOAT64.add("simulated")

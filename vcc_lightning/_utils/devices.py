@@ -1,4 +1,4 @@
-"""Where tensors live: devices without float64, and memory for large matrices."""
+"""Where tensors live: the names of devices, and memory for large matrices."""
 
 import os
 from collections.abc import Callable
@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-WITHOUT_FLOAT64 = {"mps"}
 # From this size NumPy asks the system for huge pages, which torch does not.
 _LARGE_BYTES = 2**22
 
@@ -28,20 +27,6 @@ def unusable_gpu() -> str | None:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA"
     return f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}, which nvidia-smi must show"
-
-
-def has_float64(device: torch.device) -> bool:
-    return device.type not in WITHOUT_FLOAT64
-
-
-def float64_device(device: torch.device) -> torch.device:
-    """`device` if it has float64, and otherwise the CPU."""
-    return device if has_float64(device) else torch.device("cpu")
-
-
-def to_float64(tensor: Tensor) -> Tensor:
-    """`tensor` in float64, on the CPU if its own device has none."""
-    return tensor.to(float64_device(tensor.device)).double()
 
 
 def empty_like_huge_pages(values: Tensor) -> Tensor:

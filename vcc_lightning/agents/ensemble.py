@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.func import functional_call, stack_module_state
 
-from vcc_lightning._utils.devices import to_float64
+from vcc_lightning._utils.float64 import KeepsFloat64, to_float64
 from vcc_lightning._utils.resources import require_memory
 from vcc_lightning.agents.base import Agent, Role
 from vcc_lightning.agents.learner import CategoricalLearner
@@ -98,7 +98,7 @@ def _linear(weight: Tensor, bias: Tensor, signal: Tensor | None) -> Tensor:
     return weight + bias.unsqueeze(-1) if signal is None else torch.baddbmm(bias.unsqueeze(-1), weight, signal)
 
 
-class Ensemble(nn.Module):
+class Ensemble(nn.Module, KeepsFloat64):
     """B pairs of agents that share the objective, the priors and the lexicon's zeros.
 
     Log-probabilities are in float64, with data in rows: [B, K, N].

@@ -159,7 +159,7 @@ class GaussianLikelihood(Likelihood):
         deviation = (log_variance.exp() + variance_floor).sqrt().expand_as(mean)
         if not has_correlations(self.covariance):
             return Independent(Normal(mean, deviation, validate_args=False), 1, validate_args=False)
-        rows, columns = torch.tril_indices(size, size, -1).to(mean.device, non_blocking=True)
+        rows, columns = torch.tril_indices(size, size, -1, device=mean.device)
         unit = torch.diag_embed(torch.ones_like(mean))
         unit[..., rows, columns] = shear
         return MultivariateNormal(mean, scale_tril=unit * deviation.unsqueeze(-2), validate_args=False)
@@ -214,8 +214,8 @@ class CategoricalLikelihood(DiscreteLikelihood):
         if min(counts) == max(counts) and not belief._validate_args:
             return belief
         logits = belief.base_dist.logits
-        is_padding = torch.arange(logits.shape[-1]) >= torch.tensor(counts).unsqueeze(1)
-        logits = logits.masked_fill(is_padding.to(logits.device, non_blocking=True), -torch.inf)
+        positions = torch.arange(logits.shape[-1], device=logits.device)
+        logits = logits.masked_fill(torch.stack([positions >= count for count in counts]), -torch.inf)
         return Independent(Categorical(logits=logits, validate_args=False), 1, validate_args=False)
 
     def statistics(self, rows: Tensor) -> Tensor:

@@ -95,7 +95,8 @@ class Autoregressive(Distribution):
 
     def unroll(self, choose: Callable[[int, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """The messages that `choose(position, log_probs)` picks, and each position's `log_probs` [..., N, L, K]."""
-        state, said, log_probs = self._state, list[Tensor](), list[Tensor]()
+        said: list[Tensor] = []
+        state, log_probs = self._state, []
         for position in range(self.event_shape[0]):
             state = self._step(state, said[-1]) if said else state
             log_probs.append(self._log_probs(state))

@@ -16,12 +16,14 @@ from torch.distributions import (
     TransformedDistribution,
 )
 
+from vcc_lightning._utils.float64 import KeepsFloat64
+
 _TAIL = 0.01
 # A bounded column spans at most so many of its scales. The middle 98% of a Gaussian span 4.7.
 _WIDEST_SPAN = 6.0
 
 
-class Standardizer(nn.Module):
+class Standardizer(nn.Module, KeepsFloat64):
     """(h - centre) / scale, in float64 so that a large offset costs no digits. It starts as the identity."""
 
     centre: Tensor

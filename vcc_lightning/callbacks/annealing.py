@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from vcc_lightning.callbacks.base import AgentsCallback
 from vcc_lightning.errors import InputError, require_non_negative, require_one_of, require_positive
+from vcc_lightning.modules.base import AgentsModule
 
 # The rest of the run lets the agents settle at the final value, while the learning rates still allow it.
 _USUAL_SHARE = 0.7
@@ -47,10 +48,10 @@ class Anneal(AgentsCallback):
             raise InputError(f"more than one Anneal sets {self.name}")
         if stage == "fit":
             self._length = self._length if trainer.global_step else self.steps
-            module.set_weight(self.name, self.end)  # type: ignore[operator]
+            setattr(module, self.name, self.end)
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._length = self._length or math.ceil(_USUAL_SHARE * module.total_steps)
+    def on_train_start(self, trainer: Trainer, module: AgentsModule) -> None:
+        self._length = self._length or math.ceil(_USUAL_SHARE * (module.known_steps or module.usual_steps))
         setattr(module, self.name, self._value_in(max(trainer.global_step, 1)))
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:

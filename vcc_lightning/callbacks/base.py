@@ -60,10 +60,10 @@ def exact_reference(module: LexiconModule) -> ExactReference:
     """The exact solver's limits for the module's members, at its present ε and δ."""
 
     def solved() -> ExactReference:
-        data = module.data
+        data = module.source
         data.require_loaded()
         members = module.members_of(data)
-        if data.all_labels != module.labels or len(members) != module.member_count:
+        if data.all_labels != module.members.labels or len(members) != module.members.total:
             raise InputError("the LexiconDataModule does not have the labels and the members that the module has")
         lexicons, settings = data.lexicons(list(members.values())), module.objective.as_dict() | module.priors_on(data)
         return ExactReference.of(members, lexicons, data.labelled(lexicons[0]), settings, is_joint=module.is_joint)

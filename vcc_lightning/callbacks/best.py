@@ -9,6 +9,9 @@ from lightning.pytorch import Trainer
 from vcc_lightning.callbacks.base import FolderCallback
 from vcc_lightning.callbacks.checkpointing import LastCheckpoint
 from vcc_lightning.callbacks.summary import Summary
+from vcc_lightning.modules.communication import CommunicationModule
+from vcc_lightning.modules.monitor import Monitor
+from vcc_lightning.modules.tools import callback_of
 from vcc_lightning.scoring import Scores, score_rows
 from vcc_lightning.storage.checkpoints import BEST_CHECKPOINT, read_checkpoint
 
@@ -29,24 +32,24 @@ class BestCheckpoint(FolderCallback):
         self._best: dict[str, Any] | None = None
         self._latest: dict[str, Any] | None = None
 
-    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: CommunicationModule) -> None:
         path = Path(self.file(BEST_CHECKPOINT))
         if trainer.ckpt_path:
             self._best = (
                 module.ranks.run_on_rank_zero(lambda: path.is_file() and read_checkpoint(path)["held_out"]) or None
             )
 
-    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, module: CommunicationModule, checkpoint: dict[str, Any]) -> None:
         self._latest = checkpoint.get("held_out")
 
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: CommunicationModule, checkpoint: dict[str, Any]) -> None:
         checkpoint |= {"held_out": self._latest, "is_worse_than_best": self._is_clearly_worse()}
 
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if not trainer.sanity_checking and module.metric_log.scores:
-            self._take(trainer, module, module.metric_log.scores[0])
+    def on_validation_end(self, trainer: Trainer, module: CommunicationModule) -> None:
+        if not trainer.sanity_checking and (monitor := callback_of(trainer, Monitor)) and monitor.scores:
+            self._take(trainer, module, monitor.scores[0])
 
-    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, module: CommunicationModule) -> None:
         rows, ranks = module.source.scoring_points, module.ranks
         self._take(
             trainer,
@@ -59,7 +62,7 @@ class BestCheckpoint(FolderCallback):
             module.load_state_dict(ranks.run_on_rank_zero(lambda: read_checkpoint(path)["state_dict"]))
             self._summary.replaced = {"best_step": self._best["step"], "last_loss": self._latest["loss"]}
 
-    def _take(self, trainer: Trainer, module: Any, scores: Scores) -> None:
+    def _take(self, trainer: Trainer, module: CommunicationModule, scores: Scores) -> None:
         """Record the present weights' `scores`, and save the weights if they are the best so far."""
         self._latest = {
             "step": trainer.global_step,

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -19,6 +19,8 @@ from vcc_lightning._utils.files import Target, atomic_write
 from vcc_lightning.callbacks.base import FolderCallback
 from vcc_lightning.errors import Stopped
 from vcc_lightning.modules.base import AgentsModule
+from vcc_lightning.modules.monitor import FiniteLoss
+from vcc_lightning.modules.tools import callback_of
 from vcc_lightning.storage.checkpoints import LAST_CHECKPOINT
 
 CHECKPOINT_EVERY = 500
@@ -30,26 +32,30 @@ _SAME_PRESS_SECONDS = 1.0
 
 def save_if_finite(trainer: Trainer, module: AgentsModule, path: Target) -> None:
     """Save a checkpoint at `path`, or raise if the weights give no finite loss. All ranks must call it."""
-    module.require_finite_loss()
+    (check := _finite_loss(trainer)).on_train_end(trainer, module)
     trainer.save_checkpoint(path, weights_only=False)
-    module.last_good_checkpoint = f"{path}, from step {trainer.global_step}"
+    check.last_good_checkpoint = f"{path}, from step {trainer.global_step}"
+
+
+def _finite_loss(trainer: Trainer) -> FiniteLoss:
+    return cast(FiniteLoss, callback_of(trainer, FiniteLoss))
 
 
 class BetweenSteps(FolderCallback):
     """Calls `after_step` wherever a checkpoint would resume exactly."""
 
-    def after_step(self, trainer: Trainer, module: Any) -> None:
+    def after_step(self, trainer: Trainer, module: AgentsModule) -> None:
         raise NotImplementedError
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._step_before = trainer.global_step
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: AgentsModule, *_: Any) -> None:
         # Accumulated gradients are not saved, so it waits for their step.
         if trainer.global_step > self._step_before and not self._waits_for_epoch(trainer):
             self.after_step(trainer, module)
 
-    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, module: AgentsModule) -> None:
         if self._waits_for_epoch(trainer):
             self.after_step(trainer, module)
 
@@ -66,22 +72,22 @@ class LastCheckpoint(BetweenSteps, Checkpoint):
         self._every = every
         self._saved_step: int | None = None
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: AgentsModule) -> None:
         if trainer.ckpt_path and trainer.max_epochs != -1:
             # Lightning's counts of epochs are now only half restored, and would not resume again.
-            module.last_good_checkpoint = f"{trainer.ckpt_path}, from step {trainer.global_step}"
+            _finite_loss(trainer).last_good_checkpoint = f"{trainer.ckpt_path}, from step {trainer.global_step}"
         else:
             self._save(trainer, module)
 
-    def after_step(self, trainer: Trainer, module: Any) -> None:
+    def after_step(self, trainer: Trainer, module: AgentsModule) -> None:
         if trainer.global_step % self._every == 0:
             self._save(trainer, module)
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: AgentsModule) -> None:
         # Weight averaging and pruning may have changed the weights since the last step.
         self.save(trainer, module)
 
-    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, module: AgentsModule) -> None:
         # Lightning skips the training hooks if a resumed run has no step left.
         self._save(trainer, module)
 
@@ -188,7 +194,7 @@ class SafeStop(BetweenSteps):
         self._raise_if_agreed(trainer)
         super().on_train_batch_start(trainer)
 
-    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, module: AgentsModule, stage: str) -> None:
         if stage == "fit":
             # A signal that came while the result was scored counts too: the caller may have more to run.
             with self._exits:
@@ -198,7 +204,7 @@ class SafeStop(BetweenSteps):
     def on_exception(self, *_: Any) -> None:
         self._exits.close()
 
-    def after_step(self, trainer: Trainer, module: Any) -> None:
+    def after_step(self, trainer: Trainer, module: AgentsModule) -> None:
         if not self._agreed_signal:
             self._agreed_signal = module.ranks.all_reduce_max(self.signals.received)
             if self._agreed_signal and self.saves:

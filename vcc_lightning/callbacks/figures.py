@@ -13,6 +13,7 @@ from vcc_lightning.callbacks.summary import channel_scores
 from vcc_lightning.evaluation.choice import evaluator_for
 from vcc_lightning.evaluation.heat_maps import plan_maps
 from vcc_lightning.metrics import lexicon_metrics
+from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
 
 FIGURE_FILE, PLANS_FIGURE = "code.png", "plans.png"
@@ -36,10 +37,13 @@ class CodeFigure(FolderCallback):
 
     path: Any  # a Path, or a URL
 
-    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
-        draw, name = (_plans, PLANS_FIGURE) if isinstance(module, LexiconModule) else (_code, FIGURE_FILE)
-        self.path = self.file(name)
-        module.ranks.run_on_rank_zero(lambda: record_figure(draw(module), self.path, trainer))
+    def on_fit_end(self, trainer: Trainer, module: CommunicationModule | LexiconModule) -> None:
+        self.path = self.file(PLANS_FIGURE if module.is_on_lexicon else FIGURE_FILE)
+        module.ranks.run_on_rank_zero(
+            lambda: record_figure(
+                _plans(module) if isinstance(module, LexiconModule) else _code(module), self.path, trainer
+            )
+        )
 
 
 def record_figure(figure: Figure, path: Target, trainer: Trainer) -> None:
@@ -48,7 +52,7 @@ def record_figure(figure: Figure, path: Target, trainer: Trainer) -> None:
     log_picture(trainer, path)
 
 
-def _code(module: Any) -> Figure:
+def _code(module: CommunicationModule) -> Figure:
     with eval_mode(module.channel):
         return evaluator_for(module).figure(channel_scores(module))
 
@@ -59,7 +63,7 @@ def _plans(module: LexiconModule) -> Figure:
     log_probs = [log_prob[:1] for log_prob in ensemble.log_probs()]
     plans = ensemble.plans(*log_probs)
     values = lexicon_metrics(ensemble, *log_probs) | reference.distances(plans, slice(1))
-    title = f"member {next(iter(reference.members))}: " if module.member_count > 1 else ""
+    title = f"member {next(iter(reference.members))}: " if module.members.total > 1 else ""
     title += ", ".join(f"{name} {values[name][0]:z.2g}" for name in ("l1_to_exact", "plan_gap", "cc") if name in values)
-    trained, exact = ([module.data.labelled(plan[0]) for plan in both] for both in (plans, reference.exact_plans))
+    trained, exact = ([module.source.labelled(plan[0]) for plan in both] for both in (plans, reference.exact_plans))
     return plan_maps(trained, exact, title)

@@ -20,6 +20,7 @@ from rich.progress import TimeRemainingColumn
 from vcc_lightning._utils.files import Target
 from vcc_lightning._utils.terminal import ProgressDisplay
 from vcc_lightning.errors import RunError
+from vcc_lightning.modules.base import AgentsModule
 
 _LINES_WITHOUT_TERMINAL = 10
 _UPDATE_SECONDS = 0.1
@@ -102,18 +103,19 @@ class StepProgress(ProgressBar):
     def enable(self) -> None:
         self._enabled = True
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._latest_step = trainer.global_step
+    def on_train_start(self, trainer: Trainer, module: AgentsModule) -> None:
+        self._latest_step, self._steps = trainer.global_step, module.known_steps or module.usual_steps
+        self._may_stop = getattr(module, "stop_early", False) or getattr(module, "has_stopping_rule", False)
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        step, steps = trainer.global_step, module.total_steps
+    def on_train_batch_end(self, trainer: Trainer, module: AgentsModule, *_: Any) -> None:
+        step, steps = trainer.global_step, self._steps
         is_line = step % max(1, steps // _LINES_WITHOUT_TERMINAL) == 0 and step != self._latest_step
         self._latest_step = step
         if is_line or time.monotonic() >= self._next_update:
             self._next_update = time.monotonic() + _UPDATE_SECONDS
-            self._show(trainer, steps, "at most" if module.has_stopping_rule else "", log=is_line)
+            self._show(trainer, steps, "at most" if self._may_stop else "", log=is_line)
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: AgentsModule) -> None:
         # A run may converge before its last step.
         self._show(trainer, trainer.global_step, "", log=False)
         self._display.close()

@@ -28,16 +28,16 @@ class PlanDistance(AgentsCallback):
 
     module_class = LexiconModule
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: LexiconModule, *_: Any) -> None:
         if _is_due(trainer, module):
             exact = exact_reference(module).exact_metrics()
             lines = {f"train/{name}/exact": float(values.mean()) for name, values in exact.items()}
-            module.report(_mean_distances(module, "train") | lines)
+            module.report(_mean_distances(module, "train") | lines, trainer.global_step)
 
-    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, module: LexiconModule) -> None:
         module.log_dict(_mean_distances(module, "val"))
 
-    def on_test_epoch_end(self, trainer: Trainer, module: Any) -> None:
+    def on_test_epoch_end(self, trainer: Trainer, module: LexiconModule) -> None:
         module.log_dict(_mean_distances(module, "test"))
 
 
@@ -60,16 +60,19 @@ class PerturbationMetrics(FolderCallback):
     module_class = LexiconModule
     values: dict[str, dict[str, Any]] | None = None
 
-    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        if not module.data.scales:
+    def on_fit_start(self, trainer: Trainer, module: LexiconModule) -> None:
+        if not module.source.scales:
             raise InputError("PerturbationMetrics needs perturbed lexicons: give the LexiconDataModule noise_scales")
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: LexiconModule, *_: Any) -> None:
         if _is_due(trainer, module):
             for series, trend in (_trends(module) or {}).items():
-                module.report({f"perturbation/{name}/{series}": value for name, value in _scalars(trend).items()})
+                module.report(
+                    {f"perturbation/{name}/{series}": value for name, value in _scalars(trend).items()},
+                    trainer.global_step,
+                )
 
-    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, module: LexiconModule) -> None:
         self.values = _trends(module)
         module.ranks.run_on_rank_zero(lambda: self._write(trainer, module))
 
@@ -81,11 +84,13 @@ class PerturbationMetrics(FolderCallback):
 
 def _is_due(trainer: Trainer, module: LexiconModule) -> bool:
     """Whether to compare with the limit now. While ε or δ moves, each step has another, which may take seconds."""
-    return module.is_reported_step and (module.recipe.is_steady or trainer.global_step == module.total_steps)
+    return module.phases.is_reported and (module.phases.is_steady or trainer.global_step == module.schedule.steps)
 
 
 def _mean_distances(module: LexiconModule, stage: str) -> dict[str, float]:
-    distances = exact_reference(module).distances(module.ensemble.plans(*module.ensemble.log_probs()), module.shard)
+    distances = exact_reference(module).distances(
+        module.ensemble.plans(*module.ensemble.log_probs()), module.members.shard
+    )
     return {f"{stage}/{name}": float(module.all_gather_members(own).mean()) for name, own in distances.items()}
 
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from vcc_lightning import __version__
@@ -20,6 +20,7 @@ from vcc_lightning.errors import InputError, RunError
 from vcc_lightning.evaluation.choice import evaluator_for
 from vcc_lightning.evaluation.perturbation import perturbation_trends
 from vcc_lightning.evaluation.plans import ensemble_notes, ensemble_table, member_means
+from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
 from vcc_lightning.tables.writing import write_csv, write_labelled
@@ -51,23 +52,37 @@ class Summary(FolderCallback):
     values: dict[str, Any] | None = None
     replaced: dict[str, Any] | None = None  # `best_step` and `last_loss`, if the best weights replaced the last
 
-    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        super().setup(trainer, module, stage)
-        module.is_summarised = True  # type: ignore[assignment]
+    reports_cautions = True
+    # The terms of the loss before the first gradient step: empty until that step, and None if no Summary saw it.
+    _initial_terms: dict[str, float] | None = None
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        if module.initial_terms != {}:
+    def on_train_start(self, trainer: Trainer, module: AgentsModule) -> None:
+        self._initial_terms = self._initial_terms if trainer.global_step else {}
+
+    def on_train_batch_start(self, trainer: Trainer, module: CommunicationModule | LexiconModule, *_: Any) -> None:
+        if self._initial_terms != {}:
             return
-        if not isinstance(module, LexiconModule):
-            module.initial_terms = module.ranks.run_on_rank_zero(lambda: evaluator_for(module).initial_terms())
-        elif module.takes_gradient_step:
+        if isinstance(module, CommunicationModule):
+            self._initial_terms = module.ranks.run_on_rank_zero(lambda: evaluator_for(module).initial_terms())
+        elif not module.schedule.at(trainer.global_step).solved:
             terms = module.ensemble.terms(*module.ensemble.log_probs())._asdict()
-            module.initial_terms = {name: float(module.all_gather_members(own).mean()) for name, own in terms.items()}
+            self._initial_terms = {name: float(module.all_gather_members(own).mean()) for name, own in terms.items()}
 
-    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: AgentsModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["initial_terms"] = self._initial_terms
+
+    def on_load_checkpoint(self, trainer: Trainer, module: AgentsModule, checkpoint: dict[str, Any]) -> None:
+        self._initial_terms = checkpoint.get("initial_terms")
+
+    def _initial_loss(self, module: AgentsModule) -> float | None:
+        """The loss before the first gradient step, at the final ε and δ."""
+        terms = self._initial_terms
+        return float(module.objective.loss(terms["distortion"], terms["rate"], terms["marginal_kl"])) if terms else None
+
+    def on_fit_end(self, trainer: Trainer, module: CommunicationModule | LexiconModule) -> None:
         if isinstance(module, LexiconModule):
             *log_probs, stopped_at = map(
-                module.all_gather_members, (*module.ensemble.log_probs(), module.recipe.stopped_at)
+                module.all_gather_members, (*module.ensemble.log_probs(), module.phases.stopped_at)
             )
             self.values = module.ranks.run_on_rank_zero(lambda: self._of_ensemble(module, log_probs, stopped_at))
         else:
@@ -75,7 +90,10 @@ class Summary(FolderCallback):
 
     def _of_channel(self, module: CommunicationModule) -> dict[str, Any]:
         evaluator, values = evaluator_for(module), _checked(module, module.source.seed, channel_scores(module))
-        values, remarks = values | {"best_step": None} | (self.replaced or {}), []
+        values, remarks = (
+            values | {"best_step": None, "initial_loss": self._initial_loss(module)} | (self.replaced or {}),
+            [],
+        )
         if self.replaced:
             values["last_loss"] = values["last_loss"] if math.isfinite(values["last_loss"]) else None
             remarks.append(_REPLACED.format_map(values | self.replaced))
@@ -97,15 +115,15 @@ class Summary(FolderCallback):
             "largest_cc": float(members["cc"].max()),
             "members": len(members),
             "minimisation": module.minimisation,
-            "recipe": module.recipe_name,
+            "recipe": module.recipe,
             "solved_by_least_squares": list(schedule.solved),
             "rounds": None if module.is_joint or module.frozen else schedule.rounds_completed(steps),
             "converged": bool(stopped_at.all()) if module.has_stopping_rule else None,
-            "initial_loss": _initial_loss(module, float(members["loss"].mean())),
+            "initial_loss": float(members["loss"].mean()) if self._initial_terms == {} else self._initial_loss(module),
             "references_converged": reference.converged,
             "perturbation": perturbation_trends(members),
         }
-        values = _checked(module, module.data.seed, scores)
+        values = _checked(module, module.source.seed, scores)
 
         members = members.assign(steps=[int(own) or steps for own in stopped_at])
         if module.has_stopping_rule:
@@ -113,19 +131,19 @@ class Summary(FolderCallback):
         write_csv(members.reset_index(), self.file(MEMBERS_FILE))
         for prefix, plans in (("", module.ensemble.plans(*log_probs)), ("exact_", reference.exact_plans)):
             for role, plan in zip(ROLES, plans, strict=True):
-                write_labelled(module.data.labelled(plan[0]), self.file(f"{prefix}{role}_plan.csv"))
+                write_labelled(module.source.labelled(plan[0]), self.file(f"{prefix}{role}_plan.csv"))
         remarks = ensemble_notes(
             values,
             reference.findings,
-            pretrained=module.pretrain or not module.starts_from_lexicon,
-            is_solvers_path=module.starts_from_lexicon and module.kept_objective,
+            pretrained=module.pretrain or not module.phases.starts_from_lexicon,
+            is_solvers_path=module.phases.starts_from_lexicon and module.phases.kept_objective,
             unfinished=int((stopped_at == 0).sum()),
             distance_after=reference.distance_after,
         )
-        if module.initial_terms:
+        if self._initial_terms:
             start = f"{values['initial_loss']:z.6f}"
             remarks.append(f"The loss was {start} before the first gradient step, and is {values['loss']:z.6f} now.")
-        elif module.initial_terms == {}:
+        elif self._initial_terms == {}:
             remarks.append("No gradient step was taken: least squares on the networks' last layers did all the work.")
         return self._write(values, ensemble_table(values), remarks)
 
@@ -145,14 +163,6 @@ def channel_scores(module: CommunicationModule) -> dict[str, Any]:
 
     with eval_mode(module.channel):
         return cached_reference(module, scored)
-
-
-def _initial_loss(module: LexiconModule, final_loss: float) -> float | None:
-    """The loss before the first gradient step, at the final ε and δ. Without such a step it is the `final_loss`."""
-    terms: Any = module.initial_terms
-    if not terms:
-        return None if terms is None else final_loss
-    return float(module.objective.loss(terms["distortion"], terms["rate"], terms["marginal_kl"]))
 
 
 def read_summary(path: Path) -> dict[str, Any]:

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Collection, Iterator
-from itertools import chain
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution
 
 from vcc_lightning._utils.checks import require_indices
 from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning._utils.float64 import convert_networks
 from vcc_lightning._utils.recorded import RecordsArguments
 from vcc_lightning.agents.base import Role
 from vcc_lightning.agents.formats import DataFormat, draw_symbols
 from vcc_lightning.agents.likelihoods import Likelihood
 from vcc_lightning.agents.standardizer import Standardizer, reshaped
+from vcc_lightning.channels.density import Density
 from vcc_lightning.channels.estimates import Estimates, LogProbs
 from vcc_lightning.errors import InputError
 from vcc_lightning.marginals import log_densities
@@ -52,6 +52,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     training_draws = 0  # of a datum for each hypothesis in a training step. Exact sums need none
     scores_exactly = True  # whether metrics are exact sums
     has_best_response = False  # whether `teach(exact=True)` works
+    density: Density  # stands for f_T, in a channel that draws its data
     # `connect` sets these. The methods take hypotheses as rows [N, D], followed by any observation: [N, D + O].
     teacher: nn.Module
     learner: nn.Module
@@ -59,10 +60,12 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     standardizer: Standardizer  # for the hypotheses that the learner describes or picks among
     teacher_standardizer: Standardizer  # for the observation, or without one for the hypothesis
     observation_shape: tuple[int, ...] | None
+    anchor: Tensor  # empty, with the agents' dtype and device
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self.count: Any = size  # the number of data that the teacher can send
+        self.register_buffer("anchor", torch.empty(0), persistent=False)
 
     def forward(self, hypotheses: Tensor, noise: Tensor | None = None) -> Estimates:
         """What the objective needs on `hypotheses` [N, D]. A channel that draws its data does so with `noise`.
@@ -81,7 +84,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     def heard_data(self) -> Tensor:
         """Every datum that the learner can hear."""
         matrix = self.transition_matrix()
-        return self.all_data() if matrix is None else torch.arange(matrix.shape[1], device=self.first_parameter.device)
+        return self.all_data() if matrix is None else torch.arange(matrix.shape[1], device=self.anchor.device)
 
     def mean_over_noise(self, values: Tensor) -> Tensor:
         """The mean [K, N] for each datum sent, of `values` [H, N] for each datum heard."""
@@ -94,7 +97,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         """The data [S, N, ...] that the learner hears if the teacher sends `data`, by `noise` [N, S, ...]."""
         if (matrix := self.transition_matrix()) is None:
             return data
-        return draw_symbols(matrix.to(self.first_parameter)[data].log(), noise[..., 1].T.to(self.first_parameter))
+        return draw_symbols(matrix.to(self.anchor)[data].log(), noise[..., 1].T.to(self.anchor))
 
     @property
     def has_known_noise(self) -> bool:
@@ -113,11 +116,11 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     @property
     def log_data_prior(self) -> Tensor:
         """log μ, [K]."""
-        return self.first_parameter.new_full((self.size,), -math.log(self.size))
+        return self.anchor.new_full((self.size,), -math.log(self.size))
 
     def all_data(self) -> Tensor:
         """Every datum that the teacher can send."""
-        return torch.arange(self.size, device=self.first_parameter.device)
+        return torch.arange(self.size, device=self.anchor.device)
 
     def teach(self, hypotheses: Tensor) -> Distribution:
         """q(d|h) for `hypotheses` [N, D]."""
@@ -126,7 +129,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     def log_teacher(self, hypotheses: Tensor) -> Tensor:
         """log q(d|h) of every datum, [K, N]."""
         choice: Any = self.teach(hypotheses)
-        return choice.logits.T.to(self.first_parameter)
+        return choice.logits.T.to(self.anchor)
 
     def log_learner(self, hypotheses: Tensor, data: Tensor | None = None) -> Tensor:
         """log p(h|d) [M, N] for each of M `data` that are heard, with each of `hypotheses` [N, D].
@@ -142,7 +145,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
 
     def log_learner_of(self, hypotheses: Tensor, data: Tensor) -> Tensor:
         """log p(h|d) [S, N] for `hypotheses` [N, D] and the S `data` [S, N, ...] that were drawn for each."""
-        data = data.to(self.first_parameter) if data.is_floating_point() else data
+        data = data.to(self.anchor) if data.is_floating_point() else data
         return self._in_own_units(self.likelihood.log_prob(self.learner, data, self.standardized(hypotheses)))
 
     def noise(self, count: int, draws: int, generator: torch.Generator) -> Tensor:
@@ -152,25 +155,27 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         """
         return torch.rand(count, draws, 2, generator=generator, dtype=torch.float32)
 
-    def training_noise(self, count: int, generator: torch.Generator) -> Tensor:
-        return self.noise(count, self.training_draws, generator)
+    def training_noise(self, count: int, rows: slice, generator: torch.Generator) -> Any:
+        """The `noise` of a training step on the agents' device, for some `rows` of a batch of `count`."""
+        return self.noise(count, self.training_draws, generator)[rows].to(self.anchor, non_blocking=True)
 
     def draw(self, hypotheses: Tensor, noise: Tensor) -> Tensor:
         """The teacher's data [S, N, ...] for `hypotheses` [N, D] and `noise` [N, S, ...]."""
-        return draw_symbols(self.log_teacher(hypotheses).T, noise[..., 0].T.to(self.first_parameter))
+        return draw_symbols(self.log_teacher(hypotheses).T, noise[..., 0].T.to(self.anchor))
 
     def log_teacher_of(self, choice: Distribution, data: Tensor) -> Tensor:
         """log q(d|h) [M, N] for each of M `data` under the teacher's `choice` for N hypotheses."""
         with torch.autocast(data.device.type, enabled=False):
-            return log_densities(choice, data).T.to(self.first_parameter)
+            return log_densities(choice, data).T.to(self.anchor)
 
     @property
     def entries_per_pair(self) -> int:
         """About how many numbers `log_teacher_of` computes for one datum with one hypothesis."""
         return 4
 
-    def track_marginal(self, estimates: Any, ranks: Ranks, *, step: int, is_needed: bool) -> None:
-        """Update any estimate of f_T with a training step's `estimates`. The estimate `is_needed` if δ > 0."""
+    def thinned(self, hypotheses: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Fewer rows with the same expectations as `hypotheses` [N, D], and their shares, or None for equal shares."""
+        return hypotheses, None
 
     def predictions(self, hypotheses: Tensor) -> Tensor:
         """The result of `trainer.predict`: q(d|h), [N, K]."""
@@ -180,11 +185,6 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     def likeliest(self, hypotheses: Tensor) -> Tensor:
         """The likeliest datum [N, ...] for each of `hypotheses` [N, D]."""
         return self.teach(hypotheses).mode
-
-    def prediction_columns(self, predictions: Tensor) -> pd.DataFrame:
-        """`predictions` as the columns of a CSV file."""
-        chances = pd.DataFrame(predictions.numpy()).add_prefix("q_")
-        return pd.concat([pd.DataFrame({"datum": predictions.argmax(1).numpy()}), chances], axis=1)
 
     def checked_data(self, data: Tensor) -> Tensor:
         """The `data` that a user gave to `infer`, as a batch. Raises a ValueError if they are not data."""
@@ -219,6 +219,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         """Measures of the structure of what the teacher says about `hypotheses` [N, D], which may have `labels` [N]."""
         return {}
 
+    @torch.no_grad()
     def is_silent(self, hypotheses: Tensor, nats: float = SILENT_NATS) -> bool:
         """Whether the teacher's data tell less than so many `nats` about `hypotheses` [N, D]."""
         choices = torch.cat([self.log_teacher(part) for part in self.in_parts(hypotheses)], 1).cpu().double()
@@ -273,11 +274,6 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         return math.prod(self.shape)
 
     @property
-    def first_parameter(self) -> Tensor:
-        """The agents' first parameter, which shows their precision and their device."""
-        return next(chain(self.teacher.parameters(), self.learner.parameters()))
-
-    @property
     def is_reconstructing(self) -> bool:
         """Whether the learner gives a density over the very thing that the teacher sees. Exact fits assume so."""
         return self.likelihood.has_density and not self.observation_shape
@@ -302,12 +298,12 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
 
     def standardized(self, hypotheses: Tensor) -> Tensor:
         """`hypotheses` [N, D] in the learner's units and precision, without any observation."""
-        return self.standardizer(hypotheses[:, : self.dimension]).to(self.first_parameter)
+        return self.standardizer(hypotheses[:, : self.dimension]).to(self.anchor)
 
     def teacher_input(self, hypotheses: Tensor) -> Tensor:
         """The teacher's input for `hypotheses`, in the teacher's units and shape: the observation, if there is one."""
         seen = hypotheses[:, -len(self.teacher_standardizer.centre) :]
-        seen = self.teacher_standardizer(seen).to(self.first_parameter)
+        seen = self.teacher_standardizer(seen).to(self.anchor)
         return (
             seen.unflatten(1, self.observation_shape) if self.observation_shape else self.likelihood.network_input(seen)
         )
@@ -341,19 +337,8 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         return [weight for name, weight in self.named_parameters() if not name.startswith(("teacher.", "learner."))]
 
     def cast(self, dtype: torch.dtype) -> None:
-        """Give the weights that precision. The standardizers stay in float64."""
-        self._convert(dtype)
-
-    def move_weights(self, device: torch.device) -> None:
-        """Move all but the standardizers, for a device without float64."""
-        self._convert(device)
-
-    def _convert(self, target: Any) -> None:
-        for part in self.children():
-            if not isinstance(part, Standardizer):
-                part.to(target)
-        for name, weight in list(self.named_parameters(recurse=False)):
-            setattr(self, name, nn.Parameter(weight.detach().to(target), weight.requires_grad))
+        """Give the networks that precision. The standardizers stay in float64."""
+        convert_networks(self, dtype)
 
     def _in_own_units(self, log_probs: Tensor) -> Tensor:
         return log_probs - self.standardizer.log_volume.to(log_probs) if self.likelihood.has_density else log_probs

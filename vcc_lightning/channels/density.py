@@ -28,16 +28,22 @@ class Density(nn.Module, ABC):
 
     weights: Tensor
     seen: Tensor
+    _observed: Tensor | None = None
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("weights", torch.full((_COMPONENTS,), 1 / _COMPONENTS))
         self.register_buffer("seen", torch.zeros(()))
 
+    def observe(self, data: Tensor, *, step: int, is_needed: bool) -> None:
+        """Keep the `data` [S, N, ...] of that `step` for `update`. Unless the density `is_needed`, skip most steps."""
+        self._observed = data.detach().flatten(0, 1) if is_needed or not step % _IDLE_INTERVAL else None
+
     @torch.no_grad()
-    def track(self, data: Tensor, ranks: Ranks, *, step: int, is_needed: bool) -> None:
-        """Take one step of EM on all ranks' `data`. Unless the density `is_needed`, most calls skip the step."""
-        if not is_needed and step % _IDLE_INTERVAL:
+    def update(self, ranks: Ranks) -> None:
+        """Take one step of EM on all ranks' observed data. It works in place, so it must wait for the backward pass."""
+        data, self._observed = self._observed, None
+        if data is None:
             return
         with torch.autocast(data.device.type, enabled=False):
             share = self._log_joint(data).softmax(-1)
@@ -46,9 +52,9 @@ class Density(nn.Module, ABC):
         mass, *sums = (count * mean for mean in means)
         kept = (_MEMORY_SHARE * self.seen).clamp(_SHORTEST_MEMORY, _LONGEST_MEMORY) * self.weights
         total = kept + mass + _PSEUDO_COUNT
-        # These make new tensors, since the step's graph still holds the old ones.
         self._merge(kept.unsqueeze(-1), total.unsqueeze(-1), sums)
-        self.weights, self.seen = total / total.sum(), self.seen + count
+        self.weights.copy_(total / total.sum())
+        self.seen.add_(count)
 
     @abstractmethod
     def _log_joint(self, data: Tensor) -> Tensor:
@@ -90,7 +96,8 @@ class VectorDensity(Density):
     def _merge(self, kept: Tensor, total: Tensor, sums: list[Tensor]) -> None:
         shift = (sums[0] - _PSEUDO_COUNT * self.mean) / total
         spread = kept * self.variance + sums[1] + _PSEUDO_COUNT * (1 + self.mean.square())
-        self.mean, self.variance = self.mean + shift, (spread / total - shift.square()).clamp_min(1e-8)
+        self.mean.add_(shift)
+        self.variance.copy_((spread / total - shift.square()).clamp_min(1e-8))
 
 
 class MessageDensity(Density):
@@ -130,7 +137,7 @@ class MessageDensity(Density):
         # A symbol that the teacher takes up again must not look impossible.
         smoothing = 1e-3
         table = (kept * self.table + sums[0] + _PSEUDO_COUNT / self.vocabulary_size) / total
-        self.table = (1 - smoothing) * table + smoothing / self.vocabulary_size
+        self.table.copy_((1 - smoothing) * table + smoothing / self.vocabulary_size)
 
     def _one_hot(self, data: Tensor) -> Tensor:
         return one_hot(data, self.vocabulary_size).flatten(-2).to(self.table.dtype)

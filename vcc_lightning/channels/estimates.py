@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from vcc_lightning._utils.devices import to_float64
-from vcc_lightning.objective import Expectations, expectations, kl_of_marginal
+from vcc_lightning._utils.float64 import to_float64
+from vcc_lightning.objective import Expectations, kl_of_marginal
+
+_LOG_ZERO = -1e30
 
 
 class RowTerms(NamedTuple):
@@ -48,7 +50,12 @@ class LogProbs(NamedTuple):
     recovery: Callable[[], Tensor] | None = None  # the mean of p(h|d) over the channel's noise, [K, N]
 
     def expectations(self, *, with_marginal: bool = True) -> Expectations:
-        return expectations(self.log_teacher, self.log_learner, self.log_data_prior, self.shares)
+        plan = self.log_teacher.exp() * (1 / self.log_teacher.shape[1] if self.shares is None else self.shares)
+        # The clamps keep 0 · ∞ out of the sums and of their gradients.
+        log_ratio = (self.log_teacher - self.log_data_prior.unsqueeze(1)).clamp_min(_LOG_ZERO)
+        return Expectations(
+            -(plan * self.log_learner.clamp_min(_LOG_ZERO)).sum(), (plan * log_ratio).sum(), plan.sum(1)
+        )
 
     def marginal_kl(self, data_marginal: Tensor) -> Tensor:
         return kl_of_marginal(data_marginal, self.log_data_prior)
@@ -105,7 +112,7 @@ class Draws:
 
     def _mean(self, values: Tensor) -> Tensor:
         draws = len(values)
-        if self.log_teacher is not None and self.log_teacher.requires_grad and draws > 1:
+        if self.log_teacher is not None and draws > 1:
             advantage = (values - values.mean(0)).detach() * (draws / (draws - 1))
             score = self.log_teacher - self.log_teacher.detach()
             values = values + advantage * score.view(*score.shape, *[1] * (values.ndim - 2))

@@ -3,21 +3,19 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent
 from torch.nn.functional import one_hot, pad
 
 from vcc_lightning._utils.checks import require_indices
-from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning.agents.base import MOST_GAUSSIANS
 from vcc_lightning.agents.sequences import Autoregressive, OrderedLevels, is_spoken
 from vcc_lightning.channels.base import SILENT_NATS, Channel
 from vcc_lightning.channels.density import MessageDensity
-from vcc_lightning.channels.estimates import Draws, LogProbs
+from vcc_lightning.channels.estimates import Draws, Estimates
 from vcc_lightning.channels.estimators import SCORE_DRAWS, gumbel_softmax, is_independent, speak, straight_through
 from vcc_lightning.errors import (
     InputError,
@@ -36,6 +34,13 @@ _LONGEST, _MOST_ENUMERATED, _MOST_INPUTS = 256, 1_000_000, 1_000_000
 _MODE_DRAWS = 64
 # In float32, smaller chances count for nothing, and their gradients would be denormal numbers, which are slow.
 _LOWEST_LOG_PROB = -30.0
+
+
+class TrainingNoise(NamedTuple):
+    """Uniform numbers [N, S, ...], and the estimator of the gradient that is to use them."""
+
+    uniform: Tensor
+    estimator: str
 
 
 class Messages(Channel):
@@ -59,7 +64,8 @@ class Messages(Channel):
     is_smooth = True
     length: int
     training_estimator: str  # `estimator`, with "auto" resolved. For ordered symbols that gives "straight_through"
-    has_exact_rate = True  # false only in a run that an earlier release began with draws
+    density: MessageDensity
+    every_message: Tensor | None  # if the channel sums over them
 
     def __init__(
         self,
@@ -84,10 +90,12 @@ class Messages(Channel):
 
     def connect(self, *parts: Any) -> None:
         super().connect(*parts)
-        self.density = MessageDensity(self.length, self.size).to(self.first_parameter)
+        self.density = MessageDensity(self.length, self.size).to(self.anchor)
         self.are_few = self.count <= min(_FEW_MESSAGES, _FEW_BELIEF_ENTRIES / self.belief_entries)
         automatic = "straight_through" if self.ordered else "enumerate" if self.are_few else "sample"
         self.use_estimator(automatic if self.estimator == "auto" else self.estimator)
+        self.register_buffer("every_message", None, persistent=False)
+        self.every_message = self.all_data() if self.scores_exactly else None
 
     @property
     def belief_entries(self) -> int:
@@ -107,7 +115,7 @@ class Messages(Channel):
 
     def encode(self, data: Tensor) -> Tensor:
         if self.ordered:
-            return (2 * data - (self.size - 1)).to(self._precision(data)) / (self.size / 2)
+            return (2 * data - (self.size - 1)).to(self.anchor.dtype) / (self.size / 2)
         # Under Gumbel-softmax the symbols are one-hot already, [B, L, K].
         return (data if data.is_floating_point() else one_hot(data, self.size)).flatten(1)
 
@@ -117,9 +125,13 @@ class Messages(Channel):
             choice = Autoregressive.of_independent(choice.base_dist.logits)
         return choice.with_end() if self.end_probability and isinstance(choice, Autoregressive) else choice
 
-    def forward(self, hypotheses: Tensor, noise: Tensor | None = None) -> LogProbs | Draws:
+    def forward(self, hypotheses: Tensor, noise: Tensor | TrainingNoise | None = None) -> Estimates:
         """Exact sums on `hypotheses` [N, D], or with uniform `noise` [N, S, ...], draws."""
-        return self._sums(hypotheses) if noise is None else self._draws(hypotheses, noise)
+        if noise is not None:
+            return self._draws(hypotheses, *(noise if isinstance(noise, tuple) else (noise, None)))
+        sums: Any = super().forward(hypotheses)
+        is_single = sums.log_teacher.dtype == torch.float32
+        return sums._replace(log_teacher=sums.log_teacher.clamp_min(_LOWEST_LOG_PROB)) if is_single else sums
 
     def log_teacher(self, hypotheses: Tensor) -> Tensor:
         choice = self.teach(hypotheses)
@@ -133,18 +145,20 @@ class Messages(Channel):
 
     def all_data(self) -> Tensor:
         """Every message [M, L], in dictionary order."""
+        if self.every_message is not None:
+            return self.every_message
         messages = torch.zeros(1, 0, dtype=torch.long)
         for _ in range(self.length):
             first = torch.arange(1 if self.end_probability else 0, self.size).repeat_interleave(len(messages))
             messages = torch.cat([first.unsqueeze(1), messages.repeat(len(first) // len(messages), 1)], 1)
             messages = pad(messages, (0, 0, 1, 0)) if self.end_probability else messages
-        return messages.to(self.first_parameter.device, non_blocking=True)
+        return messages.to(self.anchor.device, non_blocking=True)
 
     @property
     def log_data_prior(self) -> Tensor:
         if self.end_probability:
             return self.log_prior_of(self.all_data())
-        return self.first_parameter.new_full((self.count,), -math.log(self.count))
+        return self.anchor.new_full((self.count,), -math.log(self.count))
 
     def log_prior_of(self, messages: Tensor) -> Tensor:
         """log μ [...] of `messages` [..., L]."""
@@ -156,13 +170,22 @@ class Messages(Channel):
             count, draws, self.length * (2 if self.error_rate else 1), generator=generator, dtype=torch.float32
         )
 
-    def training_noise(self, count: int, generator: torch.Generator) -> Tensor:
-        noise = super().training_noise(count, generator)
-        if self.training_estimator != "gumbel":
-            return noise
-        return torch.cat(
-            [noise, torch.rand(count, 1, self.length * self.size, generator=generator, dtype=torch.float32)], -1
-        )
+    def training_noise(self, count: int, rows: slice, generator: torch.Generator) -> TrainingNoise:
+        noise = self.noise(count, self.training_draws, generator)
+        if self.training_estimator == "gumbel":
+            noise = torch.cat(
+                [noise, torch.rand(count, 1, self.length * self.size, generator=generator, dtype=noise.dtype)], -1
+            )
+        return TrainingNoise(noise[rows].to(self.anchor, non_blocking=True), self.training_estimator)
+
+    def thinned(self, hypotheses: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The distinct rows of attributes, with their shares. On a GPU all rows stay, since counting would wait."""
+        sizes = self.likelihood.value_counts
+        if not (sizes and self.is_reconstructing and hypotheses.is_cpu) or math.prod(sizes) > 2**62:
+            return hypotheses, None
+        places = torch.tensor([1, *sizes[:-1]]).cumprod(0)
+        numbers, counts = (hypotheses.long() @ places).unique(return_counts=True)
+        return numbers.unsqueeze(1) // places % torch.tensor(sizes), (counts.double() / len(hypotheses)).to(self.anchor)
 
     def draw(self, hypotheses: Tensor, noise: Tensor) -> Tensor:
         return speak(self.teach(hypotheses), self._uniform(noise)[..., : self.length]).messages
@@ -184,16 +207,10 @@ class Messages(Channel):
             return (data + shift) % self.size
         return data.gather(-1, (torch.arange(self.size, device=data.device) - shift.unsqueeze(-1)) % self.size)
 
-    def track_marginal(self, estimates: Any, ranks: Ranks, *, step: int, is_needed: bool) -> None:
-        if self.training_draws:
-            self.density.track(estimates.data.flatten(0, 1), ranks, step=step, is_needed=is_needed)
-
     def predictions(self, hypotheses: Tensor) -> Tensor:
         """The likeliest message and its log-probability, [N, L + 1]."""
         best = self.likeliest(hypotheses)
-        return torch.cat(
-            [best.to(self.first_parameter), self.teach(hypotheses).log_prob(best).to(self.first_parameter)[:, None]], 1
-        )
+        return torch.cat([best.to(self.anchor), self.teach(hypotheses).log_prob(best).to(self.anchor)[:, None]], 1)
 
     def likeliest(self, hypotheses: Tensor) -> Tensor:
         """The likeliest messages [N, L]. A search finds them if messages are many and their symbols depend."""
@@ -204,10 +221,6 @@ class Messages(Channel):
             return self.all_data()[torch.cat([self.log_teacher(part).argmax(0) for part in self.in_parts(hypotheses)])]
         drawn = choice.sample((_MODE_DRAWS,))
         return drawn.take_along_dim(choice.log_prob(drawn).argmax(0)[None, :, None], 0)[0]
-
-    def prediction_columns(self, predictions: Tensor) -> pd.DataFrame:
-        messages = [" ".join(map(str, message)) for message in predictions[:, :-1].long().tolist()]
-        return pd.DataFrame({"message": messages, "probability": predictions[:, -1].double().exp().numpy()})
 
     def checked_data(self, data: Tensor) -> Tensor:
         messages = torch.atleast_2d(data)
@@ -221,7 +234,7 @@ class Messages(Channel):
         return messages
 
     def some_data(self) -> Tensor:
-        return torch.zeros(3, self.length, dtype=torch.long, device=self.first_parameter.device)
+        return torch.zeros(3, self.length, dtype=torch.long, device=self.anchor.device)
 
     def require_choice_fits(self, choice: Any) -> None:
         shapes = (choice.batch_shape, choice.event_shape) if isinstance(choice, Distribution) else None
@@ -243,7 +256,7 @@ class Messages(Channel):
         data = self.some_data() if self.ordered else one_hot(self.some_data(), self.size)
         try:
             rows = self.standardized(torch.zeros(2, self.dimension))
-            self.likelihood.require_learner_fits(self.learner, data.to(self.first_parameter), rows)
+            self.likelihood.require_learner_fits(self.learner, data.to(self.anchor), rows)
         except (RuntimeError, IndexError, ValueError) as error:
             form = "levels [B, L]" if self.ordered else "one-hot symbols [B, L, K]"
             raise InputError(
@@ -289,6 +302,7 @@ class Messages(Channel):
         if 1 < max(used) < possible / 2:
             yield f"Most symbols are unused: no position has more than {max(used)} of the {self.size} as its likeliest."
 
+    @torch.no_grad()
     def is_silent(self, hypotheses: Tensor, nats: float = SILENT_NATS) -> bool:
         """Whether a message is about as likely for the next of `hypotheses` as for the one that it was drawn for."""
         generator, gaps = torch.Generator().manual_seed(0), []
@@ -298,17 +312,10 @@ class Messages(Channel):
         # That mean is the mutual information plus its reverse KL, so about twice the mutual information.
         return bool(torch.cat(gaps, 1).mean() < 2 * nats)
 
-    def _sums(self, hypotheses: Tensor) -> LogProbs:
-        distinct, shares = self._distinct(hypotheses)
-        sums: Any = super().forward(distinct)
-        if sums.log_teacher.dtype == torch.float32:
-            sums = sums._replace(log_teacher=sums.log_teacher.clamp_min(_LOWEST_LOG_PROB))
-        return sums._replace(shares=shares.to(self.first_parameter))
-
-    def _draws(self, hypotheses: Tensor, noise: Tensor) -> Draws:
+    def _draws(self, hypotheses: Tensor, noise: Tensor, estimator: str | None) -> Draws:
+        """Draws whose gradient is that of the `estimator`. Without one they are for scoring."""
         choice: Any = self.teach(hypotheses)
-        uniform, is_training = self._uniform(noise), torch.is_grad_enabled()
-        estimator = self.training_estimator if is_training else "sample"
+        uniform = self._uniform(noise)
         if estimator == "gumbel":
             speech = gumbel_softmax(choice, uniform[..., -self.length * self.size :].unflatten(-1, (self.length, -1)))
         elif estimator == "straight_through":
@@ -320,14 +327,14 @@ class Messages(Channel):
         def log_ratio() -> Tensor:
             return self.density.log_prob(messages) - self.log_prior_of(messages)
 
-        if speech.log_probs is None or not self.has_exact_rate:
+        if speech.log_probs is None:
             # The gradient of log q(d|h) itself has mean 0, so it would only add noise to the rate's.
             assert speech.log_teacher is not None
             rates = speech.log_teacher.detach() - self.log_prior_of(messages)
-            return Draws(messages, log_learner, rates, log_ratio, speech.log_teacher)
+            return Draws(messages, log_learner, rates, log_ratio, speech.log_teacher if estimator else None)
         chances = speech.log_probs.exp() * speech.spoken.unsqueeze(-1)
         rates = (chances * (speech.log_probs.clamp_min(-1e30) - self._log_symbol_prior())).sum((-2, -1))
-        if not is_training:
+        if not estimator:
             return Draws(messages, log_learner, rates, log_ratio)
         scored = speech.log_teacher if estimator == "sample" else None
         terms = partial(self._marginal_terms, chances, messages)
@@ -350,28 +357,15 @@ class Messages(Channel):
     def _log_symbol_prior(self) -> Tensor:
         """log μ [K] of the symbol at a position that is spoken."""
         if not self.end_probability:
-            return self.first_parameter.new_full((self.size,), -math.log(self.size))
-        others = self.first_parameter.new_full((self.size - 1,), math.log((1 - self.end_probability) / (self.size - 1)))
+            return self.anchor.new_full((self.size,), -math.log(self.size))
+        others = self.anchor.new_full((self.size - 1,), math.log((1 - self.end_probability) / (self.size - 1)))
         return pad(others, (1, 0), value=math.log(self.end_probability))
 
     def _is_spoken(self, messages: Tensor) -> Tensor:
         return is_spoken(messages) if self.end_probability else torch.ones_like(messages, dtype=torch.bool)
 
     def _uniform(self, noise: Tensor) -> Tensor:
-        return noise.to(self.first_parameter, non_blocking=True).transpose(0, 1)
-
-    def _precision(self, data: Tensor) -> torch.dtype:
-        # A learner that was built by hand has a channel that is not connected.
-        return self.first_parameter.dtype if hasattr(self, "learner") else torch.result_type(data, 1.0)
-
-    def _distinct(self, hypotheses: Tensor) -> tuple[Tensor, Tensor]:
-        """The distinct rows of attributes, with their shares. On a GPU all rows stay, since counting would wait."""
-        sizes = self.likelihood.value_counts
-        if not (sizes and self.is_reconstructing and hypotheses.is_cpu) or math.prod(sizes) > 2**62:
-            return hypotheses, self.first_parameter.new_full((len(hypotheses),), 1 / len(hypotheses))
-        places = torch.tensor([1, *sizes[:-1]]).cumprod(0)
-        numbers, counts = (hypotheses.long() @ places).unique(return_counts=True)
-        return numbers.unsqueeze(1) // places % torch.tensor(sizes), counts.double() / len(hypotheses)
+        return noise.to(self.anchor, non_blocking=True).transpose(0, 1)
 
 
 def _require_valid(size: int, length: int, estimator: str, ordered: bool, end: float | None, noise: float) -> None:

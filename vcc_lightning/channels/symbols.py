@@ -45,7 +45,7 @@ class Symbols(Channel):
 
     def connect(self, *parts: Any) -> None:
         super().connect(*parts)
-        self.data_logits = nn.Parameter(self.given_log_prior.to(self.first_parameter, copy=True), self.learn_prior)
+        self.data_logits = nn.Parameter(self.given_log_prior.to(self.anchor, copy=True), self.learn_prior)
         self.has_best_response = self.is_reconstructing and self.has_known_noise
 
     def cast(self, dtype: torch.dtype) -> None:
@@ -69,7 +69,7 @@ class Symbols(Channel):
 
     def log_learner(self, hypotheses: Tensor, data: Tensor | None = None) -> Tensor:
         # Half precision is too coarse for densities, and K rows gain no speed from it.
-        with torch.autocast(self.first_parameter.device.type, enabled=False):
+        with torch.autocast(self.anchor.device.type, enabled=False):
             return super().log_learner(hypotheses, data)
 
     def gaussian_problem(self, objective: Objective) -> GaussianProblem:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
@@ -35,6 +34,7 @@ class Vectors(Channel):
         torch.Size([1, 4])
     """
 
+    density: VectorDensity
     is_continuous = is_smooth = True
     training_draws, scores_exactly = 1, False
 
@@ -46,7 +46,7 @@ class Vectors(Channel):
 
     def connect(self, *parts: Any) -> None:
         super().connect(*parts)
-        self.density = VectorDensity(self.size).to(self.first_parameter)
+        self.density = VectorDensity(self.size).to(self.anchor)
 
     def distribution(self, outputs: Tensor) -> Distribution:
         mean, log_scale = outputs.chunk(2, -1)
@@ -75,24 +75,17 @@ class Vectors(Channel):
     def moments(self, hypotheses: Tensor) -> tuple[Tensor, Tensor]:
         """The teacher's means and scales, each [N, J]."""
         choice: Any = self.teach(hypotheses)
-        return choice.base_dist.loc.to(self.first_parameter), choice.base_dist.scale.to(self.first_parameter)
-
-    def track_marginal(self, estimates: Draws, ranks: Ranks, *, step: int, is_needed: bool) -> None:
-        self.density.track(estimates.data[0], ranks, step=step, is_needed=is_needed)
+        return choice.base_dist.loc.to(self.anchor), choice.base_dist.scale.to(self.anchor)
 
     def predictions(self, hypotheses: Tensor) -> Tensor:
         """The teacher's means and scales, [N, 2, J]."""
         return torch.stack(self.moments(hypotheses), 1)
 
-    def prediction_columns(self, predictions: Tensor) -> pd.DataFrame:
-        parts = zip(predictions.unbind(1), ("mean_", "scale_"), strict=True)
-        return pd.concat([pd.DataFrame(part.numpy()).add_prefix(prefix) for part, prefix in parts], axis=1)
-
     def checked_data(self, data: Tensor) -> Tensor:
         return require_batch(data if data.is_floating_point() else data.double(), "data", (self.size,))
 
     def some_data(self) -> Tensor:
-        return self.first_parameter.new_zeros(3, self.size)
+        return self.anchor.new_zeros(3, self.size)
 
     def require_choice_fits(self, choice: Distribution) -> None:
         normal = choice.base_dist if isinstance(choice, Independent) else None
@@ -133,6 +126,7 @@ class Vectors(Channel):
                 f"{_UNBOUNDED_ADVICE}"
             )
 
+    @torch.no_grad()
     def is_silent(self, hypotheses: Tensor, nats: float = SILENT_NATS) -> bool:
         rates = torch.cat([dimension_rates(*self.moments(part)) for part in self.in_parts(hypotheses, 1)])
         return bool(rates.mean(0).max() <= nats)

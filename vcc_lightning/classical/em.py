@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from vcc_lightning._utils.devices import float64_device
+from vcc_lightning._utils.float64 import float64_device
 from vcc_lightning._utils.terminal import log_progress
 from vcc_lightning.classical.gaussians import Covariance, Gaussians, Mixtures, by_component, has_correlations, m_step
 from vcc_lightning.classical.kmeans import merged_kmeans, seeded_teacher

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader, DistributedSampler
 
 from vcc_lightning._lightning import batches_taken, ranks_of, validation_interval
@@ -68,7 +68,7 @@ class SeededDataModule(LightningDataModule, ABC):
         """Whether an epoch is a pass over the data. It is not in a run that only counts steps."""
         return self.trainer is None or self.trainer.max_epochs not in (None, -1)
 
-    def serve(self, module: Any) -> None:
+    def serve(self, module: LightningModule) -> None:
         """Take the settings of `module` that change how the input is read, such as the likelihood."""
 
     def setup(self, stage: str | None = None) -> None:

@@ -4,11 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import count, islice
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 import pandas as pd
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -94,7 +95,7 @@ class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
         require_at_most("data.batch_size", batch_size, _LARGEST_BATCH)
         self.batch_size = batch_size
 
-    def serve(self, module: Any) -> None:
+    def serve(self, module: LightningModule) -> None:
         self._game = getattr(getattr(module, "likelihood", None), "candidates", 1)
 
     @property
@@ -113,7 +114,6 @@ class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
     def batches(self, first: int) -> Iterator[Tensor]:
         ahead = max(1, _ENTRIES_AHEAD // (self.batch_size * self.dimension))
         shards = (loaded(self._shard(whole, self._game)) for whole in map(self.batch, count(first)))
-        ahead = 1 if len(self.shape) > 1 else ahead
         while True:
             # Drawn one after another, batches take a third of the time that they take between steps.
             yield from list(islice(shards, min(ahead, self.batches_per_pass or ahead) if self.counts_epochs else ahead))

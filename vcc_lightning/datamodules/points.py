@@ -1,7 +1,7 @@
 """The DataModules for CommunicationModule: fresh points from a distribution, a table's rows, or images."""
 
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -9,10 +9,12 @@ from typing import Any, Literal, get_args
 import numpy as np
 import pandas as pd
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from vcc_lightning._utils.files import atomic_write
+from vcc_lightning._utils.float64 import float64_device
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.datamodules.base import PathOrTable, checksum, path_or_table
 from vcc_lightning.datamodules.hypotheses import (
@@ -25,12 +27,12 @@ from vcc_lightning.datamodules.hypotheses import (
 from vcc_lightning.errors import InputError, require_one_of, require_positive
 from vcc_lightning.marginals import Marginal, PointCloud
 from vcc_lightning.tables.attributes import bundled_attributes, select_attributes
-from vcc_lightning.tables.images import Hypotheses, Images, array_images, bundled_digits, open_images
+from vcc_lightning.tables.images import Hypotheses, Images, array_images, bundled_digits, loaded, open_images
 from vcc_lightning.tables.points import has_only_text, row_labels, select_points, with_lists_spread
 from vcc_lightning.tables.reading import Table, as_table, read_table, with_index_column
 from vcc_lightning.tables.writing import write_csv
 
-_SCORING_POINTS = 100_000
+_SCORING_POINTS, _MOST_RESIDENT_ENTRIES = 100_000, 50_000_000
 Bundled = Literal["digits", "attributes", "triples", "zipf"]
 
 
@@ -143,7 +145,7 @@ class PointsDataModule(HypothesisDataModule):
             # Now, since a CSV file could not keep the lists.
             self.table, self.columns = with_lists_spread(self.table, self.columns)
 
-    def serve(self, module: Any) -> None:
+    def serve(self, module: LightningModule) -> None:
         super().serve(module)
         takes_attributes = getattr(getattr(module, "likelihood", None), "takes_attributes", False)
         self._known_values = getattr(module, "attribute_values", None)
@@ -191,6 +193,7 @@ class PointsDataModule(HypothesisDataModule):
             self._held = held
             self.marginal, self.scoring_points, self.scored_on = PointCloud(rows[kept]), rows[held], "held-out rows"
         self.scoring_labels = getattr(self.scoring_points, "labels", None)
+        self.teardown("fit")
         self._pass: tuple[int, Tensor] | None = None  # the latest epoch, and the order of its rows
 
     def keep_split(self, trained: Split) -> None:
@@ -222,13 +225,26 @@ class PointsDataModule(HypothesisDataModule):
         require_spread(rows, self.coordinates, vocabulary_size, self._source, where, must_vary=must_vary)
 
     def batch(self, number: int) -> Hypotheses:
+        rows = self._training_rows
         if not self.counts_epochs:
-            return super().batch(number)
+            return _taken(
+                rows,
+                torch.randint(len(rows), (self.drawn_rows,), generator=seeded_generator(self.seed, "step", number)),
+            )
         epoch, position = divmod(number, self.batches_per_pass or 1)
         if self._pass is None or self._pass[0] != epoch:
             generator = seeded_generator(self.seed, f"epoch {epoch}")
             self._pass = epoch, torch.randperm(len(self.marginal.rows), generator=generator)
-        return self.marginal.rows[self._pass[1][position * self.drawn_rows :][: self.drawn_rows]]
+        return _taken(rows, self._pass[1][position * self.drawn_rows :][: self.drawn_rows])
+
+    @cached_property
+    def _training_rows(self) -> Hypotheses:
+        """The training rows. If they are few enough, they are read once, and kept on the Trainer's device."""
+        rows, device = self.marginal.rows, self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        return loaded(rows).to(float64_device(device)) if len(rows) * self.dimension <= _MOST_RESIDENT_ENTRIES else rows
+
+    def teardown(self, stage: str) -> None:
+        vars(self).pop("_training_rows", None)
 
     def test_dataloader(self) -> DataLoader:
         return self.val_dataloader()
@@ -304,6 +320,14 @@ class PointsDataModule(HypothesisDataModule):
         self.shape, self.coordinates, self.extremes = (len(points.columns),), points.columns, extremes_of(self._rows)
         self.identifiers = pd.DataFrame({"row": points.rows} | row_labels(table, points))
         return points.description
+
+
+def _taken(rows: Hypotheses, positions: Tensor) -> Hypotheses:
+    return (
+        rows.index_select(0, positions.to(rows.device, non_blocking=True))
+        if isinstance(rows, Tensor)
+        else rows[positions]
+    )
 
 
 def _is_plain_array(table: Table) -> bool:

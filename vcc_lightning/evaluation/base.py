@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from copy import copy, deepcopy
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch.special import entr
 
+from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning._utils.float64 import float64_device
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning._utils.terminal import format_table
+from vcc_lightning.agents.base import eval_mode
+from vcc_lightning.channels.base import Channel
 from vcc_lightning.channels.estimates import LogProbs
 from vcc_lightning.datamodules.hypotheses import HypothesisSource, numbered_coordinates
 from vcc_lightning.errors import RunError, pluralize
@@ -21,7 +26,10 @@ from vcc_lightning.evaluation.recovery_figure import recovery_figure
 from vcc_lightning.exact.best_response import sampled_best_teacher
 from vcc_lightning.marginals import PointCloud
 from vcc_lightning.metrics import ObjectiveMetric, format_metrics
-from vcc_lightning.modules.monitor import cautions
+from vcc_lightning.modules.communication import CommunicationModule
+from vcc_lightning.modules.monitor import StopEarly, cautions
+from vcc_lightning.modules.tools import callback_of
+from vcc_lightning.recipes.plan import Plan
 from vcc_lightning.scoring import Scores, score_rows
 from vcc_lightning.tables.attributes import decode
 from vcc_lightning.tables.images import Hypotheses, as_rows, row_batches, some_of
@@ -52,11 +60,11 @@ Summary = Mapping[str, Any]
 
 
 class Evaluator:
-    """Scores a module's agents on the CPU. This base serves any channel, and a subclass adds a kind's references."""
+    """Scores a module's agents. This base serves any channel, and a subclass adds a kind's references."""
 
     most_training_rows: float = 20_000
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: CommunicationModule) -> None:
         self.module, self.channel, self.source, self.objective = module, module.channel, module.source, module.objective
 
     @cached_property
@@ -70,7 +78,12 @@ class Evaluator:
 
     def score(self, points: Hypotheses) -> Scores:
         """The objective on `points`, as `validate` would give it."""
-        return score_rows(self.channel, self.objective, points, self.source.marginal)
+        # By the end of a fit, Lightning has moved the module to the CPU.
+        self.channel.to(float64_device(self.module.trainer.strategy.root_device))
+        try:
+            return score_rows(self.channel, self.objective, points, self.source.marginal)
+        finally:
+            self.channel.cpu()
 
     @cached_property
     def scored(self) -> Scores:
@@ -98,11 +111,6 @@ class Evaluator:
             # A small holdout would make data look unused by chance.
             values |= {name: fitted[name] for name in ("data_use", "distinct_data") if name in fitted}
             values["dropped_rows"] = source.dropped_rows
-        initial, values["initial_loss"] = self.module.initial_terms, None
-        if initial:
-            values["initial_loss"] = float(
-                self.objective.loss(*torch.tensor([initial[name] for name in _TERMS], dtype=torch.float64))
-            )
         values |= self.references(values)
         if self.module.attribute_values and self.channel.likelihood.has_density:
             values |= self._attribute_bound()
@@ -113,18 +121,19 @@ class Evaluator:
 
     @torch.no_grad()
     def initial_terms(self) -> dict[str, float]:
-        """The terms of the loss that the agents have now. They stay on their device, and nothing in them changes."""
-        own = copy(self)
-        own.channel = channel = deepcopy(self.channel).cpu().eval()
-        if not channel.scores_exactly:
+        """The terms of the loss that the agents have now, by a quick score. Nothing in the module changes."""
+        channel = self.channel
+        density = None if channel.scores_exactly or not self.objective.delta else deepcopy(channel.density.state_dict())
+        with eval_mode(channel):
             # The density for f_T has seen no data yet.
-            generator = seeded_generator(self.source.seed, "initial density")
-            rows = channel.whole_games(self.source.sample(max(_DENSITY_ROWS, channel.likelihood.candidates), "initial"))
-            for _ in range(_DENSITY_BATCHES if self.objective.delta else 0):
-                for part in channel.in_parts(rows, 1):
-                    found = channel(part, channel.noise(len(part), 1, generator))
-                    channel.track_marginal(found, type(self.module.ranks)(), step=0, is_needed=True)
-        values = own.score(own.points).values
+            for number in range(_DENSITY_BATCHES if density else 0):
+                rows = self.source.sample(_DENSITY_ROWS, f"initial {number}").to(self.module.device)
+                noise = channel.noise(len(rows), 1, seeded_generator(self.source.seed, "initial density", number))
+                channel.density.observe(channel.draw(rows, noise), step=0, is_needed=True)
+                channel.density.update(Ranks())
+        values = score_rows(channel, self.objective, self.points, is_quick=True).values
+        if density:
+            channel.density.load_state_dict(density)
         return {name: values[name] for name in _TERMS}
 
     def with_best_teacher(
@@ -184,10 +193,11 @@ class Evaluator:
         return {}
 
     def _credit(self, summary: Summary) -> Iterator[str]:
-        initial, loss, plateau = summary["initial_loss"], summary["loss"], self.module.plateau
+        initial, loss, plan = summary["initial_loss"], summary["loss"], self.module.plan or Plan()
+        plateau = getattr(callback_of(self.module.trainer, StopEarly), "plateau", None)
         taken = summary.get("best_step") or summary["steps"]
         if initial is not None:
-            start, steps = self.module.recipe.start_in_words, pluralize(taken, "gradient step")
+            start, steps = plan.description, pluralize(taken, "gradient step")
             opening = f"At the start, {start}. That gave a loss of" if start else "The agents began at a loss of"
             change = (
                 "changed it by less than 0.0001"
@@ -195,7 +205,7 @@ class Evaluator:
                 else f"{'lowered' if loss < initial else 'raised'} it by {abs(loss - initial):.4f}"
             )
             yield f"{opening} {initial:z.4f}, and {steps} {change}."
-            if imitated := min(getattr(self.module.recipe, "imitation_steps", 0), taken):
+            if imitated := plan.imitated_at and min(plan.opening_steps or 0, taken):
                 yield f"In the first {imitated:,} of them, the teacher imitated the exact best response to the learner."
             if loss - initial > _FAR_NATS:
                 yield (
@@ -242,7 +252,11 @@ def bounds_in_words(summary: Summary) -> str:
 
 
 def prediction_table(
-    module: Any, predictions: Tensor, hypotheses: Any, names: list[str] | None, identifiers: pd.DataFrame
+    module: CommunicationModule,
+    predictions: Tensor,
+    hypotheses: Any,
+    names: list[str] | None,
+    identifiers: pd.DataFrame,
 ) -> pd.DataFrame:
     """A row for each of `hypotheses`, with `identifiers`, any coordinates in `names`, and the teacher's choice.
 
@@ -250,7 +264,7 @@ def prediction_table(
     """
     if not predictions.isfinite().all():
         raise RunError("the teacher gives no finite answer for some hypotheses: they are far outside its range")
-    choices = module.channel.prediction_columns(predictions)
+    choices = _prediction_columns(module.channel, predictions)
     parts = [identifiers.rename(columns={name: f"{name}_input" for name in choices}), choices]
     if names:
         # A coordinate gives way to the columns that this table always has.
@@ -261,6 +275,19 @@ def prediction_table(
         )
         parts.insert(1, decode(rows, values, names) if values else pd.DataFrame(rows, columns=names))
     return pd.concat(parts, axis=1)
+
+
+def _prediction_columns(channel: Channel, predictions: Tensor) -> pd.DataFrame:
+    """The result of `predict_step` as the columns of a CSV file."""
+    values = predictions.numpy()
+    if channel.is_continuous:
+        return pd.concat(
+            [pd.DataFrame(values[:, at]).add_prefix(name) for at, name in enumerate(("mean_", "scale_"))], axis=1
+        )
+    if channel.length:
+        messages = [" ".join(map(str, message)) for message in values[:, :-1].astype(int)]
+        return pd.DataFrame({"message": messages, "probability": np.exp(values[:, -1].astype(float))})
+    return pd.concat([pd.DataFrame({"datum": values.argmax(1)}), pd.DataFrame(values).add_prefix("q_")], axis=1)
 
 
 def _attribute_notes(summary: Summary) -> Iterator[str]:

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.special import entr
 
-from vcc_lightning.channels import Messages, Symbols
+from vcc_lightning.channels.messages import Messages
+from vcc_lightning.channels.symbols import Symbols
 from vcc_lightning.evaluation.code_figure import datum_colours, draw_use
 from vcc_lightning.metrics import format_metric
 

@@ -25,8 +25,8 @@ from vcc_lightning.evaluation.message_figure import message_figure
 from vcc_lightning.evaluation.recovery_figure import recovered_means
 from vcc_lightning.language import MOST_PAIRED_ROWS
 from vcc_lightning.marginals import PointCloud
-from vcc_lightning.modules.best_response import learner_cost, log_prior_of
 from vcc_lightning.modules.monitor import labelled_sample
+from vcc_lightning.modules.queries import learner_cost, log_prior_of
 from vcc_lightning.tables.images import Hypotheses, as_rows, row_batches, some_of
 
 LANGUAGE_FILE = "language.csv"
@@ -100,10 +100,9 @@ class MessageEvaluator(Evaluator):
             round(math.exp(math.log(channel.count) / channel.length)),
         )
         most = min(_KMEANS_ENTRIES, _KMEANS_PRODUCTS // (centres * channel.length)) // channel.dimension
-        is_table = isinstance(source.marginal, PointCloud)
         rows = (
             as_rows(some_of(source.marginal.rows, max(most, 1)))
-            if is_table
+            if isinstance(source.marginal, PointCloud)
             else source.sample(min(most, _LANGUAGE_ROWS), "k-means")
         )
         has_peer = channel.is_reconstructing and len(rows) >= centres

@@ -21,7 +21,7 @@ from vcc_lightning.evaluation.base import NOTABLE_NATS, Evaluator, Summary
 from vcc_lightning.evaluation.code_figure import code_figure
 from vcc_lightning.evaluation.message_figure import classes_figure
 from vcc_lightning.evaluation.vector_figure import meanings_figure
-from vcc_lightning.modules.best_response import learner_cost, log_prior_of
+from vcc_lightning.modules.queries import learner_cost, log_prior_of
 from vcc_lightning.objective import entropy
 from vcc_lightning.tables.images import Hypotheses, row_batches
 

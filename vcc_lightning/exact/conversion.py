@@ -13,7 +13,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from vcc_lightning._utils.devices import float64_device, has_float64
+from vcc_lightning._utils.float64 import float64_device, has_float64
 from vcc_lightning._utils.resources import require_memory
 from vcc_lightning.errors import InputError, ResultWarning, format_labels, require_at_most, require_distinct
 from vcc_lightning.exact.layout import Layout

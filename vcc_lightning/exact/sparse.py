@@ -11,7 +11,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from vcc_lightning._utils.devices import float64_device, sparse_matrix
+from vcc_lightning._utils.devices import sparse_matrix
+from vcc_lightning._utils.float64 import float64_device
 from vcc_lightning.errors import InputError
 from vcc_lightning.exact.layout import Layout
 

@@ -1,6 +1,6 @@
 """What a CommunicationModule refuses: settings that do not go together, and hypotheses that it cannot take."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,10 +12,14 @@ from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, eval_mode, trainab
 from vcc_lightning.agents.likelihoods import GaussianLikelihood, Likelihood, named_likelihood
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, HypothesisSource, extremes_of
+from vcc_lightning.datamodules.loaders import rows_of
 from vcc_lightning.errors import InputError, require_at_most, require_distinct
 from vcc_lightning.storage.descriptions import make_instance, to_plain
 from vcc_lightning.tables.attributes import MOST_VALUES
 from vcc_lightning.tables.cells import as_label
+
+if TYPE_CHECKING:
+    from vcc_lightning.modules.communication import CommunicationModule
 
 _SUPPORT_ROWS = 10_000
 
@@ -71,6 +75,15 @@ def values_in(source: HypothesisSource, likelihood: Likelihood) -> list[list[str
     return [[str(value) for value in range(int(own) + 1)] for own in highest]
 
 
+def batch_rows(module: "CommunicationModule", batch: Any) -> Tensor:
+    """A loader's `batch` as rows [N, D], or with observations [N, D + O], on the module's device."""
+    rows = rows_of(batch, (module.channel.shape, module.channel.observation_shape))[0]
+    # The built-in DataModules have checked their rows, and to look at a training batch on a GPU is to wait for it.
+    if not module.trainer.training or (rows.is_cpu and not isinstance(module.source, HypothesisDataModule)):
+        checked_rows(rows, module.channel)
+    return rows.to(module.device)
+
+
 def checked_rows(rows: Tensor, channel: Channel) -> Tensor:
     """A batch of `rows` [N, D], if the learner's likelihood can take their values."""
     require_finite(rows, "batch")
@@ -90,11 +103,21 @@ def checked_rows(rows: Tensor, channel: Channel) -> Tensor:
 def require_batch_fits(channel: Channel, rows: int, name: str) -> None:
     """Refuse a batch of so many `rows` that cannot fit in the CPU's memory. `name` is the setting to lower."""
     needed = 4 * rows * channel.entries_per_hypothesis(channel.training_draws)
-    require_memory(needed, f"a batch of {rows:,} hypotheses", f"lower {name}, or the model's size")
+    if channel.anchor.is_cpu:
+        require_memory(needed, f"a batch of {rows:,} hypotheses", f"lower {name}, or the model's size")
 
 
-def require_trainable(source: HypothesisSource, channel: Channel, epsilon: float, ranks: Ranks) -> None:
+def require_trainable(module: "CommunicationModule") -> None:
     """Refuse agents and hypotheses on which training cannot give an answer."""
+    source, channel, epsilon, ranks = module.source, module.channel, module.epsilon, module.ranks
+    if module.trainer.strategy.root_device.type == "cpu":
+        # A GPU's own allocator gives a clear error.
+        is_own = isinstance(source, HypothesisDataModule)
+        require_batch_fits(
+            channel,
+            source.rows_per_step // ranks.world_size,
+            "data.batch_size" if is_own else "the loader's batch_size",
+        )
     if not trainable_parameters(channel):
         raise InputError("both agents are frozen, so there are no parameters to train")
     likelihood = channel.likelihood
@@ -106,19 +129,19 @@ def require_trainable(source: HypothesisSource, channel: Channel, epsilon: float
     may_be_constant = is_floored and (channel.is_continuous or len(source.shape) > 1)
     must_vary = isinstance(likelihood, GaussianLikelihood) and not may_be_constant
     source.require_trainable(channel.size if channel.has_best_response else 2, must_vary=must_vary)
-    _require_support(channel, source.sample(_SUPPORT_ROWS, "support"))
+    _require_support(channel, source)
     channel.require_trainable(lambda count: source.sample(count, "rank"), epsilon)
     if likelihood.candidates > 1:
         _require_whole_games(source, likelihood.candidates, ranks)
 
 
 @torch.no_grad()
-def _require_support(channel: Channel, rows: Tensor) -> None:
-    """Refuse `rows` [N, D] to which a user's own likelihood can give no probability."""
-    if not channel.likelihood.has_density or channel.likelihood.is_standardised:
+def _require_support(channel: Channel, source: HypothesisSource) -> None:
+    """Refuse hypotheses to which a user's own likelihood can give no probability."""
+    if type(channel.likelihood).__module__.startswith("vcc_lightning.") or channel.likelihood.is_standardised:
         return
     with eval_mode(channel):
-        belief = channel.belief(channel.some_data())
+        belief, rows = channel.belief(channel.some_data()), source.sample(_SUPPORT_ROWS, "support")
     if belief._validate_args and not belief.support.check(channel.standardized(rows)).all():  # type: ignore[union-attr]
         raise InputError(
             f"model.likelihood {channel.likelihood.name} cannot take these hypotheses: its support is {belief.support}"

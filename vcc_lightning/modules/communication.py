@@ -1,42 +1,41 @@
 """The LightningModule for hypotheses that are points, images or attributes, over any channel."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from numpy.typing import ArrayLike
-from torch import Tensor
-from torch.distributions import Categorical, Distribution
-from torch.optim import Optimizer
+from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from vcc_lightning._lightning import batches_taken
 from vcc_lightning._utils.seeding import seeded_generator
-from vcc_lightning.agents.base import Learner, Role, Teacher, differentiable_rnns, eval_mode, trainable_parameters
+from vcc_lightning.agents.base import ROLES, Role, differentiable_rnns, eval_mode, trainable_parameters
 from vcc_lightning.agents.learner import GaussianLearner
-from vcc_lightning.agents.likelihoods import ContrastiveLikelihood, Likelihood, LikelihoodName
+from vcc_lightning.agents.likelihoods import Likelihood, LikelihoodName
 from vcc_lightning.agents.teacher import MLPTeacher
 from vcc_lightning.channels.base import Channel
-from vcc_lightning.channels.flags import channel_from_flags
+from vcc_lightning.channels.flags import CHANNEL_FLAGS, channel_from_flags
 from vcc_lightning.channels.messages import Estimator
 from vcc_lightning.classical.gaussians import Covariance
-from vcc_lightning.errors import InputError, ResultWarning
-from vcc_lightning.metrics import METRICS, ObjectiveMetric
-from vcc_lightning.modules.building import ChannelModule
-from vcc_lightning.modules.checks import checked_likelihood, checked_rows
-from vcc_lightning.modules.monitor import MetricLog, fixed_sample_loss, log_values, warn_of_waste
-from vcc_lightning.modules.queries import as_tensor, disagreement
-from vcc_lightning.recipes import RecipeName
-from vcc_lightning.recipes.base import Step
-from vcc_lightning.recipes.plateau import CHECK_INTERVAL
+from vcc_lightning.datamodules.hypotheses import HypothesisSource, Split
+from vcc_lightning.modules import building, checks, queries, starting, transfer
+from vcc_lightning.modules.base import AgentsModule
+from vcc_lightning.modules.building import LearnerCallable, TeacherCallable
+from vcc_lightning.modules.monitor import FiniteLoss, Monitor, StopEarly, logged_as
+from vcc_lightning.modules.optimizers import optimizer_config
+from vcc_lightning.modules.tools import callback_of
+from vcc_lightning.recipes.exact_teacher import ExactTeacher
+from vcc_lightning.recipes.plan import Plan, RecipeName
+from vcc_lightning.recipes.rates import BETAS
+from vcc_lightning.recipes.step import compile_options, compiled_step, imitation_loss, step
 from vcc_lightning.storage.descriptions import make_instance, to_plain
 
-TeacherCallable = Callable[[int, int], Teacher]
-LearnerCallable = Callable[[int, int, Covariance], Learner]
 
-
-class CommunicationModule(ChannelModule):
+class CommunicationModule(AgentsModule):
     """A teacher and a learner that minimise distortion + ε · rate + δ · marginal_kl.
 
     A batch is hypotheses [N, ...], or a tuple or list that starts with them. In a mapping
@@ -75,6 +74,7 @@ class CommunicationModule(ChannelModule):
             correction. By default it does from 16 coordinates on.
         stop_early: Whether the run ends once steps on the objective gain nothing.
         warm_start_ready: Whether the recipe's start may also change an agent that was given as a ready module.
+        compile: Compiles the training step: true, or the keywords of torch.compile, as in {"mode": "reduce-overhead"}.
 
     Examples:
         >>> data = vcc.MixtureDataModule(vcc.GaussianMixture([[-3.0], [3.0]], [[[1.0]], [[1.0]]]))
@@ -84,7 +84,16 @@ class CommunicationModule(ChannelModule):
         [-3.0, 3.0]
     """
 
-    factory_kinds = {"teacher": TeacherCallable, "learner": LearnerCallable}  # noqa: RUF012
+    is_on_lexicon, usual_steps = False, 2_000
+    fixed_settings = (*reversed(CHANNEL_FLAGS), "likelihood", "covariance", "candidates", "channel", "recipe")
+    # These are known only after the constructor.
+    source: HypothesisSource
+    exact_teacher: ExactTeacher | None  # the best response to the start's learner, if EM starts this channel
+    plan: Plan | None = None  # of the latest fit
+    coordinates: list[str] | None = None  # their names, if the data had any
+    attribute_values: list[list[str]] | None  # each attribute's labels, in the order of `infer`
+    split: Split | None = None  # of the table that the agents were trained on
+    potentials: dict[str, Any] | None = None  # of the best response to the trained learner, if δ > 0
 
     def __init__(
         self,
@@ -116,31 +125,54 @@ class CommunicationModule(ChannelModule):
         skip_connection: bool | None = None,
         stop_early: bool = False,
         warm_start_ready: bool = False,
+        compile: bool | dict[str, Any] = False,
     ) -> None:
+        factories = {"teacher": teacher, "learner": learner, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
+        rates = {"teacher": teacher_learning_rate, "learner": learner_learning_rate}
         super().__init__(
-            epsilon=epsilon,
-            delta=delta,
-            teacher=teacher,
-            learner=learner,
-            recipe=recipe,
-            teacher_learning_rate=teacher_learning_rate,
-            learner_learning_rate=learner_learning_rate,
-            optimizer=optimizer,
-            lr_scheduler=lr_scheduler,
-            init_from=init_from,
-            frozen=frozen,
-            warm_start_ready=warm_start_ready,
+            epsilon,
+            delta,
+            recipe,
+            init_from,
+            frozen,
+            warm_start_ready,
+            rates,
+            factories | {"channel": None, "likelihood": None},
         )
-        flags = {"vocabulary_size": vocabulary_size, "message_length": message_length, "estimator": estimator}
-        flags |= {"data_dimension": data_dimension, "data_prior": data_prior, "learn_data_prior": learn_data_prior}  # type: ignore[dict-item]
+        values = message_length, vocabulary_size, data_prior, learn_data_prior, data_dimension, estimator
         given = None if channel is None else make_instance(channel, Channel, "channel")
-        self.channel = channel_from_flags(to_plain(flags, "model"), given)
-        self.likelihood = checked_likelihood(likelihood, covariance, candidates)
+        self.channel = channel_from_flags(to_plain(dict(zip(CHANNEL_FLAGS, values, strict=True)), "model"), given)
+        self.likelihood = checks.checked_likelihood(likelihood, covariance, candidates)
         if channel is None and data_dimension is None:
             self.hparams["vocabulary_size"] = self.channel.size
         self.standardise, self.skip_connection, self.stop_early = standardise, skip_connection, stop_early
-        self.metric_log = MetricLog()
-        self.declare(hypothesis_shape, observation_shape, attribute_values)
+        self.compile_options = compile_options(compile)
+        self.attribute_values = checks.declared_values(attribute_values, self.likelihood)
+        if hypothesis_shape is not None and (self.attribute_values or not self.likelihood.takes_attributes):
+            building.build_agents(self, hypothesis_shape, observation_shape, building.widest_dtype(self, self.dtype))
+
+    @property
+    def is_built(self) -> bool:  # type: ignore[override]
+        return hasattr(self.channel, "teacher")
+
+    @property
+    def teacher(self) -> nn.Module:
+        """The network for q(d|h)."""
+        return building.agent_of(self, "teacher")
+
+    @property
+    def learner(self) -> nn.Module:
+        """The network for p(h|d)."""
+        return building.agent_of(self, "learner")
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The rate that `Tuner.lr_find` sets: the teacher's peak. The learner's keeps the recipe's ratio to it."""
+        return self.hparams["teacher_learning_rate"]
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self.hparams.update(starting.tuned_rates(self, rate))
 
     def forward(self, hypotheses: Tensor) -> Distribution:
         """q(d|h) for hypotheses [N, ...], with its gradient."""
@@ -149,28 +181,74 @@ class CommunicationModule(ChannelModule):
             return self.channel.teach(hypotheses.flatten(1))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        hypotheses = self.channel.whole_games(self.rows_of(batch))
-        if not len(hypotheses):
-            return self._touch_unused_parameters()
-        first, total = self.ranks.offset_and_total(len(hypotheses))
-        noise = self._noise(total)[first : first + len(hypotheses)] if self.channel.training_draws else None
-        with differentiable_rnns(self.channel):
-            loss = self.recipe.loss(self.channel, Step(self.global_step, hypotheses, noise, self.ranks))
+        channel, ranks, rows = self.channel, self.ranks, self.channel.whole_games(checks.batch_rows(self, batch))
+        if not len(rows):
+            return self._zero_with_gradients()
+        assert self.plan
+        now, (first, total) = self.plan.at(self.global_step, self.objective), ranks.offset_and_total(len(rows))
+        with differentiable_rnns(channel):
+            if now.is_imitating and self.exact_teacher:
+                loss = imitation_loss(channel, self.exact_teacher, rows, ranks)
+            else:
+                loss = self._objective_loss(rows, now.epsilon, now.delta, slice(first, first + len(rows)), total)
         # Every row weighs the same, so the gradient of a short last batch counts for less.
         full = self.source.rows_per_step - self.source.rows_per_step % self.likelihood.candidates
         loss = loss if total >= full else torch.lerp(loss.detach(), loss, total / full)
-        return loss if self.ranks.world_size == 1 else loss + self._touch_unused_parameters()
+        return loss if ranks.world_size == 1 else loss + self._zero_with_gradients()
 
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.metric_log.add(self, checked_rows(self.rows_of(batch), self.channel), dataloader_idx)
+    def _objective_loss(self, rows: Tensor, epsilon: Any, delta: Any, own: slice, total: int) -> Tensor:
+        """The loss on `rows`, which are this rank's `own` slice of a batch of `total` rows."""
+        channel, has_delta, noise, shares = self.channel, bool(delta), None, None
+        if channel.training_draws:
+            # Each rank draws the whole batch's noise, so that the number of ranks changes nothing.
+            generator = seeded_generator(self.source.seed, "data", batches_taken(self.trainer))
+            noise = channel.training_noise(total, own, generator)
+        elif not self.compile_options and total == len(rows):
+            rows, shares = channel.thinned(rows)
+        run: Any = partial(step, with_marginal=has_delta)
+        if self.compile_options:
+            run = compiled_step(self.compile_options)
+            # As tensors, so that a change of ε or δ compiles nothing again.
+            epsilon, delta = channel.anchor.new_full((), epsilon), channel.anchor.new_full((), delta)
+        terms, data = run(
+            channel, rows, noise, epsilon, delta, ranks=self.ranks, shares=shares, exact_teacher=self.exact_teacher
+        )
+        if data is not None:
+            channel.density.observe(data, step=self.global_step, is_needed=has_delta)
+        return terms.loss
+
+    def _zero_with_gradients(self) -> Tensor:
+        """DDP needs a gradient for every parameter, and its own search for unused ones would wait for the GPU."""
+        return 0 * torch.stack([weight.sum() for weight in trainable_parameters(self)]).sum()
+
+    def trial_loss(self) -> Tensor:
+        """The loss on a few fixed training rows, which shows whether the present parameters are sound."""
+        rows = self.source.sample(max(2, self.likelihood.candidates), "trial").to(self.device)
+        noise = None if self.channel.scores_exactly else self.channel.noise(len(rows), 1, torch.Generator())
+        with eval_mode(self.channel):
+            return torch.stack(self.channel(rows, noise).by_row()).sum()
+
+    def on_after_backward(self) -> None:
+        if self.channel.training_draws:
+            self.channel.density.update(self.ranks)
+        elif self.ranks.world_size > 1 and self.plan and self.plan.at(self.global_step, self.objective).is_imitating:
+            # An optimiser would count a resting agent's zero gradients as steps.
+            for weight in (*self.channel.learner.parameters(), *self.channel.own_parameters()):
+                weight.grad = None
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """The batch as checked rows. The Monitor scores a loader's rows as one set."""
+        return checks.batch_rows(self, batch)
 
     test_step = validation_step
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """q(d|h) [N, K], a vector's means and scales [N, 2, J], or the likeliest message and its log q [N, L + 1]."""
         # Half precision would pick other data than `teach` does.
-        with torch.autocast(self.channel.first_parameter.device.type, enabled=False):
-            return self.channel.predictions(checked_rows(self.rows_of(batch), self.channel))
+        with torch.autocast(self.channel.anchor.device.type, enabled=False):
+            return torch.cat(
+                [self.channel.predictions(part) for part in self.channel.in_parts(checks.batch_rows(self, batch), 1)]
+            )
 
     def teach(self, hypotheses: ArrayLike, *, exact: bool = False) -> Distribution:
         """The teacher's choice of datum, q(d|h).
@@ -186,17 +264,8 @@ class CommunicationModule(ChannelModule):
             A Categorical whose `probs` are [N, K], a Gaussian whose `mean` and `stddev` are [N, J], or for messages a
             distribution whose `mode` and samples are [N, L].
         """
-        points = self.as_rows(hypotheses, for_teacher=True)
-        if exact:
-            return Categorical(probs=self.best_response(points))
-        with eval_mode(self.channel), differentiable_rnns(self.channel), torch.set_grad_enabled(points.requires_grad):
-            choice: Any = self.channel.teach(points)
-        is_checked = self._trained and self.has_best_response and not points.requires_grad
-        if is_checked and (finding := disagreement(choice.probs.cpu(), self.best_response(points))):
-            warnings.warn(f"{finding}. exact=True gives the best response", ResultWarning, stacklevel=2)
-        return choice
+        return queries.teach(self, hypotheses, exact=exact)
 
-    @torch.no_grad()
     def infer(self, data: ArrayLike, candidates: ArrayLike | None = None) -> Distribution:
         """The learner's belief, p(h|d).
 
@@ -208,70 +277,78 @@ class CommunicationModule(ChannelModule):
             A distribution over hypotheses in the data's own units and shape, with batch shape [B]. Over attributes,
             it gives positions in `attribute_values`. Over candidates, it is a Categorical whose `probs` are [B, N].
         """
-        self.require_built()
-        channel, likelihood = self.channel, self.likelihood
-        if isinstance(likelihood, ContrastiveLikelihood) == (candidates is None):
-            raise InputError("infer takes candidates under the likelihood contrastive alone, and needs them there")
-        heard = channel.checked_data(as_tensor(data, "data"))
-        heard = heard.to(channel.first_parameter if heard.is_floating_point() else channel.first_parameter.device)
-        with eval_mode(channel):
-            if not isinstance(likelihood, ContrastiveLikelihood):
-                return channel.infer(heard)
-            rows = channel.standardized(self.as_rows(candidates, for_teacher=False))
-            return Categorical(logits=likelihood.scores(channel.learner, heard, rows))
+        return queries.infer(self, data, candidates)
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        super().on_train_batch_start(batch, batch_idx)
-        hypotheses, step = self.take_batch(batch), self.global_step
-        for role in self.fixed_roles:
-            self.network(role).eval()
-        plateau = self.plateau
-        is_due = step >= self.recipe.opening_steps and step % CHECK_INTERVAL == 0 and not self.is_tuning
-        if plateau and plateau.found_at is None and is_due:
-            plateau.update(
-                step, self.ranks.run_on_rank_zero(lambda: fixed_sample_loss(self.channel, self.objective, self.source))
+    def configure_callbacks(self) -> list[Callback]:
+        return [kind() for kind in (Monitor, FiniteLoss, StopEarly) if not callback_of(self.trainer, kind)]
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        building.set_up(self, stage)
+
+    def on_fit_start(self) -> None:
+        starting.start_once(self)
+
+    def configure_optimizers(self) -> Any:
+        # Lightning calls this hook before `on_fit_start`, and a scheduler needs the rates that the start finds.
+        plan, channel = starting.start_once(self), self.channel
+
+        def rates(step: int | None = None, steps: int = 1) -> list[float]:
+            peaks = plan.peak_rates(*(self.hparams[f"{role}_learning_rate"] for role in ROLES))
+            shares = [1.0] * 3 if step is None else (self.plan or plan).rate_shares(step, steps)
+            return [peak * share for peak, share in zip(peaks, shares, strict=True)]
+
+        parameters = channel.teacher.parameters(), channel.learner.parameters(), channel.own_parameters()
+        groups = [{"params": group, "lr": rate} for group, rate in zip(parameters, rates(), strict=True)]
+        adam = partial(torch.optim.Adam, groups, betas=(0.9, 0.999) if self.recipe == "paper" else BETAS)
+        return optimizer_config(self, adam, rates, f"{logged_as(self, 'val')}/loss")
+
+    def on_train_start(self) -> None:
+        if self.plan and self.plan.opening_steps is None:
+            self.plan = self.plan._replace(
+                opening_steps=int(self.plan.opening_share * (self.known_steps or self.usual_steps))
             )
-        if self.is_logged_step and len(hypotheses):
-            metric = ObjectiveMetric(self.objective, over_ranks=self.ranks.world_size > 1).to(self.device)
-            draws, generator = (
-                int(not self.channel.scores_exactly),
-                seeded_generator(0, "logged", step, self.ranks.rank),
-            )
-            with torch.no_grad(), eval_mode(self.channel):
-                metric.score(
-                    self.channel, checked_rows(hypotheses, self.channel), draws, generator, self.source.marginal
-                )
-                if not self.is_tuning:
-                    self.channel.require_bounded(metric.latest, self.ranks, step)
-            values = {f"train/{name}": value for name, value in metric.compute().items() if name in METRICS}
-            log_values(self, values, shown=("train/loss", "train/cc", "train/success"))
-            self.log_dict(self.logged_settings(), batch_size=1)
+        for agent in (agent for agent in (self.teacher, self.learner) if not trainable_parameters(agent)):
+            agent.eval()
+        super().on_train_start()
 
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        # An optimiser would count a resting agent's zero gradients as steps.
-        if self.ranks.world_size > 1 and self.recipe.is_resting_learner(self.global_step):
-            for weight in (*self.channel.learner.parameters(), *self.channel.own_parameters()):
-                weight.grad = None
-        if self.plateau and self.global_step + 1 >= self.plateau.last_step:
-            self.trainer.should_stop = True
+    def on_validation_start(self) -> None:
+        transfer.load_initial_agents(self)
 
-    def on_validation_epoch_end(self) -> None:
-        self.metric_log.log(self, "val")
-
-    def on_test_epoch_end(self) -> None:
-        self.metric_log.log(self, "test")
+    on_test_start = on_predict_start = on_validation_start
 
     def on_fit_end(self) -> None:
-        self.solve_potentials(self.source)
-        if self.ranks.is_global_zero and not self.is_summarised and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            warn_of_waste(self.channel, self.source)
+        self.potentials = queries.solved_potentials(self, self.source)
 
-    def _noise(self, count: int) -> Tensor:
-        """The noise for the `count` rows of all ranks. Neither a resume nor the number of devices changes it."""
-        return self.channel.training_noise(
-            count, seeded_generator(self.source.seed, "data", batches_taken(self.trainer))
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if hasattr(self, "source") and self.trainer.state.fn == "fit":
+            self.potentials = queries.solved_potentials(self, self.source)
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["meaning"] = transfer.meaning_of(self)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        transfer.require_same_meaning(self, checkpoint, "the checkpoint", ROLES)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        state = super().get_extra_state() | {
+            name: getattr(self, name) for name in ("coordinates", "attribute_values", "split", "potentials")
+        }
+        state["shapes"] = (self.channel.shape, self.channel.observation_shape) if self.is_built else None
+        state["attributes"] = {name: getattr(self, name).changed_attributes() for name in ("channel", "likelihood")}
+        return state | {"plan": self.plan and self.plan._asdict()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.coordinates, self.split, self.potentials = (
+            state["coordinates"] or self.coordinates,
+            state["split"],
+            state["potentials"],
         )
+        starting.adopt_plan(self, state["plan"] and Plan(**state["plan"]))
+        if self.split and hasattr(self, "source"):
+            self.source.keep_split(self.split)
 
-    def _touch_unused_parameters(self) -> Tensor:
-        """0, with a gradient. DDP needs one for every parameter, and its own search for them would wait for the GPU."""
-        return 0 * torch.stack([weight.sum() for weight in trainable_parameters(self)]).sum()
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        building.build_for_state(self, state_dict)
+        return super().load_state_dict(state_dict, strict, assign)

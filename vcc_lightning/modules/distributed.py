@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vcc_lightning._lightning import is_interactive, ranks_of, timeout_of
 
-_OWN_STATE = ("ensemble.teacher.", "ensemble.learner.", "recipe.")
+_OWN_STATE = ("ensemble.teacher.", "ensemble.learner.", "phases.")
 TensorMap = Callable[[Tensor], Tensor]
 
 
@@ -32,7 +32,7 @@ class EnsembleDDPStrategy(DDPStrategy):
 
     def configure_ddp(self) -> None:
         # The wrapper would overwrite each rank's members with the first rank's, and then average them.
-        if cast(Any, self.lightning_module).shares_weights:
+        if not cast(Any, self.lightning_module).is_on_lexicon:
             super().configure_ddp()
             cast(Any, self.model).register_comm_hook(None, _mean_in_rank_order)
 

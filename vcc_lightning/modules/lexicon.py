@@ -4,17 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.optim import Optimizer
 
 from vcc_lightning._lightning import data_source
-from vcc_lightning._utils.devices import has_float64, sparse_matrix
+from vcc_lightning._utils.devices import sparse_matrix
 from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning._utils.float64 import convert_networks, network_dtype
 from vcc_lightning.agents.base import (
     ROLES,
     Agent,
@@ -41,19 +43,29 @@ from vcc_lightning.modules.distributed import (
     map_moments,
     zero_members,
 )
+from vcc_lightning.modules.monitor import FiniteLoss, logged_settings
+from vcc_lightning.modules.optimizers import optimizer_config
 from vcc_lightning.modules.queries import conditional_of
-from vcc_lightning.modules.tools import is_tuner, is_weight_average
-from vcc_lightning.recipes import RecipeName
+from vcc_lightning.modules.tools import callback_of, is_logged_step, is_tuner, is_weight_average
 from vcc_lightning.recipes.lexicon import LexiconRecipe
-from vcc_lightning.recipes.phases import Minimisation, PhaseSchedule, default_rounds, learning_rate, peak_rate
-from vcc_lightning.storage.checkpoints import extra_state, require_same_shapes
-from vcc_lightning.storage.descriptions import to_plain_prior
+from vcc_lightning.recipes.phases import Minimisation, Phase, PhaseSchedule, default_rounds, learning_rate, peak_rate
+from vcc_lightning.recipes.plan import RecipeName
+from vcc_lightning.storage.checkpoints import read_run, require_kind, require_same_settings, require_same_shapes
+from vcc_lightning.storage.descriptions import make_agent, to_plain_prior
 
 TeacherCallable = Callable[[int, int], Teacher]
 LearnerCallable = Callable[[int, int], Learner]
 # Least squares can finish before Lightning's first interval is over.
 _EARLY_INTERVAL = 4
-_SAVED = ("labels", "starts_from_lexicon", "kept_objective")
+_SAVED = ("starts_from_lexicon", "kept_objective")
+
+
+class Members(NamedTuple):
+    """What an ensemble's members are about, and how the ranks share them."""
+
+    labels: dict[str, list[str]]  # of the data and of the hypotheses
+    total: int  # over all ranks
+    shard: slice  # this rank's
 
 
 class LexiconModule(AgentsModule):
@@ -94,13 +106,15 @@ class LexiconModule(AgentsModule):
         (array([[0.7101, 0.2899]]), array([0.7101, 0.2899]))
     """
 
-    shares_weights, is_on_lexicon, usual_steps = False, True, 20_000
+    is_on_lexicon, usual_steps = True, 20_000
     fixed_settings = ("data_prior", "hypothesis_prior", "minimisation", "pretrain", "recipe", "member")
-    has_best_response = True  # since the module holds both priors
-    labels: dict[str, list[str]]  # of the data and of the hypotheses
-    member_count: int  # over all ranks
-    shard: slice  # this rank's members
-    data: LexiconDataModule  # while a Trainer runs the module
+    # These are known only after the constructor.
+    source: LexiconDataModule
+    ensemble: Ensemble  # this rank's members
+    phases: LexiconRecipe  # solves phases, and tracks each member's progress
+    schedule: PhaseSchedule
+    members: Members
+    is_trained = False
 
     def __init__(
         self,
@@ -123,20 +137,9 @@ class LexiconModule(AgentsModule):
         frozen: Role | None = None,
         warm_start_ready: bool = False,
     ) -> None:
-        super().__init__(
-            epsilon=epsilon,
-            delta=delta,
-            teacher=teacher,
-            learner=learner,
-            recipe=recipe,
-            teacher_learning_rate=teacher_learning_rate,
-            learner_learning_rate=learner_learning_rate,
-            optimizer=optimizer,
-            lr_scheduler=lr_scheduler,
-            init_from=init_from,
-            frozen=frozen,
-            warm_start_ready=warm_start_ready,
-        )
+        factories = {"teacher": teacher, "learner": learner, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
+        rates = {"teacher": teacher_learning_rate, "learner": learner_learning_rate}
+        super().__init__(epsilon, delta, recipe, init_from, frozen, warm_start_ready, rates, factories)
         require_one_of("model.minimisation", minimisation, get_args(Minimisation))
         if rounds is not None:
             require_positive("model.rounds", rounds)
@@ -147,11 +150,24 @@ class LexiconModule(AgentsModule):
         self._priors = {name: to_plain_prior(prior, f"model.{name}") for name, prior in priors.items()}
         self.hparams.update(self._priors)
         self.minimisation, self.pretrain = minimisation, pretrain
-        self._rounds, self._member, self._resumed_from = rounds, member, 0
-        self.starts_from_lexicon = True  # and not from agents that were trained before
-        self.kept_objective = True  # whether ε and δ have been the same at every step
-        self._set_up_for: tuple[int, int] | None = None
+        self._rounds, self._member = rounds, member
         self.double()
+
+    @property
+    def is_built(self) -> bool:  # type: ignore[override]
+        return hasattr(self, "ensemble")
+
+    @property
+    def teacher(self) -> nn.Module:
+        """A copy of the first member's teacher. It takes one-hot hypotheses, and masks no zeros."""
+        self.require_built()
+        return self.ensemble.teacher.member(0)
+
+    @property
+    def learner(self) -> nn.Module:
+        """A copy of the first member's learner. It takes indices of data, and masks no zeros."""
+        self.require_built()
+        return self.ensemble.learner.member(0)
 
     @property
     def is_joint(self) -> bool:
@@ -160,13 +176,13 @@ class LexiconModule(AgentsModule):
     @property
     def _is_tuned(self) -> bool:
         # Joint minimisation ends where its start leads it, so both recipes keep the paper's start and steps.
-        return self.recipe_name == "fast" and not self.is_joint
+        return self.recipe == "fast" and not self.is_joint
 
     @property
-    def may_solve(self) -> tuple[Role, ...]:
+    def _may_solve(self) -> tuple[Role, ...]:
         """The agents whose phases the recipe would solve by least squares."""
         moving = (partner_of(self.frozen),) if self.frozen else ROLES[:1] if self.is_joint else ROLES
-        return () if self.recipe_name == "paper" else moving
+        return () if self.recipe == "paper" else moving
 
     def teach(self, hypotheses: Any, *, exact: bool = False) -> Categorical:
         """The first member's choice of datum, q(d|h).
@@ -180,9 +196,9 @@ class LexiconModule(AgentsModule):
         """
         self.require_built()
         log_teacher = self.best_response().log() if exact else self.ensemble.first_log_probs()[0].T
-        return conditional_of(hypotheses, "hypotheses", self.labels["hypotheses"], log_teacher)
+        return conditional_of(hypotheses, "hypotheses", self.members.labels["hypotheses"], log_teacher)
 
-    def best_response(self, hypotheses: None = None) -> Tensor:
+    def best_response(self) -> Tensor:
         """q(d|h) [N, K] of the best teacher for the first member's learner, for all hypotheses."""
         ensemble = self.ensemble
         priors = {name: getattr(ensemble, f"log_{name}").exp().cpu() for name in self._priors}
@@ -199,20 +215,19 @@ class LexiconModule(AgentsModule):
             A distribution over the hypotheses, whose `probs` are [B, N].
         """
         self.require_built()
-        return conditional_of(data, "data", self.labels["data"], self.ensemble.first_log_probs()[1])
+        return conditional_of(data, "data", self.members.labels["data"], self.ensemble.first_log_probs()[1])
 
     def training_step(self, batch: int, batch_idx: int) -> Tensor | None:
-        ensemble, recipe, phase = self.ensemble, self.recipe, self._phase
+        ensemble, phases, phase = self.ensemble, self.phases, self.schedule.at(self.global_step)
         if phase.solved and getattr(self.trainer.precision_plugin, "scaler", None):
             # A solved phase has no gradient, and a GradScaler refuses a step without one.
             return None
         if phase.kind == "pretraining" and not phase.solved:
-            return recipe.total(recipe.pretraining_loss())
-        log_teacher, log_learner = recipe.log_probs(phase, faces_lexicon=self._faces_lexicon)
-        terms = self.objective(log_teacher, log_learner, ensemble.log_data_prior, ensemble.log_hypothesis_prior.exp())
+            return phases.total(phases.pretraining_loss())
+        terms = ensemble.terms(*phases.log_probs(phase, faces_lexicon=self._faces_lexicon(phase)))
         if phase.kind == "joint":
-            recipe.stop_solved_members(terms, self.global_step)
-        return recipe.total(terms.loss)
+            phases.stop_solved_members(terms, self.global_step)
+        return phases.total(terms.loss)
 
     def validation_step(self, batch: int, batch_idx: int) -> None:
         self.log_dict(self._mean_metrics("val"), batch_size=1)
@@ -241,59 +256,88 @@ class LexiconModule(AgentsModule):
                 "Lightning's own ddp would overwrite each device's members of the ensemble with those of the first: "
                 "use one device, or vcc fit --trainer.devices N, which splits them"
             )
-        if (stage == "fit" or not self.is_built) and self._set_up_for != (id(trainer), id(data)):
+        # `vcc fit` sets the module up before the Trainer does.
+        if (stage == "fit" and getattr(self, "source", None) is not data) or not self.is_built:
             data.require_loaded()
             self._build_for(data, self.ranks if stage == "fit" else Ranks())
-            self._set_up_for = (id(trainer), id(data)) if stage == "fit" else None
-        self.data = data
+        self.source = data
 
-    def start(self, *, is_resumed: bool) -> None:
-        if not is_resumed:
-            self.starts_from_lexicon, self.kept_objective, self._resumed_from = (
-                not (self._trained or self.frozen),
+    def configure_callbacks(self) -> list[Callback]:
+        return [] if callback_of(self.trainer, FiniteLoss) else [FiniteLoss()]
+
+    def configure_optimizers(self) -> Any:
+        def rates(step: int | None = None, steps: int = 1) -> list[float]:
+            both = [(self.ensemble.stacked(role), self.hparams[f"{role}_learning_rate"]) for role in ROLES]
+            if step is None:
+                return [peak_rate(stacked, peak=peak, tuned=self._is_tuned) for stacked, peak in both]
+            phase = self.schedule.at(self.global_step)
+            progress = min(1.0, (self.global_step - phase.start) / max(1, phase.length))
+            return [learning_rate(stacked, progress, peak=peak, tuned=self._is_tuned) for stacked, peak in both]
+
+        groups = [
+            {"params": self.ensemble.stacked(role).parameters(), "lr": rate}
+            for role, rate in zip(ROLES, rates(), strict=True)
+        ]
+        config = optimizer_config(self, partial(torch.optim.Adam, groups), rates, "val/loss")
+        # Each phase restarts the optimiser, and some, such as Adagrad, make their state only when they are built.
+        state = (config["optimizer"] if isinstance(config, dict) else config).state
+        self.phases.first_optimizer_state = {weight: deepcopy(own) for weight, own in state.items()}
+        return config
+
+    def on_validation_start(self) -> None:
+        """Copy the agents of `init_from`, unless this module is trained already. So a resume does not need that run."""
+        if self.init_from is not None and not self.is_trained:
+            (source, checkpoint), roles = read_run(self.init_from), (self.frozen,) if self.frozen else ROLES
+            require_kind(checkpoint, type(self), source)
+            self._copy_agents(checkpoint["state_dict"], roles, source)
+            require_same_settings(checkpoint, self.hparams, roles, source)
+
+    on_test_start = on_predict_start = on_validation_start
+
+    def on_fit_start(self) -> None:
+        self.on_validation_start()
+        phases = self.phases
+        if not (self.trainer.ckpt_path or (self.global_step and self.is_trained)):
+            phases.starts_from_lexicon, phases.kept_objective = (
+                not (self.is_trained or self.init_from or self.frozen),
                 True,
-                0,
             )
-            self._latest_objective = self.objective.as_dict()
-        self._set_up_for, self._begun_step = None, -1
-        lexicons = self.data.lexicons(list(self.members_of(self.data).values())[self.shard])
-        solved = self.recipe.prepare(lexicons, self.priors_on(self.data), self.ranks)
-        if unsolved := [role for role in self.may_solve if role not in solved]:
+            phases.latest_objective = self.objective.as_dict()
+        lexicons = self.source.lexicons(list(self.members_of(self.source).values())[self.members.shard])
+        solved, self.is_trained = phases.prepare(lexicons, self.priors_on(self.source), self.ranks), True
+        if unsolved := [role for role in self._may_solve if role not in solved]:
             # The run is then a hundred times longer, which should not come as a surprise.
             self.ranks.print(
                 f"Least squares does not apply to the {' or the '.join(unsolved)}: gradient steps take over."
             )
         rounds = self._rounds or (None if len(solved) == len(ROLES) else default_rounds(self.ensemble.support.shape))
-        pretrain, newcomer = self.pretrain and self.starts_from_lexicon, self.frozen and partner_of(self.frozen)
-        self.schedule = PhaseSchedule(self.minimisation, pretrain, solved, rounds, self.total_steps, newcomer)
-        if self._latest_objective == self.objective.as_dict():
-            self._stop_if_finished(self._resumed_from)
+        pretrain, newcomer = self.pretrain and phases.starts_from_lexicon, self.frozen and partner_of(self.frozen)
+        self.schedule = PhaseSchedule(
+            self.minimisation, pretrain, solved, rounds, self.known_steps or self.usual_steps, newcomer
+        )
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.phases.latest_objective == self.objective.as_dict():
+            self._stop_if_finished(self.global_step)
 
     def on_train_batch_start(self, batch: int, batch_idx: int) -> None:
-        super().on_train_batch_start(batch, batch_idx)
-        self.is_reported_step, step = False, self.global_step
+        self.phases.is_reported = False
         # Under gradient accumulation a step has several batches, all alike.
-        if step == self._begun_step:
+        if batch_idx % self.trainer.accumulate_grad_batches:
             return
-        self._begun_step, self._phase = step, self.schedule.at(step)
-        self._faces_lexicon = self.starts_from_lexicon and not self.pretrain and self._phase.round == 1
-        self.recipe.is_steady = self._latest_objective == self.objective.as_dict()
-        if not self.recipe.is_steady:
-            self._latest_objective, self.kept_objective = self.objective.as_dict(), False
-            self.recipe.on_objective_change()
-        if step == self._phase.start:
+        phase = self.schedule.at(self.global_step)
+        self.phases.follow_objective()
+        if self.global_step == phase.start:
             state = self.trainer.optimizers[0].state
             state.clear()
-            state.update({weight: deepcopy(own) for weight, own in self._first_optimizer_state.items()})
-        if self._phase.solved:
-            self.recipe.solve(self._phase, faces_lexicon=self._faces_lexicon)
+            state.update({weight: deepcopy(own) for weight, own in self.phases.first_optimizer_state.items()})
+        if phase.solved:
+            self.phases.solve(phase, faces_lexicon=self._faces_lexicon(phase))
 
-    def configure_optimizers(self) -> Any:
-        made = super().configure_optimizers()
-        # Each phase restarts the optimiser, and some, such as Adagrad, make their state only when they are built.
-        state = (made["optimizer"] if isinstance(made, dict) else made).state
-        self._first_optimizer_state = {weight: deepcopy(own) for weight, own in state.items()}
-        return made
+    def _faces_lexicon(self, phase: Phase) -> bool:
+        """Whether the learner of `phase` responds to the lexicon itself, and not to the teacher's network."""
+        return self.phases.starts_from_lexicon and not self.pretrain and phase.round == 1
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -306,25 +350,24 @@ class LexiconModule(AgentsModule):
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         """Take the step, and put finished members back, whatever momentum or weight decay did to them."""
-        is_own = self._phase.kind == "joint" and not self._has_recipe_optimizer
-        before = [(weight, weight.detach().clone()) for weight in self.parameters()] if is_own else []
+        is_joint, is_own = self.schedule.at(self.global_step).kind == "joint", self.factories["optimizer"] is not None
+        before = [(weight, weight.detach().clone()) for weight in self.parameters()] if is_joint and is_own else []
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
         for weight, kept in before:
-            active, now = self.recipe.active.to(weight.device), weight.detach().movedim(0, -1)
+            active, now = self.phases.active.to(weight.device), weight.detach().movedim(0, -1)
             now.copy_(torch.where(active, now, kept.movedim(0, -1)))
         self._end_step(self.global_step + 1)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         # For the recipe's Adam it is enough, and far quicker, to take the momentum from those that have just finished.
-        if self._phase.kind == "joint" and self._has_recipe_optimizer:
-            finished = (self.recipe.stopped_at == self.global_step).to(self.ensemble.network_device)
+        if self.factories["optimizer"] is None and self.schedule.at(self.global_step).kind == "joint":
+            finished = (self.phases.stopped_at == self.global_step).to(self.ensemble.network_device)
             for state in optimizer.state.values():
                 zero_members(state["exp_avg"], finished)
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        del self.data
-        if stage == "fit" and len(self.ensemble) < self.member_count:
+        if stage == "fit" and len(self.ensemble) < self.members.total:
             # Every rank is left with all members, as if it had loaded the checkpoint.
             joined = map_members(self.state_dict(), self._gather_members)
             state = self.ranks.run_on_rank_zero(lambda: joined)
@@ -333,38 +376,41 @@ class LexiconModule(AgentsModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        if len(self.ensemble) < self.member_count:
+        if len(self.ensemble) < self.members.total:
             checkpoint["state_dict"] = map_members(checkpoint["state_dict"], self._gather_members)
             map_moments(checkpoint, self._gather_members)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self._latest_objective = {name: checkpoint["hyper_parameters"][name] for name in self.objective.as_dict()}
-        # The Trainer learns its step only after the start.
-        self._resumed_from = checkpoint["global_step"]
-        if self.is_built and len(self.ensemble) < self.member_count:
-            map_moments(checkpoint, lambda whole: whole[self.shard].clone())
+        if self.is_built and len(self.ensemble) < self.members.total:
+            map_moments(checkpoint, lambda whole: whole[self.members.shard].clone())
 
     def get_extra_state(self) -> dict[str, Any]:
-        return super().get_extra_state() | {name: getattr(self, name, None) for name in _SAVED}
+        saved = (
+            {name: getattr(self.phases, name) for name in _SAVED} | {"labels": self.members.labels}
+            if self.is_built
+            else {}
+        )
+        return super().get_extra_state() | saved
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        vars(self).update({name: state[name] for name in _SAVED})
+        self.members, self.is_trained = self.members._replace(labels=state["labels"]), True
+        vars(self.phases).update({name: state[name] for name in _SAVED}, latest_objective=state["objective"])
 
-    def network(self, role: Role) -> nn.Module:
-        """A copy of the first member's network. It takes one-hot hypotheses or indices of data, and masks no zeros."""
-        self.require_built()
-        return self.ensemble.stacked(role).member(0)
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        require_kind({"state_dict": state_dict}, type(self), "the state")
+        if not self.is_built:
+            self._build_like(state_dict)
+        if (count := len(state_dict["phases.stopped_at"])) != self.members.total:
+            raise InputError(f"the checkpoint has {count:,} members, and this run has {self.members.total:,}")
+        convert_networks(self, _weight_dtype(state_dict))
+        return super().load_state_dict(map_members(state_dict, lambda whole: whole[self.members.shard]), strict, assign)
 
     @property
     def has_stopping_rule(self) -> bool:
+        """Whether the run can be found to have converged, and so finish before the last step."""
         return self.epsilon >= 1 if self.is_joint else len(self.schedule.solved) == (1 if self.frozen else len(ROLES))
-
-    @property
-    def takes_gradient_step(self) -> bool:
-        """Whether the coming step is a gradient step, and not one that least squares solves."""
-        return not self.schedule.at(self.global_step).solved
 
     def members_of(self, data: LexiconDataModule) -> dict[int, Member]:
         """The members that this module has on `data`, by their numbers."""
@@ -379,81 +425,56 @@ class LexiconModule(AgentsModule):
 
     def all_gather_members(self, values: Tensor) -> Tensor:
         """Every member's values [B, ...] in float64 on the CPU, from this rank's values. Every rank must call this."""
-        metric = MemberMetric(self.member_count, values.shape[1:], self.ranks)
-        metric.update(self.shard, values)
+        metric = MemberMetric(self.members.total, values.shape[1:], self.ranks)
+        metric.update(self.members.shard, values)
         # torchmetrics squeezes a single number.
-        return metric.compute().view(self.member_count, *values.shape[1:])
+        return metric.compute().view(self.members.total, *values.shape[1:])
 
-    def report(self, values: Mapping[str, float], shown: Sequence[str] = ()) -> None:
-        """Log `values` at the step just taken, whether or not Lightning logs that step."""
+    def report(self, values: Mapping[str, float], step: int, shown: Sequence[str] = ()) -> None:
+        """Log `values` at `step`, whether or not Lightning logs that step."""
         for name, value in values.items():
             # As a tensor, or Lightning would move it to the GPU and read it back at every step.
             self.log(name, torch.tensor(value), prog_bar=name in shown, logger=False, batch_size=1)
         for logger in self.trainer.loggers:
-            logger.log_metrics(dict(values), self._begun_step + 1)
-
-    def recipe_optimizer(self, *, fused: bool) -> Optimizer:
-        both = map(self.ensemble.stacked, ROLES)
-        groups = [
-            {"params": stacked.parameters(), "lr": peak_rate(stacked, peak=peak, tuned=self._is_tuned)}
-            for stacked, peak in zip(both, self.given_peaks, strict=True)
-        ]
-        self._has_recipe_optimizer = True
-        return torch.optim.Adam(groups, fused=fused)
-
-    def recipe_rates(self) -> list[float]:
-        phase = self.schedule.at(self.global_step)
-        progress = min(1.0, (self.global_step - phase.start) / max(1, phase.length))
-        both = zip(map(self.ensemble.stacked, ROLES), self.given_peaks, strict=True)
-        return [learning_rate(stacked, progress, peak=peak, tuned=self._is_tuned) for stacked, peak in both]
+            logger.log_metrics(dict(values), step)
 
     def trial_loss(self) -> Tensor:
         return self.ensemble.terms(*self.ensemble.log_probs()).loss.mean()
 
-    def copy_agents(self, checkpoint: dict[str, Any], roles: tuple[Role, ...], source: Path | str) -> None:
-        """Copy the agents of `roles` member for member, or from a single pair to every member."""
-        state, support = checkpoint["state_dict"], self.ensemble.support
-        if extra_state(checkpoint)["labels"] != self.labels or not torch.equal(
+    def _copy_agents(self, state: Mapping[str, Any], roles: tuple[Role, ...], source: Path | str) -> None:
+        """Copy the agents of `roles` from a `state` member for member, or from a single pair to every member."""
+        support = self.ensemble.support
+        if state["_extra_state"]["labels"] != self.members.labels or not torch.equal(
             state["ensemble.support"], support.cpu()
         ):
             raise InputError(f"{source} was trained on a lexicon with other labels, another shape or other zeros")
-        if (count := len(state["recipe.stopped_at"])) not in (1, self.member_count):
-            raise InputError(f"{source} has {count:,} members, where this run needs 1 or {self.member_count:,}")
-        state = map_members(state, lambda whole: whole.expand(self.member_count, *whole.shape[1:])[self.shard])
+        if (count := len(state["phases.stopped_at"])) not in (1, self.members.total):
+            raise InputError(f"{source} has {count:,} members, where this run needs 1 or {self.members.total:,}")
+        state = map_members(state, lambda whole: whole.expand(self.members.total, *whole.shape[1:])[self.members.shard])
         for role in roles:
             prefix = f"ensemble.{role}."
             theirs = {name: value for name, value in state.items() if name.startswith(prefix)}
             require_same_shapes(theirs, self.ensemble.stacked(role).state_dict(prefix=prefix), source)
             self.ensemble.stacked(role).load_state_dict({name.removeprefix(prefix): theirs[name] for name in theirs})
 
-    def fit_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not self.is_built:
-            self._build_like(state)
-        if (count := len(state["recipe.stopped_at"])) != self.member_count:
-            raise InputError(f"the checkpoint has {count:,} members, and this run has {self.member_count:,}")
-        for role in ROLES:
-            self.ensemble.stacked(role).to(_weight_dtype(state))
-        return map_members(state, lambda whole: whole[self.shard])
-
-    def move_weights(self, device: torch.device) -> None:
-        for role in ROLES:
-            self.ensemble.stacked(role).to(device)
-
     def _build_for(self, data: LexiconDataModule, ranks: Ranks) -> None:
         """Make this rank's share of the ensemble. Agents that were trained before keep their weights."""
         trainer = self.trainer
-        earlier = {"state_dict": self.state_dict()} if self._trained else None
-        is_single = "mixed" in trainer.precision or not has_float64(trainer.strategy.root_device)
-        dtype: Any = torch.float32 if is_single else torch.float64 if trainer.precision == "64-true" else self.dtype
+        earlier = self.state_dict() if self.is_trained else None
+        dtype = network_dtype(
+            torch.float32 if "mixed" in trainer.precision else self.dtype,
+            trainer.precision,
+            trainer.strategy.root_device,
+        )
         count = len(self._member_grid(data)) if self._member is None else 1
         require_ensemble_fits(
             partial(self._agent, dtype=dtype), count, len(data.data_labels), len(data.hypothesis_labels)
         )
         members = self.members_of(data)
         alternation, _ = alternation_of(self._first_problem(data))
-        self.labels, self.member_count, self.shard = data.all_labels, len(members), ranks.shard(len(members))
+        self.members = Members(data.all_labels, len(members), ranks.shard(len(members)))
         self._build(
-            [member.weight_seed(data.seed) for member in members.values()][self.shard],
+            [member.weight_seed(data.seed) for member in members.values()][self.members.shard],
             alternation.teacher_problem.layout.unpack(alternation.log_lexicon, -torch.inf)[0].isfinite(),
             [
                 alternation.teacher_problem.log_data_prior[0].clone(),
@@ -462,7 +483,7 @@ class LexiconModule(AgentsModule):
             dtype,
         )
         if earlier:
-            self.copy_agents(earlier, self._trained, "this model")
+            self._copy_agents(earlier, ROLES, "this model")
         each = f" for each of {len(members):,} members" if len(members) > 1 else ""
         self.ranks.print(f"{len(data.data_labels):,} data and {len(data.hypothesis_labels):,} hypotheses{each}.")
         if len(members) < ranks.world_size:
@@ -478,10 +499,10 @@ class LexiconModule(AgentsModule):
 
     def _build_like(self, state: Mapping[str, Any]) -> None:
         """Make the whole ensemble of a checkpoint's `state`. The lexicon is not needed."""
-        support, self.member_count = state["ensemble.support"], len(state["recipe.stopped_at"])
-        self.shard = slice(0, self.member_count)
+        support, count = state["ensemble.support"], len(state["phases.stopped_at"])
+        self.members = Members(state["_extra_state"]["labels"], count, slice(0, count))
         priors = [state[f"ensemble.log_{name}"].cpu().clone() for name in self._priors]
-        self._build(range(self.member_count), support.cpu().clone(), priors, _weight_dtype(state))
+        self._build(range(self.members.total), support.cpu().clone(), priors, _weight_dtype(state))
 
     def _build(self, seeds: Sequence[int], support: Tensor, log_priors: list[Tensor], dtype: torch.dtype) -> None:
         data_prior, hypothesis_prior = log_priors
@@ -493,16 +514,14 @@ class LexiconModule(AgentsModule):
         if len(fixed) == len(ROLES):
             raise InputError("both agents are frozen, so there are no parameters to train")
         self.frozen = fixed[0] if fixed else None
-        self.recipe = LexiconRecipe(
-            self.ensemble, may_solve=tuple(role for role in self.may_solve if role not in self.ready)
+        self.phases = LexiconRecipe(
+            self.ensemble, may_solve=tuple(role for role in self._may_solve if role not in self.ready)
         )
-        self._has_recipe_optimizer = False
-        self.finish_building()
 
     def _agent(self, role: Role, contexts: int, choices: int, *, dtype: torch.dtype) -> Agent:
         kind = TeacherCallable if role == "teacher" else LearnerCallable
-        agent = self.agent(role, kind, contexts, choices)
-        if agent is self._factories[role]:
+        agent = make_agent(self.factories[role], kind, role, contexts, choices)
+        if agent is self.factories[role]:
             # Every member starts from the weights of a ready network.
             return deepcopy(agent).to("cpu", dtype)
         agent = agent.to(dtype)
@@ -514,23 +533,25 @@ class LexiconModule(AgentsModule):
         self._stop_if_finished(steps_taken)
         interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_early = steps_taken < interval and steps_taken % _EARLY_INTERVAL == 0
-        self.is_reported_step = self.is_logged_step or is_early or self.trainer.should_stop
-        if self.is_reported_step:
-            values = self._mean_metrics("train") | self.logged_settings()
-            values["train/unfinished_members"] = float(self.all_gather_members(self.recipe.active).sum())
-            self.report({name: float(value) for name, value in values.items()}, shown=("train/loss", "train/cc"))
+        self.phases.is_reported = is_logged_step(self.trainer) or is_early or self.trainer.should_stop
+        if self.phases.is_reported:
+            values = self._mean_metrics("train") | logged_settings(self)
+            values["train/unfinished_members"] = float(self.all_gather_members(self.phases.active).sum())
+            self.report(
+                {name: float(value) for name, value in values.items()}, steps_taken, shown=("train/loss", "train/cc")
+            )
 
     def _stop_if_finished(self, steps_taken: int) -> None:
         # Asking a GPU would hold up a gradient step. Finished members stay still, so a late answer changes no plan.
-        is_cheap = self.device.type == "cpu" or not self.is_joint or self.is_logged_step
+        is_cheap = self.device.type == "cpu" or not self.is_joint or is_logged_step(self.trainer)
         all_stopped = (
-            self.has_stopping_rule and is_cheap and not self.ranks.all_reduce_any(bool(self.recipe.active.any()))
+            self.has_stopping_rule and is_cheap and not self.ranks.all_reduce_any(bool(self.phases.active.any()))
         )
         if all_stopped or self.schedule.is_over(steps_taken):
             self.trainer.should_stop = True
 
     def _gather_members(self, part: Tensor) -> Tensor:
-        return self.ranks.gather_shards(part, self.member_count)
+        return self.ranks.gather_shards(part, self.members.total)
 
     def _mean_metrics(self, stage: str) -> dict[str, Any]:
         metrics = lexicon_metrics(self.ensemble, *self.ensemble.log_probs())

@@ -1,36 +1,89 @@
-"""Taking weights from a checkpoint into a CommunicationModule, and refusing those that would mean something else."""
+"""Taking agents from another run's checkpoint, and refusing those that would mean something else here."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from vcc_lightning.agents.base import Role
+from vcc_lightning.agents.base import ROLES, Role
 from vcc_lightning.agents.teacher import NetworkTeacher
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.errors import InputError, format_labels
-from vcc_lightning.storage.checkpoints import extra_state, require_same_shapes, with_own_names
+from vcc_lightning.storage.checkpoints import (
+    extra_state,
+    read_run,
+    require_kind,
+    require_same_settings,
+    require_same_shapes,
+    with_own_names,
+)
+
+if TYPE_CHECKING:
+    from vcc_lightning.modules.communication import CommunicationModule
 
 _PARTS = {"teacher": ("teacher", "teacher_standardizer", "density"), "learner": ("learner", "standardizer")}
 Space = tuple[tuple[int, ...], list[str] | None]  # the shape of one hypothesis, and the names of its coordinates
 
 
-def meaning_of(channel: Channel, likelihood: Any) -> dict[str, str]:
-    """The settings that say what the agents' weights mean, as a checkpoint keeps them."""
-    return {"channel": channel.meaning, "likelihood": likelihood.name, "family": likelihood.family}
+def load_initial_agents(module: "CommunicationModule") -> tuple[Role, ...]:
+    """Copy the agents of `init_from` with their units into an untrained module, and return their roles."""
+    if module.init_from is None or module.plan:
+        return ()
+    (source, checkpoint), channel = read_run(module.init_from), module.channel
+    roles: tuple[Role, ...] = (module.frozen,) if module.frozen else ROLES
+    require_kind(checkpoint, type(module), source)
+    require_same_meaning(module, checkpoint, source, roles)
+    left_out = tuple(f"channel.{part}." for role, parts in _PARTS.items() if role not in roles for part in parts)
+
+    def taken(state: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: own for name, own in state.items() if name.startswith("channel.") and not name.startswith(left_out)
+        }
+
+    match_buffers(channel, theirs := taken(with_own_names(checkpoint["state_dict"], {})))
+    theirs = with_own_names(theirs, ours := taken(module.state_dict()))
+    require_same_shapes(theirs, ours, source)
+    # Parameters of the same shapes may still belong to another function.
+    require_same_settings(checkpoint, module.hparams, roles, source)
+    # A setting such as a fixed μ stays this run's own.
+    fixed = {f"channel.{name}" for name, weight in channel.named_parameters(recurse=False) if not weight.requires_grad}
+    channel.load_state_dict(
+        {name.removeprefix("channel."): theirs[name] for name in theirs.keys() - fixed}, strict=False
+    )
+    module.coordinates = module.coordinates or extra_state(checkpoint)["coordinates"]
+    if "teacher" in roles:
+        module.hparams["skip_connection"] = has_skip = getattr(channel.teacher, "skip", None) is not None
+        if module.skip_connection not in (None, has_skip):
+            raise InputError(
+                f"model.skip_connection is {module.skip_connection}, but {source} was trained with {has_skip}"
+            )
+    return roles
+
+
+def meaning_of(module: "CommunicationModule") -> dict[str, str]:
+    """The settings that say what the agents' parameters mean, as a checkpoint keeps them."""
+    return {"likelihood": module.likelihood.name, "channel": module.channel.meaning, "family": module.likelihood.family}
 
 
 def require_same_meaning(
-    ours: Mapping[str, str], checkpoint: Mapping[str, Any], source: Path | str, *keys: str
+    module: "CommunicationModule", checkpoint: Mapping[str, Any], source: Path | str, roles: Collection[Role]
 ) -> None:
-    """Refuse `checkpoint` unless it agrees with `ours`, which is from `meaning_of`, on each of the `keys`."""
-    for key in keys:
-        own, theirs = ours[key], checkpoint["meaning"][key]
-        if own != theirs and key == "channel":
+    """Refuse `checkpoint` unless its agents of `roles` have the module's channel, likelihood and kind of hypotheses."""
+    for key, own in meaning_of(module).items():
+        if own != (theirs := checkpoint["meaning"][key]) and key == "channel":
             raise InputError(f"{source} holds agents of another shape: it has {theirs}, and this model has {own}")
-        if own != theirs:
+        if own != theirs and (key != "family" or "learner" in roles):
             raise InputError(
                 f"model.{key.replace('family', 'covariance')} is {own}, but {source} was trained with {theirs}"
             )
+    if not module.is_built:
+        return
+    saved, channel = extra_state(checkpoint), module.channel
+    shape, observation_shape = (tuple(own or ()) for own in saved["shapes"])
+    require_same_space((channel.shape, module.coordinates), (shape, saved["coordinates"]), source)
+    if saved["attribute_values"] != module.attribute_values:
+        raise InputError(f"the attributes' values are not those that {source} was trained on")
+    if observation_shape != (channel.observation_shape or ()):
+        raise InputError(f"the teacher's observations do not have the shape that {source} was trained on")
 
 
 def require_same_space(given: Space, trained: Space, source: Path | str) -> None:
@@ -45,45 +98,9 @@ def require_same_space(given: Space, trained: Space, source: Path | str) -> None
         raise InputError(f"the hypotheses have {theirs}, but {source} was trained on {ours}")
 
 
-def require_same_hypotheses(module: Any, checkpoint: Mapping[str, Any], source: Path | str) -> None:
-    """Refuse `checkpoint` unless it was trained on the kind of hypotheses that the built `module` has."""
-    saved, channel = extra_state(checkpoint), module.channel
-    shape, observation_shape = (tuple(own or ()) for own in saved["shapes"])
-    require_same_space((channel.shape, module.coordinates), (shape, saved["coordinates"]), source)
-    if saved["attribute_values"] != module.attribute_values:
-        raise InputError(f"the attributes' values are not those that {source} was trained on")
-    if observation_shape != (channel.observation_shape or ()):
-        raise InputError(f"the teacher's observations do not have the shape that {source} was trained on")
-
-
 def match_buffers(channel: Channel, state: Mapping[str, Any]) -> None:
     """Give a built-in teacher the optional buffers that the module's `state` has, such as a skip connection."""
     for teacher in channel.teacher.modules():
         if isinstance(teacher, NetworkTeacher):
             names = [name for name, part in channel.named_modules(prefix="channel") if part is teacher]
             teacher.match_buffers(state, f"{names[0]}.".replace("_orig_mod.", ""))
-
-
-def copy_agents(module: Any, checkpoint: Mapping[str, Any], roles: tuple[Role, ...], source: Path) -> None:
-    """Give `module` the agents of `roles` from another run's `checkpoint`, with the units that they work in."""
-    channel, meaning = module.channel, meaning_of(module.channel, module.likelihood)
-    require_same_meaning(meaning, checkpoint, source, "likelihood", "channel", *(["family"] * ("learner" in roles)))
-    require_same_hypotheses(module, checkpoint, source)
-    left_out = tuple(f"channel.{part}." for role, parts in _PARTS.items() if role not in roles for part in parts)
-
-    def taken(state: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in state.items()
-            if name.startswith("channel.") and not name.startswith(left_out)
-        }
-
-    theirs = taken(with_own_names(checkpoint["state_dict"], {}))
-    match_buffers(channel, theirs)
-    theirs = with_own_names(theirs, ours := taken(module.state_dict()))
-    require_same_shapes(theirs, ours, source)
-    # A setting such as a fixed μ stays this run's own.
-    fixed = {f"channel.{name}" for name, weight in channel.named_parameters(recurse=False) if not weight.requires_grad}
-    channel.load_state_dict(
-        {name.removeprefix("channel."): theirs[name] for name in theirs.keys() - fixed}, strict=False
-    )

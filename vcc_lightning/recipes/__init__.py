@@ -1,5 +1,1 @@
-"""Recipes: how training starts, and how fast it moves. `lexicon` and `phases` are for lexicons."""
-
-from typing import Literal
-
-RecipeName = Literal["fast", "paper"]
+"""Recipes: how training starts, the loss of a step, and the learning rates. `lexicon` and `phases` are for lexicons."""

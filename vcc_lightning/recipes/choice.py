@@ -1,29 +1,38 @@
-"""Which recipe a channel gets."""
+"""Which start a channel gets."""
 
 from vcc_lightning.agents.likelihoods import DiscreteLikelihood, GaussianLikelihood
-from vcc_lightning.channels import Channel, Messages, Symbols, Vectors
-from vcc_lightning.objective import Objective
-from vcc_lightning.recipes import RecipeName
-from vcc_lightning.recipes.annealing import AnnealingRecipe, MessageRecipe
-from vcc_lightning.recipes.base import PaperRecipe, Recipe
-from vcc_lightning.recipes.classes import ClassRecipe
-from vcc_lightning.recipes.fast import FastRecipe
-from vcc_lightning.recipes.vectors import VectorRecipe
+from vcc_lightning.channels.base import Channel
+from vcc_lightning.channels.symbols import Symbols
+from vcc_lightning.channels.vectors import Vectors
+from vcc_lightning.recipes.annealing import start_annealing
+from vcc_lightning.recipes.exact_teacher import ExactTeacher, GaussianTeacher
+from vcc_lightning.recipes.plan import Plan, RecipeName, Start
+from vcc_lightning.recipes.symbols import start_classes, start_gaussians
+from vcc_lightning.recipes.vectors import start_vectors
 
 
-def recipe_for(name: RecipeName, objective: Objective, channel: Channel) -> Recipe:
-    """The recipe of that `name` for a connected `channel`. Any channel without a recipe of its own is annealed."""
-    if name == "paper":
-        return PaperRecipe(objective)
-    if channel.has_transition_matrix:
-        return AnnealingRecipe(objective)
-    match channel, channel.likelihood:
-        case Vectors(), _:
-            return VectorRecipe(objective)
-        case Messages() as messages, _:
-            return MessageRecipe(objective, messages)
-        case Symbols(is_reconstructing=True) as symbols, GaussianLikelihood():
-            return FastRecipe(objective, symbols)
-        case Symbols(is_reconstructing=True) as symbols, DiscreteLikelihood():
-            return ClassRecipe(objective, symbols)
-    return AnnealingRecipe(objective)
+def exact_teacher_for(recipe: RecipeName, channel: Channel) -> ExactTeacher | None:
+    """The exact teacher that the start of a connected `channel` will fit, if EM can start that channel."""
+    if (
+        recipe == "paper"
+        or not (isinstance(channel, Symbols) and channel.is_reconstructing)
+        or channel.has_transition_matrix
+    ):
+        return None
+    if isinstance(channel.likelihood, GaussianLikelihood):
+        return GaussianTeacher(channel)
+    return ExactTeacher(channel) if isinstance(channel.likelihood, DiscreteLikelihood) else None
+
+
+def start_agents(recipe: RecipeName, channel: Channel, exact_teacher: ExactTeacher | None, start: Start) -> Plan:
+    """Prepare the agents of `channel` for the first step. The paper's recipe leaves them at their random weights."""
+    match channel, exact_teacher:
+        case _ if recipe == "paper":
+            return Plan()
+        case Symbols() as symbols, GaussianTeacher() as gaussian:
+            return start_gaussians(symbols, gaussian, start)
+        case Symbols() as symbols, ExactTeacher() as exact:
+            return start_classes(symbols, exact, start)
+        case Vectors() as vectors, _:
+            return start_vectors(vectors, start)
+    return start_annealing(channel, start)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vcc_lightning._utils.devices import to_float64
 from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning._utils.float64 import KeepsFloat64, to_float64
 from vcc_lightning.agents.base import ROLES, Role, partner_of
 from vcc_lightning.agents.ensemble import Ensemble, StackedAgent
 from vcc_lightning.exact.alternation import max_log_increase
@@ -41,7 +41,7 @@ _TOLERANCES = {
 }
 
 
-class LexiconRecipe(nn.Module):
+class LexiconRecipe(nn.Module, KeepsFloat64):
     """Solves phases and tracks each member's progress. It is a module, so that checkpoints hold that progress."""
 
     log_start: Tensor
@@ -61,6 +61,11 @@ class LexiconRecipe(nn.Module):
         self.register_buffer("waited", torch.zeros_like(self.stopped_at))
         self.register_buffer("scales", torch.zeros(members, data, dtype=torch.float64))
         self.is_steady = True  # whether ε and δ are those of the step before. No member finishes unless they are
+        self.latest_objective = ensemble.objective.as_dict()
+        self.kept_objective = True  # whether ε and δ have been the same at every step
+        self.starts_from_lexicon = True  # and not from agents that were trained before
+        self.is_reported = False  # whether the latest batch ended a step whose metrics were logged
+        self.first_optimizer_state: dict[Tensor, Any] = {}
         self._solvable, self._is_resumed = may_solve, False
         self._layers: dict[Role, LastLayerSolver] = {}
         self._cache: dict[Role, Tensor] = {}  # the tables of networks that have not moved since
@@ -98,8 +103,12 @@ class LexiconRecipe(nn.Module):
     def set_extra_state(self, state: list[Role]) -> None:
         self._solvable, self._is_resumed = tuple(state), True
 
-    def on_objective_change(self) -> None:
-        """Restate the teacher's problem under the new ε or δ, and mark every member as unfinished."""
+    def follow_objective(self) -> None:
+        """If ε or δ has changed, restate the teacher's problem, and mark every member as unfinished."""
+        self.is_steady = self.latest_objective == self.ensemble.objective.as_dict()
+        if self.is_steady:
+            return
+        self.latest_objective, self.kept_objective = self.ensemble.objective.as_dict(), False
         self._update_problem()
         self.stopped_at.zero_()
         self.waited.zero_()

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from vcc_lightning.agents.base import ROLES, Role
 from vcc_lightning.agents.ensemble import StackedAgent
-from vcc_lightning.recipes.base import one_cycle, paper_rate
+from vcc_lightning.recipes.rates import one_cycle, paper_rate
 
 Minimisation = Literal["alternating", "joint"]
 _PRETRAINING_SHARE = 20  # under joint minimisation, one step in this many

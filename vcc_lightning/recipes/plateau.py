@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vcc_lightning.recipes.base import cosine
+from vcc_lightning.recipes.rates import cosine
 
 CHECK_INTERVAL = 50
 _LEAST_PATIENCE = 100

@@ -1,4 +1,4 @@
-"""The default recipe for data that are vectors: a start at which the teacher already speaks, and one cycle of Adam.
+"""The start for data that are vectors, at which the teacher already speaks.
 
 A linear pair starts at the best linear pair. Deeper agents start with small variances and a steep first layer. From
 torch's own weights they blur neighbouring clusters into one, and stay there.
@@ -15,35 +15,36 @@ from vcc_lightning.agents.likelihoods import BernoulliLikelihood, GaussianLikeli
 from vcc_lightning.agents.teacher import MLPTeacher, NetworkTeacher
 from vcc_lightning.channels.vectors import Vectors
 from vcc_lightning.classical.linear import LINEAR_POINTS, LinearPair, best_linear_pair
-from vcc_lightning.recipes.base import OneCycleRecipe, PeakRates, Start, network_rate
+from vcc_lightning.recipes.plan import Plan, Start
+from vcc_lightning.recipes.rates import network_rate
 
 _FIRST_GAIN, _LOG_VARIANCE = 3.0, -4.0
 _SMALLEST_EPSILON = 1e-4
 
 
-class VectorRecipe(OneCycleRecipe):
-    @torch.no_grad()
-    def start(self, channel: Vectors, start: Start) -> None:
-        teacher: Any = channel.teacher
-        learner: Any = channel.learner
-        rate = min(network_rate(teacher), network_rate(learner))
-        self.peaks = PeakRates(rate, rate)
-        points = channel.standardizer(start.sample(LINEAR_POINTS)[:, : channel.dimension])
-        is_new_teacher = start.may_write("teacher", channel) and isinstance(teacher, NetworkTeacher)
-        is_new_learner = start.may_write("learner", channel) and is_plain(learner)
-        is_gaussian = isinstance(channel.likelihood, GaussianLikelihood)
-        if is_new_teacher:
-            _init_teacher_(teacher)
-        if is_new_learner:
-            start_at_mean_(learner, points)
-        if is_new_learner and is_gaussian and len(learner.network) > 1:
-            _narrow_learner_(learner)
-        is_linear = is_new_teacher and teacher.log_scale is not None and is_new_learner and len(learner.network) == 1
-        epsilon = max(self.objective.epsilon, _SMALLEST_EPSILON)
-        has_closed_form = is_linear and is_gaussian and channel.is_reconstructing and channel.shares_units
-        if has_closed_form and (pair := best_linear_pair(points, channel.size, epsilon)):
-            _assign_(teacher, learner, pair)
-            self.start_in_words = "both agents were set to the best linear pair"
+@torch.no_grad()
+def start_vectors(channel: Vectors, start: Start) -> Plan:
+    teacher: Any = channel.teacher
+    learner: Any = channel.learner
+    rate = min(network_rate(teacher), network_rate(learner))
+    points = channel.standardizer(start.sample(LINEAR_POINTS)[:, : channel.dimension]).cpu()
+    is_new_teacher = start.may_write("teacher", channel) and isinstance(teacher, NetworkTeacher)
+    is_new_learner = start.may_write("learner", channel) and is_plain(learner)
+    is_gaussian = isinstance(channel.likelihood, GaussianLikelihood)
+    if is_new_teacher:
+        _init_teacher_(teacher)
+    if is_new_learner:
+        start_at_mean_(learner, points)
+    if is_new_learner and is_gaussian and len(learner.network) > 1:
+        _narrow_learner_(learner)
+    is_linear = is_new_teacher and teacher.log_scale is not None and is_new_learner and len(learner.network) == 1
+    has_closed_form = is_linear and is_gaussian and channel.is_reconstructing and channel.shares_units
+    if has_closed_form and (
+        pair := best_linear_pair(points, channel.size, max(start.objective.epsilon, _SMALLEST_EPSILON))
+    ):
+        _assign_(teacher, learner, pair)
+        return Plan((rate, rate), description="both agents were set to the best linear pair")
+    return Plan((rate, rate))
 
 
 def is_plain(learner: Any) -> bool:

@@ -26,7 +26,8 @@ from vcc_lightning.classical.gaussians import Mixtures, by_component
 from vcc_lightning.classical.kmeans import seeded_teacher
 from vcc_lightning.exact.best_response import log_teacher_from_potentials
 from vcc_lightning.objective import compute_terms
-from vcc_lightning.recipes.base import cosine, descend, one_cycle_rates
+from vcc_lightning.recipes.exact_teacher import SMALLEST_EPSILON
+from vcc_lightning.recipes.rates import cosine, descend, one_cycle_rates
 
 _FITTING_STEPS = 1_500
 _SAMPLES_PER_DATUM, _SAMPLED_ENTRIES = 64, 2**17
@@ -38,8 +39,6 @@ _WIDEST = 8
 _SCREENING_POINTS, _RANKING_POINTS = 1_000, 5_000
 _IMITATION_STEPS, _SCREENING_STEPS, _RANKING_STEPS = 100, 160, 100
 _FINALISTS = 3
-# Imitating a harder teacher drives the logits so far apart that the objective's gradient vanishes.
-SMALLEST_EPSILON = 0.05
 
 
 def fit_learner(channel: Symbols, mixtures: Mixtures, generator: torch.Generator) -> None:
@@ -105,7 +104,7 @@ def _samples(channel: Symbols, mixtures: Mixtures, generator: torch.Generator) -
     if not mixtures.is_single:
         chosen = torch.multinomial(mixtures.log_weights.exp(), count, True, generator=generator)
         samples = samples.take_along_dim(chosen.T[..., None, None], 2)
-    return samples.squeeze(2).to(channel.first_parameter)
+    return samples.squeeze(2).to(channel.anchor)
 
 
 def is_small(teacher: nn.Module) -> bool:

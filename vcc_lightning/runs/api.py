@@ -12,6 +12,9 @@ from torch.distributions import Distribution
 
 from vcc_lightning._utils.recorded import RecordsArguments
 from vcc_lightning.errors import InputError
+from vcc_lightning.modules.communication import CommunicationModule
+from vcc_lightning.modules.lexicon import LexiconModule
+from vcc_lightning.modules.queries import has_best_response
 from vcc_lightning.runs.commands import EvaluateCommand, FitCommand, FitOptions, as_list
 from vcc_lightning.runs.configs import PRIORS, resolve_paths
 from vcc_lightning.runs.launch import exit_with_parent
@@ -30,7 +33,9 @@ class Run:
         folder: The run's folder, or None if there is none.
     """
 
-    def __init__(self, module: Any, folder: Path | None, summary: dict[str, Any] | None) -> None:
+    def __init__(
+        self, module: CommunicationModule | LexiconModule, folder: Path | None, summary: dict[str, Any] | None
+    ) -> None:
         # The Trainer would keep the optimiser's state and the data alive.
         module.trainer = None
         self._module, self.folder, self.summary = module.cpu(), folder and folder.resolve(), summary
@@ -49,7 +54,12 @@ class Run:
 
         `exact` gives the best response to the trained learner, in place of the teacher's network.
         """
-        if exact and self.folder and not self._module.has_best_response:
+        if (
+            exact
+            and self.folder
+            and isinstance(self._module, CommunicationModule)
+            and not has_best_response(self._module)
+        ):
             StoredRun.open(self.folder).prepare_best_response(self._module)
         return self._module.teach(hypotheses, exact=exact)
 
@@ -58,7 +68,7 @@ class Run:
 
         Under the contrastive likelihood it needs N `candidates`, and gives a Categorical whose `probs` are [B, N].
         """
-        return self._module.infer(data) if candidates is None else self._module.infer(data, candidates)
+        return self._module.infer(data, *([] if candidates is None else [candidates]))
 
     @property
     def attribute_values(self) -> list[list[str]] | None:

@@ -33,7 +33,11 @@ from vcc_lightning.channels.flags import USUAL_VOCABULARY
 from vcc_lightning.errors import InputError, RunError, Stopped, require_positive
 from vcc_lightning.evaluation.base import scored_on
 from vcc_lightning.metrics import format_metric
-from vcc_lightning.modules.queries import disagreement
+from vcc_lightning.modules.communication import CommunicationModule
+from vcc_lightning.modules.lexicon import LexiconModule
+from vcc_lightning.modules.monitor import Monitor
+from vcc_lightning.modules.queries import best_response, disagreement
+from vcc_lightning.modules.tools import callback_of
 from vcc_lightning.runs.configs import (
     flatten_settings,
     new_folder,
@@ -70,7 +74,7 @@ _EVERY_POINT = {"fast_dev_run": False, **{f"limit_{stage}_batches": None for sta
 class RunCommand(LightningCLI):
     """Parses, checks and runs one invocation. Subclasses make the Trainer and act."""
 
-    model: Any
+    model: CommunicationModule | LexiconModule
     datamodule: Any
 
     def __init__(self, invocation: Invocation) -> None:
@@ -237,7 +241,8 @@ class FitCommand(RunCommand):
             self.model.setup("fit")
             self.settings["data"] |= self.datamodule.settings_taken()
         if not stored:
-            self.model.load_initial_agents()
+            # This copies the agents of any init_from, and so refuses a run that does not fit.
+            self.model.on_validation_start()
             if "skip_connection" in self.settings["model"]:
                 self.settings["model"]["skip_connection"] = self.model.hparams["skip_connection"]
         if self.is_delegated:
@@ -379,7 +384,7 @@ class EvaluateCommand(RunCommand):
             if self.model.is_on_lexicon:
                 rows = self.datamodule.scoring_in_words()
             else:
-                (scores,) = self.model.metric_log.scores.values()
+                (scores,) = cast(Monitor, callback_of(self.trainer, Monitor)).scores.values()
                 values |= {f"{name}_bounds": both for name, both in scores.bounds.items()}
                 is_seen = next(iter(metrics)).startswith("training_rows/")
                 # If there are fewer rows than ranks, every rank has scored them all.
@@ -430,7 +435,9 @@ class EvaluateCommand(RunCommand):
     def _best_response(self, *, is_needed: bool) -> Any:
         """q(d|h) [N, K] on the predicted hypotheses. None if that needs a table which is gone, unless `is_needed`."""
         module = self.model.cpu()
-        if not (module.is_on_lexicon or module.channel.has_best_response or is_needed):
+        if isinstance(module, LexiconModule):
+            return module.best_response()
+        if not (module.channel.has_best_response or is_needed):
             return None
         try:
             self.stored.prepare_best_response(module)
@@ -439,4 +446,4 @@ class EvaluateCommand(RunCommand):
                 raise
             echo(wrap_text(f"The network was not compared with the best response: {error}."))
             return None
-        return module.best_response(self.datamodule.predicted_hypotheses())
+        return best_response(module, self.datamodule.predicted_hypotheses())

@@ -28,7 +28,12 @@ DEFAULT_PRESET = "gaussian5"
 PRIORS = ("data_prior", "hypothesis_prior")
 CONFIG_FILE = "config.yaml"
 # What a run had for settings that did not exist when it was stored. Any other was unset.
-_EARLIER_VALUES = {"model.likelihood": "gaussian", "model.estimator": "auto", "model.warm_start_ready": False}
+_EARLIER_VALUES = {
+    "model.likelihood": "gaussian",
+    "model.estimator": "auto",
+    "model.warm_start_ready": False,
+    "model.compile": False,
+}
 # An earlier run, or one that leaves them open, goes with any value of these.
 _OPEN_IF_UNSET = ("model.skip_connection", "model.stop_early")
 

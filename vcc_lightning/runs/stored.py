@@ -14,8 +14,10 @@ from vcc_lightning._utils.files import atomic_write
 from vcc_lightning.callbacks.logging import RunLogger
 from vcc_lightning.callbacks.summary import SUMMARY_FILE, Summary, read_summary
 from vcc_lightning.errors import InputError
+from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.lexicon import LexiconModule
+from vcc_lightning.modules.queries import has_best_response, solved_potentials
 from vcc_lightning.runs.configs import CONFIG_FILE, differing_flags, flatten_settings, resolve_paths
 from vcc_lightning.runs.tasks import TASKS
 from vcc_lightning.storage.checkpoints import (
@@ -44,7 +46,7 @@ class StoredRun:
         written_at = file.stat().st_mtime_ns if file.is_file() else 0
         return cls(*read_run(file if to_resume else path), written_at)
 
-    def load_module(self) -> Any:
+    def load_module(self) -> CommunicationModule | LexiconModule:
         """The trained module, on the CPU and in its own precision. The run's data are not needed."""
         module_class = LexiconModule if is_on_lexicon(self.checkpoint) else CommunicationModule
         return module_class.load_from_checkpoint(self.path, map_location="cpu")
@@ -59,13 +61,13 @@ class StoredRun:
         data.load(self.settings["seed_everything"])
         return data
 
-    def prepare_best_response(self, module: Any) -> None:
+    def prepare_best_response(self, module: CommunicationModule) -> None:
         """Give `module` the potentials that a checkpoint of format 1 lacks, from the run's own data."""
-        if not module.has_best_response and module.channel.has_best_response:
+        if not has_best_response(module) and module.channel.has_best_response:
             with redirect_stdout(None):
                 data = self.load_datamodule()
             data.require_same_input(self.data_state)
-            module.solve_potentials(data)
+            module.potentials = solved_potentials(module, data)
 
     @property
     def folder(self) -> Path | None:
@@ -139,7 +141,9 @@ class StoredRun:
         """Refuse `settings` that differ from the checkpoint's at or under any of the dotted `keys`."""
         stored, given = flatten_settings(self.settings), flatten_settings(settings)
         for key in differing_flags(stored, given):
-            if key != "model.stop_early" and any(f"{key}.".startswith(f"{held}.") for held in keys):
+            if not key.startswith(("model.stop_early", "model.compile")) and any(
+                f"{key}.".startswith(f"{held}.") for held in keys
+            ):
                 raise InputError(
                     f"{key} is {_shown(given.get(key))}, but {self.path} was trained with {_shown(stored.get(key))}"
                 )
@@ -160,10 +164,10 @@ class RunRecord(Callback):
     def __init__(self, summary: Summary, tags: Mapping[str, Any]) -> None:
         self._summary, self._tags = summary, tags
 
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: AgentsModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["settings"] = self.settings
 
-    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, module: AgentsModule) -> None:
         summary = cast(dict[str, Any], self._summary.values)
         shown = {**self._tags, "name": self.settings["name"], "seed": summary["seed"], "steps": summary["steps"]}
         for flag, value in flatten_settings(self.settings).items():

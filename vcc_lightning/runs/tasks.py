@@ -25,9 +25,9 @@ def _points_predictions(teacher: Tensor, module: CommunicationModule, data: Any)
 
 
 def _lexicon_predictions(teacher: Tensor, module: LexiconModule, data: LexiconDataModule) -> pd.DataFrame:
-    hypotheses = module.labels["hypotheses"]
+    hypotheses = module.members.labels["hypotheses"]
     # Every rank has given them all.
-    choices = pd.DataFrame(teacher[: len(hypotheses)].numpy(), hypotheses, module.labels["data"])
+    choices = pd.DataFrame(teacher[: len(hypotheses)].numpy(), hypotheses, module.members.labels["data"])
     # A hypothesis that was left out has no choice.
     likeliest = choices.idxmax(axis=1).where(choices.any(axis=1)).rename("datum")
     return pd.concat([likeliest, choices.add_prefix("q_")], axis=1).rename_axis("hypothesis").reset_index()

@@ -17,7 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from vcc_lightning._lightning import ignore_hpc_checkpoints
-from vcc_lightning._utils.devices import has_float64, unusable_gpu
+from vcc_lightning._utils.devices import unusable_gpu
 from vcc_lightning.callbacks.checkpointing import AtomicCheckpointIO
 from vcc_lightning.datamodules.base import DEFAULT_EPOCH
 from vcc_lightning.errors import InputError
@@ -27,7 +27,6 @@ from vcc_lightning.runs.slurm import is_in_slurm, slurm_settings
 
 # They mean nothing in the one endless epoch of a run that counts steps.
 _EPOCH_SETTINGS = {"min_epochs": None, "limit_train_batches": None, "overfit_batches": 0, "check_val_every_n_epoch": 1}
-_PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 _DDP_NAMES = [name for name in StrategyRegistry if name.startswith("ddp")]
 _WHEN_UNSET = {"num_sanity_val_steps": 0, "enable_model_summary": False}
 _VALIDATIONS = 10
@@ -66,10 +65,6 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
             trainer.strategy.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"trainer: {error}") from error
-    if trainer.precision not in _PRECISIONS:
-        raise InputError(f"trainer.precision must be one of {', '.join(_PRECISIONS)}; got {trainer.precision}")
-    if trainer.precision == "64-true" and not has_float64(trainer.strategy.root_device):
-        raise InputError("this accelerator has no float64: set trainer.precision to 32-true")
     if trainer.num_nodes > 1 and starts_processes(trainer) and "MASTER_PORT" not in os.environ:
         raise InputError(
             f"trainer.num_nodes is {trainer.num_nodes}, but nothing starts the other nodes: use torchrun or srun, "

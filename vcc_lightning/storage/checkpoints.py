@@ -1,9 +1,11 @@
 """Finding and reading a run's checkpoints, and comparing the state dictionaries in them."""
 
+import inspect
+import io
 import os
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any
@@ -12,9 +14,11 @@ import fsspec
 import torch
 from torch import Tensor
 
+from vcc_lightning._utils.files import is_url
+from vcc_lightning.agents.base import ROLES
 from vcc_lightning.errors import InputError
-from vcc_lightning.storage.descriptions import require_expected_classes
-from vcc_lightning.storage.migrations import upgrade
+from vcc_lightning.storage.descriptions import require_expected_classes, same_description, to_plain
+from vcc_lightning.storage.migrations import CHECKPOINT_FORMAT, upgrade
 
 LAST_CHECKPOINT, BEST_CHECKPOINT = Path("checkpoints/last.ckpt"), Path("checkpoints/best.ckpt")
 _COMPILED = "_orig_mod."
@@ -60,6 +64,55 @@ def read_checkpoint(source: Path | str | IO[bytes], *, weights_only: bool = True
     for entry in ("hyper_parameters", "datamodule_hyper_parameters", "settings"):
         require_expected_classes(checkpoint.get(entry), str(source))
     return checkpoint
+
+
+def checked_copy(run: Any, module_class: type, given: Collection[str], *, weights_only: bool) -> io.BytesIO:
+    """The checkpoint of `run` in the present format, as a file from which Lightning can load a `module_class`.
+
+    `given` are the names of the arguments that the user has passed again.
+    """
+    if isinstance(run, str | os.PathLike) and not is_url(run):
+        path, checkpoint = read_run(run, weights_only=weights_only)
+    else:
+        path, checkpoint = run, read_checkpoint(run, weights_only=weights_only)
+    require_kind(checkpoint, module_class, path)
+    takes = inspect.signature(module_class).parameters
+    if missing := [name for name in checkpoint.get("unsaved_agents", ()) if name in takes and name not in given]:
+        raise InputError(
+            f"the {missing[0]} of {path} was given as an object or a function, which a checkpoint cannot hold: "
+            f"pass it again, as in {module_class.__name__}.load_from_checkpoint(path, {missing[0]}=...)"
+        )
+    torch.save(checkpoint, file := io.BytesIO())
+    file.seek(0)
+    return file
+
+
+def complete_checkpoint(checkpoint: dict[str, Any], extra: dict[str, Any], unsaved: list[str]) -> None:
+    """Add to Lightning's `checkpoint` its format, the module's `extra` state, and the arguments that are `unsaved`."""
+    checkpoint |= {"format_version": CHECKPOINT_FORMAT, "unsaved_agents": unsaved}
+    # Under weight averaging, the state is that of a copy which was made before the first step.
+    checkpoint["state_dict"]["_extra_state"] = extra
+    # In torch 2.8 the scheduler of stochastic weight averaging saves a function, which `weights_only` refuses.
+    averaging = checkpoint.get("callbacks", {}).get("StochasticWeightAveraging", {}).get("scheduler_state") or {}
+    for scheduler in (*checkpoint.get("lr_schedulers", ()), averaging):
+        scheduler.pop("anneal_func", None)
+
+
+def require_kind(checkpoint: Mapping[str, Any], module_class: Any, source: Path | str) -> None:
+    """Refuse the checkpoint of a LexiconModule for a CommunicationModule, and the reverse."""
+    if is_on_lexicon(checkpoint) != module_class.is_on_lexicon:
+        other = "CommunicationModule" if module_class.is_on_lexicon else "LexiconModule"
+        raise InputError(f"{source} is that of a {other}, and does not fit a {module_class.__name__}")
+
+
+def require_same_settings(
+    checkpoint: Mapping[str, Any], own: Mapping[str, Any], names: Collection[str], source: Path | str
+) -> None:
+    """Refuse `checkpoint` if one of the hyperparameters `names` is not as in `own`."""
+    for name in (name for name in names if name in checkpoint["hyper_parameters"] and name in own):
+        ours, theirs = own[name], to_plain(checkpoint["hyper_parameters"][name], name)
+        if not (same_description(ours, theirs) if name in ROLES else ours == theirs):
+            raise InputError(f"model.{name} is {ours}, but {source} was trained with {theirs}")
 
 
 def extra_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

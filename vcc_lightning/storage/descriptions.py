@@ -164,6 +164,11 @@ def make_factory(given: Any, kind: Any, name: str) -> Callable[..., Any]:
         return parser.instantiate(parser.parse_object({"factory": given})).factory
 
 
+def make_agent(given: Any, kind: Any, role: str, *shapes: Any) -> Any:
+    """`given` if it is a ready module, or else a new agent for those `shapes` from that factory or description."""
+    return given if isinstance(given, nn.Module) else make_factory(given, kind, role)(*shapes)
+
+
 def make_instance(given: Any, base: type, name: str) -> Any:
     """A copy of `given` if it is an instance of `base`, or else the instance that this description stands for."""
     if isinstance(given, base):
@@ -192,3 +197,21 @@ def _class_path(cls: type, key: str) -> str:
         if getattr(sys.modules.get(module), cls.__name__, None) is cls:
             return f"{module}.{cls.__name__}"
     raise InputError(f"{key} is {cls.__qualname__}, which cannot be imported: define it at the top of a module")
+
+
+def plain_hyperparameters(values: Mapping[str, Any], *, keeps_parser: bool) -> dict[str, Any]:
+    """A module's arguments as `weights_only` can load them, without those that nothing describes, such as lambdas.
+
+    The package's own constructors take descriptions. A subclass's may need the parser that built it: `keeps_parser`.
+    """
+    plain: dict[str, Any] = {}
+    for name, value in values.items():
+        if name in FACTORY_BASES and value is not None:
+            plain |= {name: described} if (described := describe_factory(value, FACTORY_BASES[name])) else {}
+        elif name != "_instantiator" or keeps_parser:
+            try:
+                plain[name] = to_plain(value, name)
+            except InputError:
+                # A subclass answers for its own arguments.
+                plain |= {} if isinstance(value, RecordsArguments) else {name: value}
+    return plain

@@ -83,27 +83,63 @@ def _from_format_3(checkpoint: dict[str, Any]) -> None:
     """Upgrade from format 3, which had one standardizer for both agents, and little in the state dictionary."""
     checkpoint["format_version"], settings = 4, checkpoint.get("settings", {})
     upgrade_settings(settings)
-    extra = {name: checkpoint.pop(name, None) for name in ("initial_objective", "initial_terms")}
+    extra = {"initial_objective": checkpoint.pop("initial_objective")}
     extra["objective"] = {name: checkpoint["hyper_parameters"][name] for name in ("epsilon", "delta")}
     if _is_on_lexicon(checkpoint):
         extra |= {name: checkpoint.pop(name) for name in ("labels", "starts_from_lexicon", "kept_objective")}
     else:
-        extra |= {name: checkpoint.pop(name, None) for name in ("coordinates", "attribute_values", "plateau")}
+        extra |= {name: checkpoint.pop(name, None) for name in ("coordinates", "attribute_values")}
         shape, observed = (
             checkpoint["hyper_parameters"].get(f"{name}_shape") for name in ("hypothesis", "observation")
         )
         extra["shapes"] = shape or list(checkpoint["state_dict"]["channel.standardizer.centre"].shape), observed
         table, holdout = checkpoint.get("PointsDataModule"), settings.get("data", {}).get("holdout")
         extra |= {"split": table and table | {"holdout": holdout}, "potentials": checkpoint.pop("potentials", {})}
-        extra["attributes"] = {}
+        extra |= {"attributes": {}, "plan": _plan_of(checkpoint["state_dict"].get("recipe._extra_state"))}
     # Lightning's WeightAveraging keeps a second state.
     for state in (checkpoint[name] for name in ("state_dict", "current_model_state") if name in checkpoint):
         state["_extra_state"] = extra
-        for name in () if _is_on_lexicon(checkpoint) else ("centre", "scale"):
-            shared = state[f"channel.standardizer.{name}"].clone()
-            state[f"channel.teacher_standardizer.{name}"] = state.pop(
-                f"channel.observation_standardizer.{name}", shared
-            )
+        if _is_on_lexicon(checkpoint):
+            state |= {
+                name.replace("recipe.", "phases."): state.pop(name)
+                for name in list(state)
+                if name.startswith("recipe.")
+            }
+        else:
+            _rename_for_format_4(state)
+
+
+def _plan_of(recipe: dict[str, Any] | None) -> dict[str, Any]:
+    """The fields of a Plan, from the extra state of a recipe of format 3 or earlier. The paper's recipe had none."""
+    if recipe is None or None in recipe["peaks"].values():
+        return {"opening_steps": 0}
+    plan = {"peaks": tuple(recipe["peaks"].values()), "description": recipe.get("start_in_words")}
+    plan["opening_steps"] = recipe.get("imitation_steps") or recipe.get("annealing_steps", 0)
+    if "exact_teacher" in recipe:
+        return plan | {"imitated_at": (recipe["exact_teacher"]["epsilon"], recipe["exact_teacher"]["delta"])}
+    if "is_rising" in recipe:
+        # Under format 2, ε rose from 0 if messages were drawn, and fell from 0.9 if they were summed over.
+        recipe = (
+            recipe | {"estimator": "sample", "first_epsilon": 0.0}
+            if recipe["is_rising"]
+            else recipe | {"first_epsilon": 0.9}
+        )
+    annealed_from = (recipe["first_epsilon"], recipe.get("extra_delta", 0.0)) if "first_epsilon" in recipe else None
+    return plan | {"annealed_from": annealed_from, "estimator": recipe.get("estimator")}
+
+
+def _rename_for_format_4(state: dict[str, Any]) -> None:
+    """Give the teacher a standardizer of its own, and take the exact teacher out of the recipe."""
+    for name in ("centre", "scale"):
+        shared = state[f"channel.standardizer.{name}"].clone()
+        state[f"channel.teacher_standardizer.{name}"] = state.pop(f"channel.observation_standardizer.{name}", shared)
+    exact = {name.rpartition(".")[2]: state.pop(name) for name in list(state) if name.startswith("recipe.")}
+    if "potentials" in exact:
+        epsilon = exact.pop("_extra_state")["exact_teacher"]["epsilon"]
+        defaults = {"epsilon": exact["potentials"].new_tensor(max(epsilon, 0.05))}
+        defaults["log_data_prior"] = state["channel.data_logits"].double().log_softmax(0)
+        defaults |= {"log_weights": 0 * exact["potentials"].unsqueeze(1)} if "mean" in exact else {}
+        state |= {f"exact_teacher.{name}": value for name, value in (defaults | exact).items()}
 
 
 def _is_on_lexicon(checkpoint: dict[str, Any]) -> bool:

@@ -161,7 +161,7 @@ def _on_batch(channel: Channel, hypotheses: Tensor) -> LogProbs:
 
 
 def _on_a_lexicon(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _CrossplayInput:
-    labels = {name: module.labels for name, module in modules.items()}
+    labels = {name: module.members.labels for name, module in modules.items()}
     _require_same("K", {name: f"{len(own['data']):,} data" for name, own in labels.items()})
     (first_name, first), *_ = labels.items()
     agents, priors, data_labels, notes = [], [], [], []

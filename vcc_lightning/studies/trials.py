@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from vcc_lightning._utils.files import (
     FORMAT_VERSION,
@@ -181,7 +181,7 @@ class _TimeLeft(Callback):
         self._position, self._next_line = position, 0.0
         self._show(0)
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         trial = self._trials[self._position]
         self._resumed_seconds += trial.expected_seconds * min(trainer.global_step / trial.expected_steps, 1)
 

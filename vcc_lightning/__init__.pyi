@@ -1,0 +1,41 @@
+# The public names. __init__.py reads this list, and imports each name on first use.
+from vcc_lightning.agents.base import Learner as Learner
+from vcc_lightning.agents.base import Teacher as Teacher
+from vcc_lightning.agents.convolutional import ConvLearner as ConvLearner
+from vcc_lightning.agents.convolutional import ConvTeacher as ConvTeacher
+from vcc_lightning.agents.learner import CategoricalLearner as CategoricalLearner
+from vcc_lightning.agents.learner import GaussianLearner as GaussianLearner
+from vcc_lightning.agents.learner import MLPLearner as MLPLearner
+from vcc_lightning.agents.likelihoods import Likelihood as Likelihood
+from vcc_lightning.agents.mixture import MixtureLearner as MixtureLearner
+from vcc_lightning.agents.recurrent import GRULearner as GRULearner
+from vcc_lightning.agents.recurrent import GRUTeacher as GRUTeacher
+from vcc_lightning.agents.teacher import MLPTeacher as MLPTeacher
+from vcc_lightning.calibration.api import calibrate as calibrate
+from vcc_lightning.callbacks.annealing import Anneal as Anneal
+from vcc_lightning.callbacks.checkpointing import SafeStop as SafeStop
+from vcc_lightning.callbacks.figures import CodeFigure as CodeFigure
+from vcc_lightning.callbacks.plans import PerturbationMetrics as PerturbationMetrics
+from vcc_lightning.callbacks.plans import PlanDistance as PlanDistance
+from vcc_lightning.callbacks.summary import Summary as Summary
+from vcc_lightning.channels.base import Channel as Channel
+from vcc_lightning.channels.messages import Messages as Messages
+from vcc_lightning.channels.symbols import Symbols as Symbols
+from vcc_lightning.channels.vectors import Vectors as Vectors
+from vcc_lightning.datamodules.lexicon import LexiconDataModule as LexiconDataModule
+from vcc_lightning.datamodules.points import MixtureDataModule as MixtureDataModule
+from vcc_lightning.datamodules.points import PointsDataModule as PointsDataModule
+from vcc_lightning.exact.api import best_teacher as best_teacher
+from vcc_lightning.exact.api import rsa as rsa
+from vcc_lightning.exact.api import solve as solve
+from vcc_lightning.exact.frontier import frontier as frontier
+from vcc_lightning.exact.teaching import teach as teach
+from vcc_lightning.language import language_metrics as language_metrics
+from vcc_lightning.marginals import GaussianMixture as GaussianMixture
+from vcc_lightning.marginals import Marginal as Marginal
+from vcc_lightning.modules.communication import CommunicationModule as CommunicationModule
+from vcc_lightning.modules.lexicon import LexiconModule as LexiconModule
+from vcc_lightning.runs.api import fit as fit
+from vcc_lightning.runs.api import load as load
+
+__version__: str
