@@ -1,4 +1,6 @@
 # The public names. __init__.py reads this list, and imports each name on first use.
+from vcc_lightning.agents.additive import AdditiveLearner as AdditiveLearner
+from vcc_lightning.agents.additive import BeamTeacher as BeamTeacher
 from vcc_lightning.agents.base import Learner as Learner
 from vcc_lightning.agents.base import Teacher as Teacher
 from vcc_lightning.agents.convolutional import ConvLearner as ConvLearner
@@ -10,6 +12,7 @@ from vcc_lightning.agents.likelihoods import Likelihood as Likelihood
 from vcc_lightning.agents.mixture import MixtureLearner as MixtureLearner
 from vcc_lightning.agents.recurrent import GRULearner as GRULearner
 from vcc_lightning.agents.recurrent import GRUTeacher as GRUTeacher
+from vcc_lightning.agents.sequences import Autoregressive as Autoregressive
 from vcc_lightning.agents.teacher import MLPTeacher as MLPTeacher
 from vcc_lightning.calibration.api import calibrate as calibrate
 from vcc_lightning.callbacks.annealing import Anneal as Anneal

@@ -65,6 +65,13 @@ METRICS = {
     "distinct_messages": MetricInfo("distinct messages", form=".1f"),
     "accuracy": MetricInfo("accuracy", {"accuracy_bound": "bound for any agents"}),
     "r_squared": MetricInfo("R² of what the learner recovers", {"residual_kmeans_r_squared": "residual k-means"}),
+    "mean_squared_error": MetricInfo(
+        "mean squared error", {"residual_kmeans_mean_squared_error": "residual k-means"}, ".3g", is_logarithmic=True
+    ),
+    "psnr": MetricInfo("PSNR (dB)", {"residual_kmeans_psnr": "residual k-means"}, ".2f"),
+    "bits": MetricInfo("bits in the likeliest datum", form=".2f"),
+    "residual_kmeans_bits": MetricInfo("bits of residual k-means", form=".2f"),
+    "collisions": MetricInfo("share of rows with another row's message"),
     "initial_loss": MetricInfo("loss before the first gradient step (nats)"),
     "seconds": MetricInfo("seconds", form=".1f"),
 }
@@ -193,7 +200,7 @@ class ObjectiveMetric(Metric):
 def _hits(channel: Channel, hypotheses: Tensor, generator: torch.Generator) -> Tensor:
     """For each of `hypotheses` [N, D], whether its likeliest datum, once heard, makes it the likeliest candidate."""
     assert isinstance(channel.likelihood, ContrastiveLikelihood)
-    heard = channel.transmit(channel.likeliest(hypotheses)[None], channel.noise(len(hypotheses), 1, generator))[0]
+    heard = channel.transmit(channel.likeliest_data(hypotheses)[None], channel.noise(len(hypotheses), 1, generator))[0]
     return channel.likelihood.hits(channel.learner, heard, channel.standardized(hypotheses))
 
 

@@ -15,7 +15,7 @@ from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.sampling import MOST_ENTRIES, Reservoir
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.agents.base import eval_mode
-from vcc_lightning.channels.base import Channel
+from vcc_lightning.channels.base import UNLIMITED, Channel
 from vcc_lightning.errors import InputError, pluralize
 from vcc_lightning.marginals import Marginal
 from vcc_lightning.metrics import ObjectiveMetric
@@ -96,11 +96,17 @@ class Scorer:
         return Reservoir(seeded_generator(0, "scored sample", self._ranks.rank))
 
     def _score_set(self, rows: Tensor) -> None:
-        channel, self._rows, self._waiting = self._channel, shuffled(rows), self._reservoir()
+        channel, self._waiting, most = (
+            self._channel,
+            self._reservoir(),
+            self._channel.affordable(UNLIMITED, 0.35 * self._effort),
+        )
+        self._rows = shuffled(rows)[:most]
         played = dealt(self._rows, self._candidates, self._effort) if self._candidates > 1 else self._rows
+        played = channel.whole_games(played[:most])
         if not channel.scores_exactly:
             entries = channel.entries_per_hypothesis(1)
-            samples = self._effort * min(_SAMPLES, _SAMPLE_ENTRIES // entries)
+            samples = min(self._effort * min(_SAMPLES, _SAMPLE_ENTRIES // entries), most)
             self._draws = max(min(int(samples / len(played)), _ROW_ENTRIES // entries), 1)
         for part in split(played, self._candidates):
             self._score(part)
@@ -117,7 +123,9 @@ class Scorer:
         The fitted density gives the least marginal_kl. The mutual information about some of the hypotheses is, in
         expectation, at most that about them all.
         """
-        pairs = _INFORMATION_ENTRIES // self._channel.entries_per_pair
+        pairs = self._channel.affordable(
+            max(_INFORMATION_ENTRIES // self._channel.entries_per_pair, 4), 0.06 * self._effort
+        )
         rows = self._rows[: math.isqrt(pairs)]
         is_whole = self._sums_hypotheses and len(self._rows.unique(dim=0)) * _FEWEST_DATA <= pairs
         information = self._mutual_information(self._rows if is_whole else rows, pairs)
@@ -137,7 +145,9 @@ class Scorer:
             rows.unique(dim=0, return_counts=True) if self._sums_hypotheses else (rows, torch.ones(len(rows)))
         )
         prior = counts.double() / len(rows)
-        count = max(int(min(self._effort * _MOST_DATA, pairs // len(distinct))), _FEWEST_DATA)
+        count = max(
+            int(min(self._effort * _MOST_DATA, pairs // len(distinct))), channel.affordable(_FEWEST_DATA, 0.004)
+        )
         speakers, entropies = rows[:count].to(self._device), []
         with eval_mode(channel), torch.autocast(channel.anchor.device.type, enabled=False):
             choices = [channel.teach(part) for part in channel.in_parts(distinct.to(self._device), 1)]

@@ -16,7 +16,7 @@ from vcc_lightning.recipes.warm_start import fit_learner
 def pair_of(teacher, learner, size, dimension):
     channel, likelihood = Symbols(size), GaussianLikelihood()
     likelihood.shape = (dimension,)
-    channel.connect(teacher.double(), learner.double(), likelihood, None)
+    channel.double().connect(teacher.double(), learner.double(), likelihood, None)
     return channel
 
 

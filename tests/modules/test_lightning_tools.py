@@ -41,7 +41,7 @@ def test_the_fit_after_a_search_for_a_rate_is_as_good_and_uses_that_rate():
     Tuner(used).lr_find(module, loader(), num_training=40)
     watch.seen.clear()
     used.fit(module, loader())
-    assert len(watch.seen) == 300 and max(watch.seen) == pytest.approx(module.teacher_learning_rate, rel=0.01)
+    assert len(watch.seen) == 300 and max(watch.seen) == pytest.approx(module.learning_rate, rel=0.01)
 
     module, used = small_module(), trainer(max_steps=300)
     Tuner(used).lr_find(module, loader(), num_training=40, update_attr=False)

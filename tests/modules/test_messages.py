@@ -87,7 +87,7 @@ def test_the_sampled_gradient_is_unbiased(agents, delta):
             torch.cat([w.grad.flatten() for w in module.parameters()])
         )
         module.on_train_start = lambda: [
-            module.network(role).load_state_dict(start.network(role).state_dict()) for role in ("teacher", "learner")
+            getattr(module, role).load_state_dict(getattr(start, role).state_dict()) for role in ("teacher", "learner")
         ]
         trainer(max_steps=60 if repeats > 1 else 1).fit(module, DataLoader(batch, len(batch)))
         return torch.stack(seen[len(seen) // 3 :])

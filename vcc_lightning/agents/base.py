@@ -17,6 +17,7 @@ Role = Literal["teacher", "learner"]
 ROLES: tuple[Role, Role] = ("teacher", "learner")
 DEFAULT_VARIANCE_FLOOR = 1e-6
 MOST_GAUSSIANS = 20_000  # data, or components of all data together
+LARGE_NETWORK = 5_000_000  # parameters. From here on, scores and checkpoints are sparing with it
 _MOST_LAYERS, _MOST_UNITS = 1_000, 50_000
 
 

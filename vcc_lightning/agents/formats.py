@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
+import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
-from torch.nn.functional import one_hot
+from torch.nn.functional import embedding_bag, one_hot
 
 # D if a hypothesis is a row of D numbers, and otherwise its shape. A attributes of up to V values have [A, V].
 Dimension = int | Sequence[int]
@@ -17,6 +18,7 @@ class DataFormat:
 
     length: int | None = None  # the number of symbols in a message
     is_continuous = False
+    has_large_vocabulary = False  # whether the built-in learners look symbols up, and make no one-hot messages
     is_smooth = False  # whether the built-in perceptrons use SiLU in place of ReLU
 
     def __init__(self, size: int) -> None:
@@ -57,6 +59,18 @@ def format_of(vocabulary_size: int | DataFormat) -> DataFormat:
 def draw_symbols(log_probs: Tensor, uniform: Tensor) -> Tensor:
     """The symbols [...] that `uniform` numbers [...] pick under `log_probs` [..., K]."""
     return (log_probs.detach().exp().cumsum(-1)[..., :-1] <= uniform.unsqueeze(-1)).sum(-1)
+
+
+def of_symbols(values: Tensor, symbols: Tensor) -> Tensor:
+    """The entries [...] of `values` [..., K] at `symbols` [...]. The `values` may have fewer dimensions."""
+    return values.expand(*symbols.shape, -1).gather(-1, symbols.unsqueeze(-1)).squeeze(-1)
+
+
+def sum_of_rows(table: Tensor, messages: Tensor) -> Tensor:
+    """one_hot(`messages` [B, L]) @ `table` [L · K, W], without the one-hot matrix. The result is [B, W]."""
+    length = messages.shape[1]
+    offsets = torch.arange(length, device=messages.device) * (len(table) // length)
+    return embedding_bag(messages + offsets, table, mode="sum")
 
 
 def shape_of(dimension: Dimension) -> tuple[int, ...]:

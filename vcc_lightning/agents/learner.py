@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution
 
 from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Learner, data_dependent_init_, mlp
-from vcc_lightning.agents.formats import DataFormat, Dimension, format_of, size_of
+from vcc_lightning.agents.formats import DataFormat, Dimension, format_of, size_of, sum_of_rows
 from vcc_lightning.agents.likelihoods import likelihood_of
 from vcc_lightning.classical.gaussians import Gaussians, Mixtures
 from vcc_lightning.errors import require_positive
@@ -90,13 +90,16 @@ class NetworkLearner(Learner):
         return self.format.encode(data).to(next(self.parameters()).dtype)
 
     def _outputs(self, data: Tensor) -> Tensor:
-        inputs = self._inputs(data)
+        first, dtype = self.network[0], next(self.parameters()).dtype
+        if self.format.has_large_vocabulary and isinstance(first, nn.Linear) and not data.is_floating_point():
+            return self.network[1:](sum_of_rows(first.weight.T, data) + first.bias).to(dtype)
         # The cast takes the belief out of mixed precision.
-        return self.network(inputs).to(inputs.dtype)
+        return self.network(self._inputs(data)).to(dtype)
 
     def _belief(self, outputs: Tensor) -> Distribution:
         if self.tied_spread is not None:
-            outputs = torch.cat([outputs, self.tied_spread.expand(*outputs.shape[:-1], -1)], -1)
+            spread = self.likelihood.spread_gain * self.tied_spread
+            outputs = torch.cat([outputs, spread.expand(*outputs.shape[:-1], -1)], -1)
         return self.likelihood.distribution(outputs, self.dimension, self.variance_floor)
 
 
@@ -106,8 +109,8 @@ class MLPLearner(NetworkLearner):
     Args:
         vocabulary_size: K, the number of symbols, or a channel such as `vcc.Vectors(2)`.
         dimension: D, the number of coordinates of a hypothesis, or its shape.
-        covariance: "bernoulli", "categorical", "contrastive", or for a Gaussian "diagonal", "full", "tied" (one full
-            matrix for all data) or "spherical".
+        covariance: "squared_error", "bernoulli", "categorical", "contrastive", or for a Gaussian "diagonal", "full",
+            "tied" (one full matrix for all data) or "spherical".
         depth: The number of linear layers. 1 is a linear learner, whose variances do not depend on a vector datum.
         width: The number of units in each hidden layer.
         variance_floor: Added to every variance, as a share of the hypotheses' own variance. It keeps a
@@ -168,7 +171,7 @@ class GaussianLearner(MLPLearner):
         gaussians, inputs = mixtures.components, torch.eye(self.format.size).to(last.weight)
         spread = self._spread_outputs(gaussians)
         if self.tied_spread is not None:
-            self.tied_spread.copy_(spread[0])
+            self.tied_spread.copy_(spread[0] / self.likelihood.spread_gain)
         outputs = gaussians.mean if self.tied_spread is not None else torch.cat([gaussians.mean, spread], -1)
         wanted = self._head(outputs, mixtures.log_weights)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,11 @@ from vcc_lightning._utils.recorded import RecordsArguments
 from vcc_lightning._utils.resources import require_memory
 from vcc_lightning.agents.formats import Dimension, dimension_of, shape_of, size_of
 from vcc_lightning.agents.standardizer import reshaped
-from vcc_lightning.classical.gaussians import Covariance, has_correlations
+from vcc_lightning.classical.gaussians import Covariance, has_correlations, is_round
 from vcc_lightning.errors import InputError, require_at_most, require_one_of
 from vcc_lightning.marginals import log_densities
 
-LikelihoodName = Literal["gaussian", "bernoulli", "categorical", "contrastive"]
+LikelihoodName = Literal["gaussian", "squared_error", "bernoulli", "categorical", "contrastive"]
 USUAL_CANDIDATES = 16
 _MOST_CANDIDATES = 16_384
 _EMBEDDING_SIZE = 64
@@ -46,6 +46,7 @@ class Likelihood(RecordsArguments):
     takes_attributes: bool | None = False
     candidates = 1  # the rows of a batch are scored in groups of this many
     shares_spread = False  # whether the last `spread_count` outputs are the same for all data
+    spread_gain = 1.0  # multiplies the parameters of a shared spread, so that Adam moves them more quickly
     # The module sets these two once it has seen the data.
     shape: tuple[int, ...]  # of one hypothesis
     value_counts: list[int] | None = None  # of each attribute, if a hypothesis is a row of positions among values
@@ -146,7 +147,7 @@ class GaussianLikelihood(Likelihood):
         return super().entries_per_pair if has_correlations(self.covariance) else min(math.prod(self.shape), 16)
 
     def variance_count(self, dimension: Dimension) -> int:
-        return 1 if self.covariance == "spherical" else size_of(dimension)
+        return 1 if is_round(self.covariance) else size_of(dimension)
 
     def spread_count(self, dimension: Dimension) -> int:
         rows = size_of(dimension) if has_correlations(self.covariance) else 0
@@ -163,6 +164,24 @@ class GaussianLikelihood(Likelihood):
         unit = torch.diag_embed(torch.ones_like(mean))
         unit[..., rows, columns] = shear
         return MultivariateNormal(mean, scale_tril=unit * deviation.unsqueeze(-2), validate_args=False)
+
+
+class SquaredErrorLikelihood(GaussianLikelihood):
+    """A Gaussian with one variance for all data and coordinates: the distortion is (D/2) log(2πe · squared error)."""
+
+    name, spread_gain = "squared_error", 10.0
+
+    def __init__(self) -> None:
+        self.covariance, self.shares_spread = cast(Covariance, self.name), True
+
+    def require_learner_fits(self, learner: nn.Module, data: Tensor, rows: Tensor) -> None:
+        super().require_learner_fits(learner, data, rows)
+        normal = getattr(self.belief(learner, data), "base_dist", None)
+        if not isinstance(normal, Normal) or normal.scale.min() < normal.scale.max():
+            raise InputError(
+                f"under model.likelihood squared_error, {type(learner).__name__} must return Independent(Normal(means, "
+                "scale), 1), with one scale for all data and coordinates"
+            )
 
 
 class DiscreteLikelihood(Likelihood):
@@ -285,7 +304,11 @@ def _scores(learner: nn.Module, data: Tensor, candidates: Tensor) -> Tensor:
     return scores.logits if isinstance(scores, Categorical) else scores
 
 
-_BY_NAME = {"bernoulli": BernoulliLikelihood, "categorical": CategoricalLikelihood}
+_BY_NAME = {
+    "squared_error": SquaredErrorLikelihood,
+    "bernoulli": BernoulliLikelihood,
+    "categorical": CategoricalLikelihood,
+}
 
 
 def named_likelihood(name: str, covariance: Covariance = "diagonal", candidates: int | None = None) -> Likelihood:

@@ -8,7 +8,7 @@ from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, Teacher, mlp
 from vcc_lightning.agents.convolutional import image_embedding
 from vcc_lightning.agents.formats import DataFormat, Dimension, format_of, shape_of, size_of
 from vcc_lightning.agents.learner import NetworkLearner
-from vcc_lightning.agents.sequences import Autoregressive
+from vcc_lightning.agents.sequences import Recurrent
 from vcc_lightning.errors import InputError, require_at_most, require_positive
 
 _MOST_UNITS = 4_096
@@ -42,7 +42,7 @@ class GRUTeacher(Teacher):
         state = self.start(context.flatten(1)).to(context.dtype).tanh()
         if self.length is None:
             return Categorical(logits=self.log_probs(state))
-        return Autoregressive(state, self.log_probs, self.step, self.length)
+        return Recurrent(state, self.log_probs, self.step, self.length)
 
     def log_probs(self, state: Tensor) -> Tensor:
         """The log-probabilities [..., K] of the next symbol, in a `state` [..., width]."""
@@ -90,10 +90,13 @@ class GRULearner(NetworkLearner):
         )
 
     def _outputs(self, data: Tensor) -> Tensor:
-        codes = self._inputs(data).flatten(1)
-        # A product and not a look-up, so that a straight-through gradient reaches the teacher.
-        with torch.autocast(data.device.type, enabled=False):
-            heard = codes.unflatten(1, (-1, self.embedding.num_embeddings)) @ self.embedding.weight
+        if self.format.has_large_vocabulary and not data.is_floating_point():
+            heard = self.embedding(data)
+        else:
+            # A product and not a look-up, so that a straight-through gradient reaches the teacher.
+            with torch.autocast(data.device.type, enabled=False):
+                codes = self._inputs(data).flatten(1).unflatten(1, (-1, self.embedding.num_embeddings))
+                heard = codes @ self.embedding.weight
         return self.network(self.gru(heard)[1][0]).to(heard.dtype)
 
 

@@ -74,6 +74,10 @@ class Standardizer(nn.Module, KeepsFloat64):
             return hypotheses
         return (hypotheses.to(self.centre.device) - self.centre) / self.scale
 
+    def restored(self, rows: Tensor) -> Tensor:
+        """Standardised `rows` [N, D] in the data's own units."""
+        return rows if self.is_identity else self.centre + self.scale * rows.to(self.centre.device)
+
     @property
     def log_volume(self) -> Tensor:
         """The log-determinant of the scaling, which a log-density loses on the way back to the data's units."""

@@ -143,10 +143,8 @@ def calibrate(
         )
     cells = choice_counts.labelled(game_list)
     samples = choice_counts.samples(settings.bootstrap, settings.seed)
-    fold_counts, group_counts = (
-        choice_counts.folds(folds, settings.seed) if folds else None,
-        choice_counts.group_counts(),
-    )
+    fold_counts = choice_counts.folds(folds, settings.seed) if folds else None
+    group_counts = choice_counts.group_counts()
     # The caller's autograd mode and device must not reach the search. A device's context slows every operation.
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with torch.inference_mode(False), on_cpu:

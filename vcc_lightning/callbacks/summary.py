@@ -90,10 +90,8 @@ class Summary(FolderCallback):
 
     def _of_channel(self, module: CommunicationModule) -> dict[str, Any]:
         evaluator, values = evaluator_for(module), _checked(module, module.source.seed, channel_scores(module))
-        values, remarks = (
-            values | {"best_step": None, "initial_loss": self._initial_loss(module)} | (self.replaced or {}),
-            [],
-        )
+        values = values | {"best_step": None, "initial_loss": self._initial_loss(module)} | (self.replaced or {})
+        remarks = []
         if self.replaced:
             values["last_loss"] = values["last_loss"] if math.isfinite(values["last_loss"]) else None
             remarks.append(_REPLACED.format_map(values | self.replaced))

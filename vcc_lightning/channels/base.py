@@ -16,16 +16,16 @@ from vcc_lightning.agents.base import Role
 from vcc_lightning.agents.formats import DataFormat, draw_symbols
 from vcc_lightning.agents.likelihoods import Likelihood
 from vcc_lightning.agents.standardizer import Standardizer, reshaped
-from vcc_lightning.channels.density import Density
 from vcc_lightning.channels.estimates import Estimates, LogProbs
+from vcc_lightning.classical.gaussians import is_round
 from vcc_lightning.errors import InputError
 from vcc_lightning.marginals import log_densities
-from vcc_lightning.objective import entropy
+from vcc_lightning.objective import Objective, entropy
 
-SILENT_NATS = 0.01
+SILENT_NATS, UNLIMITED = 0.01, 10**18
 # Scoring holds about so many numbers at once.
 _SCORED_ENTRIES = 30_000_000
-_CONVOLUTION_ENTRIES_PER_PIXEL = 32
+_CONVOLUTION_ENTRIES_PER_PIXEL, _MEAN_SAMPLES = 32, 256
 
 
 class Channel(DataFormat, RecordsArguments, nn.Module):
@@ -52,7 +52,9 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     training_draws = 0  # of a datum for each hypothesis in a training step. Exact sums need none
     scores_exactly = True  # whether metrics are exact sums
     has_best_response = False  # whether `teach(exact=True)` works
-    density: Density  # stands for f_T, in a channel that draws its data
+    density: Any  # a Density that stands for f_T, or None. Only a channel that draws its data has it
+    objective: Objective  # the module's
+    most_sequences = UNLIMITED  # that the set-up and the final score may run the agents on, if those are large
     # `connect` sets these. The methods take hypotheses as rows [N, D], followed by any observation: [N, D + O].
     teacher: nn.Module
     learner: nn.Module
@@ -118,6 +120,10 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         """log μ, [K]."""
         return self.anchor.new_full((self.size,), -math.log(self.size))
 
+    def log_prior_of(self, data: Tensor) -> Tensor:
+        """log μ [...] of each of `data`."""
+        return self.log_data_prior[data]
+
     def all_data(self) -> Tensor:
         """Every datum that the teacher can send."""
         return torch.arange(self.size, device=self.anchor.device)
@@ -158,6 +164,11 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     def training_noise(self, count: int, rows: slice, generator: torch.Generator) -> Any:
         """The `noise` of a training step on the agents' device, for some `rows` of a batch of `count`."""
         return self.noise(count, self.training_draws, generator)[rows].to(self.anchor, non_blocking=True)
+
+    def follow_teacher(self, ranks: Ranks) -> None:
+        """After a step that drew data, fit the density for f_T to them."""
+        if self.density:
+            self.density.update(ranks)
 
     def draw(self, hypotheses: Tensor, noise: Tensor) -> Tensor:
         """The teacher's data [S, N, ...] for `hypotheses` [N, D] and `noise` [N, S, ...]."""
@@ -282,7 +293,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         """Fit the standardizers of the agents in `roles` to a sample of `hypotheses` [N, D]."""
         likelihood, (own, observed) = self.likelihood, hypotheses.tensor_split([self.dimension], 1)
         # A picture's pixels share a unit, and one scale keeps a spherical Gaussian round.
-        isotropic = (len(self.shape) > 1 and not likelihood.has_density) or likelihood.family == "spherical"
+        isotropic = (len(self.shape) > 1 and not likelihood.has_density) or is_round(likelihood.family)
         for role in roles:
             standardizer = self.teacher_standardizer if role == "teacher" else self.standardizer
             if role == "teacher" and self.observation_shape:
@@ -316,6 +327,21 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         """p(h|d) for a batch of `data`, over hypotheses in their own units and shape."""
         return reshaped(self.standardizer.inverse(self.belief(data)), self.shape)
 
+    def recovered(self, data: Tensor) -> Tensor:
+        """The learner's mean [B, ...] for a batch of `data`, in the data's own units. Over attributes, its mode."""
+        belief = self.belief(data)
+        if self.likelihood.value_counts:
+            return belief.mode
+        try:
+            mean = belief.mean
+        except NotImplementedError:
+            mean = belief.sample((_MEAN_SAMPLES,)).to(self.anchor).mean(0)
+        return self.standardizer.restored(mean).unflatten(1, self.shape)
+
+    def affordable(self, count: int, share: float = 0.02) -> int:
+        """`count`, or for large agents at most that `share` of the sequences that scoring may run them on."""
+        return min(count, max(int(share * self.most_sequences), 2 * self.likelihood.candidates))
+
     def whole_games(self, hypotheses: Tensor) -> Tensor:
         """`hypotheses`, without the last rows if those are too few for a game of the contrastive likelihood."""
         return hypotheses[: len(hypotheses) - len(hypotheses) % self.likelihood.candidates]
@@ -332,9 +358,15 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         game = self.likelihood.candidates
         return hypotheses.split(max(_SCORED_ENTRIES // self.entries_per_hypothesis(draws) // game, 1) * game)
 
-    def own_parameters(self) -> list[nn.Parameter]:
-        """The channel's parameters outside the agents, such as the logits of the data prior μ."""
-        return [weight for name, weight in self.named_parameters() if not name.startswith(("teacher.", "learner."))]
+    def likeliest_data(self, hypotheses: Tensor) -> Tensor:
+        """`likeliest` for any number of `hypotheses` [N, D], which it takes in parts."""
+        return torch.cat([self.likeliest(part) for part in self.in_parts(hypotheses, int(not self.scores_exactly))])
+
+    def parameter_groups(self) -> list[list[nn.Parameter]]:
+        """The parameters of the teacher, of the learner and of the rest, such as μ. A shared one is listed once."""
+        teacher, learner = dict.fromkeys(self.teacher.parameters()), dict.fromkeys(self.learner.parameters())
+        rest = [weight for weight in self.parameters() if weight not in teacher and weight not in learner]
+        return [list(teacher), [weight for weight in learner if weight not in teacher], rest]
 
     def cast(self, dtype: torch.dtype) -> None:
         """Give the networks that precision. The standardizers stay in float64."""

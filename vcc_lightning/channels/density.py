@@ -9,9 +9,9 @@ from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
 
 from vcc_lightning._utils.distributed import Ranks
+from vcc_lightning.agents.formats import of_symbols
 from vcc_lightning.agents.sequences import is_spoken
 
 _COMPONENTS = 16
@@ -116,22 +116,26 @@ class MessageDensity(Density):
         with torch.autocast(messages.device.type, enabled=False):
             return self._log_joint(messages).logsumexp(-1)
 
-    def log_dependence(self, messages: Tensor, *, has_end: bool) -> Tensor:
-        """log r(d) - Σ_l log r(d_l), [...], over the positions of `messages` [..., L] up to any end."""
+    def spoken_use(self, *, has_end: bool) -> Tensor:
+        """Each position's shares of the symbols [L, K], among the messages that have not ended before it."""
         use = (self.weights.unsqueeze(1) * self.table).sum(0).view(-1, self.vocabulary_size)
-        chosen = self._one_hot(messages).unflatten(-1, use.shape)
         if has_end:
             # A 0 that follows a 0 is padding, and not a use of that symbol.
             ends = use[:, :1].diff(dim=0, prepend=use.new_zeros(1, 1))
             use = torch.cat([ends.clamp_min(1e-3 / self.vocabulary_size), use[:, 1:]], 1)
-            chosen = chosen * is_spoken(messages).unsqueeze(-1)
-        return self.log_prob(messages) - (chosen * (use / use.sum(1, keepdim=True)).log()).sum((-2, -1))
+        return use / use.sum(1, keepdim=True)
+
+    def log_dependence(self, messages: Tensor, *, has_end: bool) -> Tensor:
+        """log r(d) - Σ_l log r(d_l), [...], over the positions of `messages` [..., L] up to any end."""
+        apart = of_symbols(self.spoken_use(has_end=has_end), messages).log()
+        return self.log_prob(messages) - (apart * is_spoken(messages) if has_end else apart).sum(-1)
 
     def _log_joint(self, data: Tensor) -> Tensor:
-        return self.weights.log() + self._one_hot(data) @ self.table.log().T
+        return self.weights.log() + self.table.T[self._places(data)].log().sum(-2)
 
     def _statistics(self, data: Tensor, share: Tensor) -> list[Tensor]:
-        return [share.T @ self._one_hot(data) / len(data)]
+        shares = (share / len(data)).repeat_interleave(data.shape[1], 0)
+        return [share.new_zeros(self.table.T.shape).index_add_(0, self._places(data).flatten(), shares).T]
 
     def _merge(self, kept: Tensor, total: Tensor, sums: list[Tensor]) -> None:
         # A symbol that the teacher takes up again must not look impossible.
@@ -139,5 +143,5 @@ class MessageDensity(Density):
         table = (kept * self.table + sums[0] + _PSEUDO_COUNT / self.vocabulary_size) / total
         self.table.copy_((1 - smoothing) * table + smoothing / self.vocabulary_size)
 
-    def _one_hot(self, data: Tensor) -> Tensor:
-        return one_hot(data, self.vocabulary_size).flatten(-2).to(self.table.dtype)
+    def _places(self, data: Tensor) -> Tensor:
+        return data + self.vocabulary_size * torch.arange(data.shape[-1], device=data.device)

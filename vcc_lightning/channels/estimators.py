@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.distributions import Categorical, Independent
 from torch.nn.functional import one_hot, pad
 
-from vcc_lightning.agents.formats import draw_symbols
-from vcc_lightning.agents.sequences import Autoregressive, OrderedLevels, is_spoken
+from vcc_lightning.agents.formats import draw_symbols, of_symbols
+from vcc_lightning.agents.sequences import Autoregressive, Beam, OrderedLevels, is_spoken
 
 # The score function takes so many messages for each hypothesis, so that each has the others as its baseline.
 SCORE_DRAWS = 4
@@ -36,21 +36,22 @@ def speak(choice: Any, uniform: Tensor) -> Speech:
         messages, log_probs = choice.draw(uniform)
         spoken = is_spoken(messages).to(uniform) if choice.has_end else spoken
         log_probs = log_probs.expand(*messages.shape, -1)
-        chosen = log_probs.gather(-1, messages.unsqueeze(-1)).squeeze(-1)
-        return Speech(messages, messages, log_probs, spoken, chosen.where(spoken > 0, 0).sum(-1))
+        return Speech(
+            messages, messages, log_probs, spoken, of_symbols(log_probs, messages).where(spoken > 0, 0).sum(-1)
+        )
     if not is_independent(choice):
-        messages = choice.sample(uniform.shape[:1])
+        messages = choice.draw(uniform[..., 0]) if isinstance(choice, Beam) else choice.sample(uniform.shape[:1])
         return Speech(messages, messages, None, spoken, choice.log_prob(messages))
     log_probs = choice.base_dist.logits.to(uniform)
     messages = draw_symbols(log_probs, uniform)
-    return Speech(messages, messages, log_probs[None], spoken, choice.log_prob(messages))
+    return Speech(messages, messages, log_probs[None], spoken, of_symbols(log_probs, messages).sum(-1))
 
 
 def gumbel_softmax(choice: Any, uniform: Tensor) -> Speech:
     """One-hot draws by `uniform` numbers [1, N, L, K], with the biased gradient of a softmax at temperature 1."""
     gumbel = -(-uniform.clamp_min(1e-20).log()).log()
     if isinstance(choice, Autoregressive):
-        log_probs = choice.unroll(lambda position, own: (own + gumbel[..., position, :]).argmax(-1))[1]
+        log_probs = choice.unroll(lambda position, own: (own + gumbel[..., position, :]).argmax(-1), (1,))[1]
     else:
         log_probs = choice.base_dist.logits
     log_probs = log_probs.to(gumbel).expand_as(gumbel)

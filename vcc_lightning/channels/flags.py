@@ -41,9 +41,7 @@ def channel_from_flags(settings: Mapping[str, Any], channel: Channel | None = No
     if length == 1:
         _require_estimator(estimator, "enumerate")
         return Symbols(size, given.get("data_prior"), given.get("learn_data_prior", False))
-    if given.keys() & {"data_prior", "learn_data_prior"}:
-        raise InputError("μ is uniform over messages, so model.message_length does not go with a data prior")
-    return Messages(size, length, estimator)
+    return Messages(size, length, estimator, prior=given.get("data_prior"), learn_prior="learn_data_prior" in given)
 
 
 def _require_estimator(estimator: str, own: str) -> None:

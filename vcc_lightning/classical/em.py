@@ -15,7 +15,15 @@ from torch.nn.functional import one_hot
 
 from vcc_lightning._utils.float64 import float64_device
 from vcc_lightning._utils.terminal import log_progress
-from vcc_lightning.classical.gaussians import Covariance, Gaussians, Mixtures, by_component, has_correlations, m_step
+from vcc_lightning.classical.gaussians import (
+    Covariance,
+    Gaussians,
+    Mixtures,
+    by_component,
+    has_correlations,
+    is_round,
+    m_step,
+)
 from vcc_lightning.classical.kmeans import merged_kmeans, seeded_teacher
 from vcc_lightning.exact.best_response import log_teacher_from_potentials, sampled_best_teacher
 from vcc_lightning.objective import Objective, compute_terms
@@ -110,7 +118,7 @@ class GaussianProblem(Problem):
         # The lower quartile, since a stray value makes a few gaps smaller, and the tails make some larger.
         steps = gaps.where(gaps > 0, torch.nan).nanquantile(0.25, 0, interpolation="lower").nan_to_num() * has_repeats
         rounding = (steps.square() / 12 - self.variance_floor).clamp_min(0)
-        rounding = rounding.mean().expand_as(rounding) if self.covariance == "spherical" else rounding
+        rounding = rounding.mean().expand_as(rounding) if is_round(self.covariance) else rounding
         return replace(self, rounding=rounding) if rounding.any() else self
 
 

@@ -22,6 +22,11 @@ _LEAST_MASS = 1e-12
 _LEAST_LOG_SHARE = -100.0
 
 
+def is_round(covariance: str) -> bool:
+    """Whether all coordinates have one variance. Under "squared_error" all data share it too."""
+    return covariance in ("spherical", "squared_error")
+
+
 def has_correlations(covariance: Covariance) -> bool:
     return covariance in ("full", "tied")
 
@@ -86,10 +91,10 @@ def best_gaussians(
         spread = second - mean.unsqueeze(-1) * mean.unsqueeze(-2) + torch.diag_embed(floor)
     else:
         spread = second - mean.square() + floor
-    if covariance == "tied":
-        share = (mass / mass.sum(-1, keepdim=True))[..., None, None]
-        spread = (share * spread).sum(-3, keepdim=True).expand_as(spread)
-    elif covariance == "spherical":
+    if covariance in ("tied", "squared_error"):
+        share = (mass / mass.sum(-1, keepdim=True))[..., *[None] * (1 + correlated)]
+        spread = (share * spread).sum(-2 - correlated, keepdim=True).expand_as(spread)
+    if is_round(covariance):
         spread = spread.mean(-1, keepdim=True).expand_as(spread)
     return Gaussians(mean + centre, spread)
 

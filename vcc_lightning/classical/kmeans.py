@@ -1,4 +1,4 @@
-"""k-means: starts for EM as hard teachers, and the residual quantiser that messages are compared with."""
+"""k-means: starts for EM as hard teachers, and the residual quantiser that starts a tokeniser."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ _CANDIDATES, _LLOYD_ROUNDS = 6, 15
 # A cluster's variances count as if it also had this many points with the pooled ones, or small ones would look tight.
 _PRIOR_POINTS = 20
 _CHUNK_ENTRIES = 2**20
+_CODEBOOK_ROWS, _CODEBOOK_ENTRIES, _SEEDS_PER_CENTRE = 100_000, 20_000_000, 20
 
 
 def kmeans_plus_plus(points: Tensor, count: int, generator: torch.Generator, candidates: int = 1) -> Tensor:
@@ -32,9 +33,9 @@ def nearest_centre(points: Tensor, centres: Tensor) -> Tensor:
     return torch.cat([torch.addmm(offsets, chunk, centres.T, alpha=-2).min(1).indices for chunk in chunks])
 
 
-def kmeans(points: Tensor, count: int, generator: torch.Generator, rounds: int = _LLOYD_ROUNDS) -> Tensor:
-    """The centres [count, D] that Lloyd's method finds for `points` [N, D] from a greedy k-means++ start."""
-    centres = kmeans_plus_plus(points, count, generator, _CANDIDATES)
+def kmeans(points: Tensor, count: int, generator: torch.Generator, rounds: int, seeds: int | None = None) -> Tensor:
+    """The centres [count, D] that Lloyd's method finds for `points` [N, D], after k-means++ on the first `seeds`."""
+    centres = kmeans_plus_plus(points[:seeds], count, generator, _CANDIDATES)
     for _ in range(rounds):
         labels = nearest_centre(points, centres)
         counts = labels.bincount(minlength=count).unsqueeze(1)
@@ -42,11 +43,18 @@ def kmeans(points: Tensor, count: int, generator: torch.Generator, rounds: int =
     return centres
 
 
-def residual_kmeans(points: Tensor, count: int, stages: int, generator: torch.Generator) -> list[Tensor]:
+def codebook_rows(dimension: int) -> int:
+    """The most rows of so many numbers that codebooks are fitted to."""
+    return max(min(_CODEBOOK_ROWS, _CODEBOOK_ENTRIES // dimension), 1)
+
+
+def residual_kmeans(
+    points: Tensor, count: int, stages: int, generator: torch.Generator, rounds: int = 2 * _LLOYD_ROUNDS
+) -> list[Tensor]:
     """A codebook [count, D] for each of `stages`, fitted to what the stages before it leave of `points` [N, D]."""
     codebooks = []
     for _ in range(stages):
-        codebooks.append(kmeans(points, count, generator, 2 * _LLOYD_ROUNDS))
+        codebooks.append(kmeans(points, count, generator, rounds, seeds=max(_SEEDS_PER_CENTRE * count, 5_000)))
         points = residuals(points, codebooks[-1:])
     return codebooks
 

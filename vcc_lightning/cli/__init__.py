@@ -19,6 +19,9 @@ _COMMANDS = {
     "validate": "score a checkpoint on the points of its summary",
     "test": "score a checkpoint on new points",
     "predict": "write the teacher's choice for each hypothesis to a CSV file",
+    "encode": "write the likeliest datum for each hypothesis to a file of ids",
+    "decode": "write what the learner recovers from a file of ids",
+    "export": "write the encoder and the decoder as programs that need only torch",
     "solve": "find the exact teacher and learner for a lexicon",
     "rsa": "find the speaker and the listener of Rational Speech Acts",
     "teach": "teach a hypothesis over rounds, and follow the learner's belief",
@@ -86,6 +89,11 @@ def _run(command: str, arguments: list[str]) -> None:
         from vcc_lightning.cli.exact import solve_command, teach_command
 
         (teach_command if command == "teach" else solve_command)(command, parsed)
+    elif command in ("encode", "decode", "export"):
+        parsed = flags.parse_codec(command, arguments, _COMMANDS[command])
+        from vcc_lightning.cli.codec import codec_command
+
+        codec_command(command, parsed)
     elif command == "frontier":
         parsed = flags.parse_frontier(arguments)
         from vcc_lightning.cli.frontier import frontier_command

@@ -38,10 +38,8 @@ _EXAMPLE_LEXICON = pd.DataFrame(
 def solve_command(command: str, flags: Namespace) -> None:
     out, settings = flags.out and flags.out.expanduser(), {n: getattr(flags, n) for n in _SOLVER_SETTINGS[command]}
     with printed_warnings() as notes:
-        files, of_contexts = (
-            [*(f"{name}.csv" for name in MATRICES), _HEAT_MAP],
-            [f"{name}.csv" for name in CONTEXT_TABLES],
-        )
+        files = [*(f"{name}.csv" for name in MATRICES), _HEAT_MAP]
+        of_contexts = [f"{name}.csv" for name in CONTEXT_TABLES]
         arguments, readings = _arguments(command, flags, files)
         with log_progress("solving"), warnings.catch_warnings():
             # The reader has spoken of them.

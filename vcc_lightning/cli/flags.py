@@ -266,3 +266,23 @@ def parse_crossplay(arguments: list[str]) -> Namespace:
     if len(flags.runs) < 2:
         raise InputError("crossplay needs two runs or more (see vcc crossplay --help)")
     return flags
+
+
+def parse_codec(command: str, arguments: list[str], purpose: str) -> Namespace:
+    parser = OneLineParser(prog=f"vcc {command}", description=f"{purpose.capitalize()}.", allow_abbrev=False)
+    add = parser.add_argument
+    add("--ckpt_path", type=expanded_path, required=True, metavar="RUN", help="a run's folder, or a checkpoint")
+    if command == "encode":
+        add(
+            "file", nargs="?", type=expanded_path, help="a table, an array or a folder of pictures (default: the run's)"
+        )
+        add("--unique", action="store_true", help="give every row a message of its own")
+    elif command == "decode":
+        add("file", type=expanded_path, help="the .npy or .csv file that vcc encode wrote")
+    add(
+        "--out", type=expanded_path, required=True, help="a folder" if command == "export" else "an .npy or a .csv file"
+    )
+    flags = parser.parse_args(arguments)
+    if command != "export" and flags.out.suffix.lower() not in (".npy", ".csv"):
+        raise InputError(f"--out must end in .npy or .csv; got {flags.out}")
+    return flags

@@ -164,4 +164,7 @@ def path_or_table(given: Any) -> tuple[str | None, Any]:
 
 def checksum(values: np.ndarray) -> str:
     """A hash of `values`. It is stored with a run, to tell later whether a table's numbers have changed."""
-    return hashlib.blake2b(np.ascontiguousarray(values).data, digest_size=16).hexdigest()
+    digest = hashlib.blake2b(digest_size=16)
+    for part in np.array_split(values, 1 + values.size // 10**6):
+        digest.update(np.ascontiguousarray(part, np.float64 if part.dtype == np.float32 else None).data)
+    return digest.hexdigest()

@@ -72,14 +72,13 @@ class HypothesisSource:
     def require_trainable(self, vocabulary_size: int, *, must_vary: bool) -> None:
         """Refuse too few hypotheses for that many data, and if each `must_vary`, a constant coordinate."""
 
-    def sample(self, size: int, purpose: str) -> Tensor:
-        """Up to `size` hypotheses in random order. Each `purpose` has a random stream of its own."""
+    def sample(self, size: int, purpose: str, *, is_capped: bool = True) -> Tensor:
+        """Up to `size` hypotheses in random order, by the seed of that `purpose`. Fewer images if it `is_capped`."""
         generator = seeded_generator(self.seed, purpose)
         if isinstance(self.marginal, PointCloud):
             rows = self.marginal.rows
-            size = (
-                min(size, _SAMPLED_IMAGES, max(_SAMPLED_PIXELS // self.dimension, 64)) if len(self.shape) > 1 else size
-            )
+            if is_capped and len(self.shape) > 1:
+                size = min(size, _SAMPLED_IMAGES, max(_SAMPLED_PIXELS // self.dimension, 64))
             return as_rows(rows[torch.randperm(len(rows), generator=generator)[:size]])
         return self.marginal.sample(size, generator).double()
 

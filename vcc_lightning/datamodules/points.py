@@ -1,5 +1,6 @@
 """The DataModules for CommunicationModule: fresh points from a distribution, a table's rows, or images."""
 
+import warnings
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import product
@@ -134,10 +135,8 @@ class PointsDataModule(HypothesisDataModule):
                 raise InputError("data.image_size is for a folder of pictures")
         if bundled is not None:
             require_one_of("data.bundled", bundled, get_args(Bundled))
-        self.bundled, self.table = (
-            bundled,
-            None if table is None else array_images(table, "the array") or as_table(with_index_column(table)),
-        )
+        self.bundled = bundled
+        self.table = None if table is None else array_images(table, "the array") or as_table(with_index_column(table))
         if self.table is not None and (isinstance(self.table, Images) or _is_plain_array(self.table)):
             self.table_file = "table.npy"
         self.columns, self.holdout = None if columns is None else [str(column) for column in columns], holdout
@@ -316,7 +315,10 @@ class PointsDataModule(HypothesisDataModule):
             points, self.attribute_values = select_points(table, columns), None
         self.fingerprint, self.dropped_rows = checksum(points.values), points.dropped
         self.refuse(points.doubts)
-        self._rows, self._source = torch.from_numpy(points.values), points.source
+        with warnings.catch_warnings():
+            # Nothing writes to the rows, so a file that is mapped to memory needs no copy.
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            self._rows, self._source = torch.from_numpy(points.values), points.source
         self.shape, self.coordinates, self.extremes = (len(points.columns),), points.columns, extremes_of(self._rows)
         self.identifiers = pd.DataFrame({"row": points.rows} | row_labels(table, points))
         return points.description

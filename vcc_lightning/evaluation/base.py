@@ -18,8 +18,9 @@ from vcc_lightning._utils.float64 import float64_device
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning._utils.terminal import format_table
 from vcc_lightning.agents.base import eval_mode
-from vcc_lightning.channels.base import Channel
+from vcc_lightning.channels.base import UNLIMITED, Channel
 from vcc_lightning.channels.estimates import LogProbs
+from vcc_lightning.channels.unique import are_shared
 from vcc_lightning.datamodules.hypotheses import HypothesisSource, numbered_coordinates
 from vcc_lightning.errors import RunError, pluralize
 from vcc_lightning.evaluation.recovery_figure import recovery_figure
@@ -55,6 +56,8 @@ _ROWS = {
 _EXTRA_LINES = (
     ("topographic_similarity", "positional_disentanglement", "normalised_mutual_information"),
     ("r_squared", "residual_kmeans_r_squared"),
+    ("psnr", "residual_kmeans_psnr"),
+    ("bits", "collisions"),
 )
 Summary = Mapping[str, Any]
 
@@ -81,7 +84,8 @@ class Evaluator:
         # By the end of a fit, Lightning has moved the module to the CPU.
         self.channel.to(float64_device(self.module.trainer.strategy.root_device))
         try:
-            return score_rows(self.channel, self.objective, points, self.source.marginal)
+            is_quick = points is not self.points and self.channel.most_sequences < UNLIMITED
+            return score_rows(self.channel, self.objective, points, self.source.marginal, is_quick=is_quick)
         finally:
             self.channel.cpu()
 
@@ -111,10 +115,25 @@ class Evaluator:
             # A small holdout would make data look unused by chance.
             values |= {name: fitted[name] for name in ("data_use", "distinct_data") if name in fitted}
             values["dropped_rows"] = source.dropped_rows
+        values |= self._code_size()
         values |= self.references(values)
         if self.module.attribute_values and self.channel.likelihood.has_density:
             values |= self._attribute_bound()
         return values | {"scored_on": scored_on(source, self.scored), "scored_points": self.scored.rows}
+
+    def _code_size(self) -> dict[str, float]:
+        """The mean `bits` of the scored rows' likeliest data under μ, and for messages the share of `collisions`."""
+        channel, points = self.channel, some_of(self.points, self.channel.affordable(len(self.points)))
+        if channel.is_continuous:
+            return {}
+        data = torch.cat([channel.likeliest_data(batch) for batch in row_batches(points)])
+        if data.is_floating_point() or data.ndim != 1 + bool(channel.length):
+            return {}
+        bits = {
+            "bits": -float(torch.cat([channel.log_prior_of(part) for part in data.split(256)]).double().mean())
+            / math.log(2)
+        }
+        return bits | ({"collisions": float(are_shared(data).double().mean())} if channel.length else {})
 
     def training_points(self, rows: Hypotheses) -> Hypotheses:
         return some_of(rows, int(min(self.most_training_rows, len(rows))))
@@ -123,11 +142,13 @@ class Evaluator:
     def initial_terms(self) -> dict[str, float]:
         """The terms of the loss that the agents have now, by a quick score. Nothing in the module changes."""
         channel = self.channel
-        density = None if channel.scores_exactly or not self.objective.delta else deepcopy(channel.density.state_dict())
+        density = self.objective.delta and not channel.scores_exactly and deepcopy(channel.density.state_dict())
         with eval_mode(channel):
             # The density for f_T has seen no data yet.
             for number in range(_DENSITY_BATCHES if density else 0):
-                rows = self.source.sample(_DENSITY_ROWS, f"initial {number}").to(self.module.device)
+                rows = self.source.sample(channel.affordable(_DENSITY_ROWS, 0.002), f"initial {number}").to(
+                    self.module.device
+                )
                 noise = channel.noise(len(rows), 1, seeded_generator(self.source.seed, "initial density", number))
                 channel.density.observe(channel.draw(rows, noise), step=0, is_needed=True)
                 channel.density.update(Ranks())
@@ -186,7 +207,7 @@ class Evaluator:
         return recovery_figure(self.channel, self.figure_points(), self.coordinates, summary)
 
     def figure_points(self) -> Tensor:
-        return self.source.sample(_DRAWN_POINTS, "figure")
+        return self.source.sample(self.channel.affordable(_DRAWN_POINTS, 0.01), "figure")
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """The CSV files that go beside the summary, by name."""

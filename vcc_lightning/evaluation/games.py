@@ -13,7 +13,9 @@ from torch import Tensor
 
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning._utils.terminal import format_table
+from vcc_lightning.channels.messages import Messages
 from vcc_lightning.evaluation.base import Evaluator, Summary, bounds_in_words, shown
+from vcc_lightning.evaluation.best_teacher import best_teacher_notes, estimated_best_teacher
 from vcc_lightning.evaluation.game_figure import game_figure
 from vcc_lightning.evaluation.messages import language_summary, language_table
 from vcc_lightning.metrics import format_metrics
@@ -47,7 +49,10 @@ class GameEvaluator(Evaluator):
             **{name: trained.get(name) for name in _NAMES},
             **{f"{name}_standard_error": self.scored.standard_errors.get(name) for name in _NAMES},
         }
-        return values | (language_summary(self) if channel.length else {})
+        if isinstance(channel, Messages):
+            errors = {"loss_standard_error": self.scored.standard_errors["loss"]}
+            values |= language_summary(self) | estimated_best_teacher(channel, self.points, {**trained, **errors})
+        return values
 
     def table(self, summary: Summary) -> str:
         heading = "In {games:,} games of {candidates:,}, on {scored_points:,} {scored_on}:".format_map(summary)
@@ -56,7 +61,8 @@ class GameEvaluator(Evaluator):
         rows = {"trained teacher and learner": trained, "bound for any agents": bounds, "chance": chance}
         table = format_table([[heading, *_NAMES], *([f"  {label}", *cells] for label, cells in rows.items())])
         others = format_metrics({**summary, "success": None, "distortion": None})
-        return f"{table}\n  loss {summary['loss']:z.4f}, {others}"
+        extras = ", ".join(f"{name} {text}" for name in ("best_teacher_loss", "bits") if (text := shown(summary, name)))
+        return f"{table}\n  loss {summary['loss']:z.4f}, {others}" + f"\n  {extras}" * bool(extras)
 
     def findings(self, summary: Summary) -> Iterator[str]:
         if summary["scored_on"].startswith("rows"):
@@ -65,6 +71,8 @@ class GameEvaluator(Evaluator):
             yield "The bounds hold in expectation, so a score may pass one by its standard error."
         if self.scored.draws:
             yield f"These scores draw the data.{bounds_in_words(summary)}"
+        if isinstance(self.channel, Messages):
+            yield from best_teacher_notes(self.channel, summary)
         if summary["accuracy"] is None:
             yield "The channel has a forward of its own and no transition_matrix, so accuracy and success are unknown."
         rows = self._some_games()[: summary["candidates"], : self.channel.dimension]
@@ -81,7 +89,9 @@ class GameEvaluator(Evaluator):
     def _some_games(self) -> Tensor:
         """Rows [N, D] in random order, for at least one game."""
         order = torch.randperm(len(self.points), generator=seeded_generator(0, "games"))
-        return as_rows(self.points[order[: max(_SHOWN_ROWS, self.channel.likelihood.candidates)]])
+        return as_rows(
+            self.points[order[: self.channel.affordable(max(_SHOWN_ROWS, self.channel.likelihood.candidates))]]
+        )
 
     def training_points(self, rows: Hypotheses) -> Hypotheses:
         return some_of(rows, max(int(self.most_training_rows), 2 * self.channel.likelihood.candidates))

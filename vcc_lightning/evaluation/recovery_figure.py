@@ -24,10 +24,8 @@ def recovery_figure(channel: Channel, hypotheses: Tensor, coordinates: list[str]
     """Draw `hypotheses` [N, D] beside what the learner recovers from their likeliest data, and the use of the data."""
     figure = Figure(figsize=(12, 5.4), dpi=120, layout="constrained")
     recovered_axes, use_axes = figure.subplots(1, 2, width_ratios=(1.5, 1))
-    data, own = (
-        torch.cat([channel.likeliest(part) for part in channel.in_parts(hypotheses, 1)]),
-        hypotheses[:, : channel.dimension],
-    )
+    data = channel.likeliest_data(hypotheses)
+    own = hypotheses[:, : channel.dimension]
     if are_images(channel.shape):
         count = SIDE**2 // 4
         pairs = torch.stack([own[:count], recovered_means(channel, hypotheses[:count])], 1).view(-1, *channel.shape)
@@ -38,7 +36,7 @@ def recovery_figure(channel: Channel, hypotheses: Tensor, coordinates: list[str]
         draw_clouds(recovered_axes, channel, own, recovered_means(channel, hypotheses), "recovered", coordinates)
         recovered_axes.set_title("Hypotheses, and what the learner recovers")
     _draw_use(use_axes, data.reshape(len(data), -1), channel.size)
-    names = ("loss", "cc", "success", "r_squared", "residual_kmeans_r_squared")
+    names = ("loss", "cc", "success", "bits", "r_squared", "residual_kmeans_r_squared")
     figure.suptitle("     ".join(f"{name} {summary[name]:z.3f}" for name in names if summary.get(name) is not None))
     return figure
 
@@ -47,13 +45,8 @@ def recovered_means(channel: Channel, hypotheses: Tensor) -> Tensor:
     """The learner's mean [N, D] for the likeliest datum of each of `hypotheses`. Over attributes, its mode."""
     generator, means = torch.Generator().manual_seed(0), []
     for part in channel.in_parts(hypotheses, 1):
-        belief = channel.infer(
-            channel.transmit(channel.likeliest(part)[None], channel.noise(len(part), 1, generator))[0]
-        )
-        try:
-            means.append(belief.mode if channel.likelihood.value_counts else belief.mean)
-        except NotImplementedError:
-            means.append(belief.sample((16,)).double().mean(0))
+        heard = channel.transmit(channel.likeliest_data(part)[None], channel.noise(len(part), 1, generator))[0]
+        means.append(channel.recovered(heard))
     return torch.cat(means).flatten(1).double()
 
 

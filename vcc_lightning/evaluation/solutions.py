@@ -55,10 +55,8 @@ def solution_json(result: Solution | SpeechActs, settings: Mapping[str, Any], no
     if values.get("bottleneck"):
         values["bottleneck"] = asdict(values["bottleneck"])
     if isinstance(result, ContextSpeechActs):
-        values["contexts"], values["context_posterior"] = (
-            list(result.teachers),
-            np.asarray(result.context_posterior).tolist(),
-        )
+        values["contexts"] = list(result.teachers)
+        values["context_posterior"] = np.asarray(result.context_posterior).tolist()
         values["teachers"] = {name: np.asarray(table).tolist() for name, table in result.teachers.items()}
     labels = dict(zip(("data", "hypotheses"), map(list, labels_of(result.learner)), strict=True))
     if is_sparse := isinstance(result.teacher, pd.Series):

@@ -12,6 +12,7 @@ from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.agents.likelihoods import DiscreteLikelihood, GaussianLikelihood
 from vcc_lightning.channels.base import SILENT_NATS
 from vcc_lightning.channels.vectors import Vectors, dimension_rates, log_normal
+from vcc_lightning.classical.gaussians import is_round
 from vcc_lightning.classical.linear import LINEAR_POINTS, best_linear_pair
 from vcc_lightning.evaluation.base import NOTABLE_NATS, Evaluator, Summary
 from vcc_lightning.evaluation.vector_figure import vector_figure
@@ -67,7 +68,7 @@ class VectorEvaluator(Evaluator):
                 f"{delta * (high - low):.3f} nats higher, but that bound is loose where the mutual information nears "
                 "the log of the number of points."
             )
-        if epsilon < 1 and self.channel.may_diverge and self.channel.likelihood.family != "spherical":
+        if epsilon < 1 and self.channel.may_diverge and not is_round(self.channel.likelihood.family):
             yield (
                 "Below ε = 1 this learner can lower the loss without end, by hearing one coordinate ever more exactly. "
                 "For a loss with a minimum, set model.covariance to spherical, or set model.learner.variance_floor."
@@ -78,11 +79,9 @@ class VectorEvaluator(Evaluator):
 
     def _simple_pairs(self, trained: Summary) -> dict[str, Any]:
         """The losses of the best linear pair, or under a discrete likelihood of the best silent pair."""
-        sample, points, likelihood = (
-            self.source.sample(LINEAR_POINTS, "reference"),
-            self.points,
-            self.channel.likelihood,
-        )
+        sample = self.source.sample(LINEAR_POINTS, "reference")
+        points = self.points
+        likelihood = self.channel.likelihood
         values: dict[str, Any] = dict.fromkeys(("best_linear_loss", "best_linear_cc", "best_silent_loss"))
         if isinstance(likelihood, DiscreteLikelihood):
             # Each value counts as half a row more than the sample has.

@@ -74,10 +74,8 @@ class BottleneckProblem:
 
     def path(self) -> list[Code]:
         """Codes from a small ε up to silence."""
-        codes, teacher = (
-            list[Code](),
-            self._merged(torch.eye(len(self.prior), dtype=torch.float64), 0.0, _FINE_TOLERANCE),
-        )
+        codes = list[Code]()
+        teacher = self._merged(torch.eye(len(self.prior), dtype=torch.float64), 0.0, _FINE_TOLERANCE)
         codes.append(self._code(0.0, teacher, 0.0, True))
         for number, epsilon in enumerate(epsilons := self._path_epsilons(), 1):
             _log.debug("step %d of %d, with %d data", number, len(epsilons), len(teacher))

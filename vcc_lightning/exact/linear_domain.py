@@ -165,10 +165,8 @@ def linear_domain_speech_acts(problem: SolverInput, depth: int, prior_at: str) -
     if _wants_gradient(problem) or not (depth and 0 < lowest <= highest < math.inf) or problem.settings["delta"].any():
         return None
     rows, columns, costs = layout.rows, layout.columns, problem.vectors["data_costs"]
-    log_data_prior, log_prior = (
-        (-alpha * costs).log_softmax(1),
-        problem.vectors["hypothesis_prior"].log().log_softmax(1),
-    )
+    log_data_prior = (-alpha * costs).log_softmax(1)
+    log_prior = problem.vectors["hypothesis_prior"].log().log_softmax(1)
     tops = rows.max(problem.matrix)
     kernel = _scaled(problem.matrix, rows, 1 / tops)
     logs = torch.log(problem.matrix, out=empty_like_huge_pages(kernel)).sub_(rows.broadcast(tops.log()))

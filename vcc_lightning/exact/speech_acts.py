@@ -195,10 +195,8 @@ def _speakers(problem: SolverInput, logs: Tensor, seen: Observations | None) -> 
     """`problem` with a member for each one of `logs`, and the problem of speakers who keep to their support."""
     speakers = problem.repeated(len(logs) // len(problem.matrix))
     if seen:
-        converter, vectors = (
-            speakers.converter.with_columns(seen.labels),
-            speakers.vectors | {"hypothesis_prior": seen.prior},
-        )
+        converter = speakers.converter.with_columns(seen.labels)
+        vectors = speakers.vectors | {"hypothesis_prior": seen.prior}
         speakers = replace(speakers, converter=converter, vectors=vectors, stored=Layout(converter.shape))
         logs = logs.masked_fill(_is_mute(logs), 0)
     priors = log_priors(speakers, logs)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from vcc_lightning._utils.float64 import has_float64, network_dtype
-from vcc_lightning.agents.base import Learner, Role, Teacher, eval_mode
+from vcc_lightning.agents.additive import BeamTeacher
+from vcc_lightning.agents.base import LARGE_NETWORK, Learner, Role, Teacher, eval_mode
 from vcc_lightning.agents.formats import DataSize, dimension_of
 from vcc_lightning.agents.likelihoods import Family
+from vcc_lightning.channels.base import UNLIMITED
 from vcc_lightning.classical.gaussians import Covariance
 from vcc_lightning.datamodules.hypotheses import HypothesisDataModule
 from vcc_lightning.datamodules.loaders import source_of
@@ -24,6 +26,7 @@ from vcc_lightning.storage.descriptions import make_agent
 if TYPE_CHECKING:
     from vcc_lightning.modules.communication import CommunicationModule
 
+_FEWEST_SEQUENCES = 500
 TeacherCallable = Callable[[int, int], Teacher]
 LearnerCallable = Callable[[int, int, Covariance], Learner]
 
@@ -64,6 +67,7 @@ def set_up(module: "CommunicationModule", stage: str) -> None:
     if stage == "fit":
         module.split = source.split or module.split
         checks.require_trainable(module)
+        module.channel.most_sequences = _most_sequences(module)
         module.hparams["skip_connection"] = wants_skip_connection(module)
         repeat_setup(trainer, module)
 
@@ -86,9 +90,12 @@ def build_agents(
     learner = make_agent(
         module.factories["learner"], LearnerCallable, "learner", size, likelihood.dimension, Family.of(likelihood)
     )
+    channel.objective = module.objective
     channel.to(dtype).connect(teacher.to("cpu", dtype), learner.to("cpu", dtype), likelihood, observed)
     with eval_mode(channel):
         channel.require_agents_fit()
+    if isinstance(teacher, BeamTeacher) and module.frozen == "teacher":
+        raise InputError("a BeamTeacher follows its learner, so it cannot be model.frozen: freeze the learner")
     if module.frozen:
         getattr(channel, module.frozen).requires_grad_(False)
     module.exact_teacher = exact_teacher_for(module.recipe, channel)
@@ -119,8 +126,20 @@ def build_for_state(module: "CommunicationModule", state: Mapping[str, Any]) -> 
 
 def widest_dtype(module: "CommunicationModule", dtype: Any) -> Any:
     """`dtype`, or float64 if a ready agent has that. A cast would round the agent's parameters."""
-    given = (weight.dtype for role in module.given for weight in module.factories[role].parameters())
+    parts = [module.factories[role] for role in module.given] + [getattr(module.channel, "prior", None)]
+    given = (weight.dtype for part in parts if isinstance(part, nn.Module) for weight in part.parameters())
     return torch.float64 if torch.float64 in given else dtype
+
+
+def _most_sequences(module: "CommunicationModule") -> int:
+    """For large agents that draw messages, a tenth of the messages that training will draw, or else a small floor."""
+    channel, trainer, source = module.channel, module.trainer, module.source
+    if not channel.length or channel.scores_exactly or sum(map(torch.numel, channel.parameters())) < LARGE_NETWORK:
+        return UNLIMITED
+    by_steps = trainer.max_steps * trainer.accumulate_grad_batches
+    by_epochs = (trainer.max_epochs or 0) * (source.batches_per_pass or 0)
+    batches = min((count for count in (by_steps, by_epochs) if count > 0), default=0)
+    return max(batches * source.rows_per_step * channel.training_draws // 10, _FEWEST_SEQUENCES)
 
 
 def _leave_on_cpu(batch: Any, device: torch.device, dataloader_idx: int) -> Any:

@@ -11,6 +11,7 @@ from vcc_lightning._utils.resources import require_memory
 from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, eval_mode, trainable_parameters
 from vcc_lightning.agents.likelihoods import GaussianLikelihood, Likelihood, named_likelihood
 from vcc_lightning.channels.base import Channel
+from vcc_lightning.classical.gaussians import is_round
 from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, HypothesisSource, extremes_of
 from vcc_lightning.datamodules.loaders import rows_of
 from vcc_lightning.errors import InputError, require_at_most, require_distinct
@@ -122,11 +123,11 @@ def require_trainable(module: "CommunicationModule") -> None:
         raise InputError("both agents are frozen, so there are no parameters to train")
     likelihood = channel.likelihood
     likelihood.require_range(*source.extremes)
-    is_floored = (
-        getattr(channel.learner, "variance_floor", 0) > DEFAULT_VARIANCE_FLOOR or likelihood.family == "spherical"
-    )
+    is_floored = getattr(channel.learner, "variance_floor", 0) > DEFAULT_VARIANCE_FLOOR or is_round(likelihood.family)
     # In a table for symbols, a constant column is more likely a mistake than a border of an image.
-    may_be_constant = is_floored and (channel.is_continuous or len(source.shape) > 1)
+    may_be_constant = likelihood.name == "squared_error" or (
+        is_floored and (channel.is_continuous or len(source.shape) > 1)
+    )
     must_vary = isinstance(likelihood, GaussianLikelihood) and not may_be_constant
     source.require_trainable(channel.size if channel.has_best_response else 2, must_vary=must_vary)
     _require_support(channel, source)

@@ -1,7 +1,9 @@
 """The LightningModule for hypotheses that are points, images or attributes, over any channel."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from vcc_lightning.channels.flags import CHANNEL_FLAGS, channel_from_flags
 from vcc_lightning.channels.messages import Estimator
 from vcc_lightning.classical.gaussians import Covariance
 from vcc_lightning.datamodules.hypotheses import HypothesisSource, Split
-from vcc_lightning.modules import building, checks, queries, starting, transfer
+from vcc_lightning.modules import building, checks, encoding, queries, starting, transfer
 from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.building import LearnerCallable, TeacherCallable
 from vcc_lightning.modules.monitor import FiniteLoss, Monitor, StopEarly, logged_as
@@ -61,9 +63,9 @@ class CommunicationModule(AgentsModule):
         frozen: The agent of init_from that stays fixed. The other starts afresh.
         hypothesis_shape: The shape of one hypothesis, as in [D] or [C, H, W]. By default it comes from the data.
         data_dimension: J. It makes a datum a vector of J numbers, with μ = N(0, I), as in a VAE.
-        likelihood: The learner's family: gaussian, bernoulli (values in [0, 1]), categorical (each column is an
-            attribute), contrastive (the learner picks among candidates), or a Likelihood of your own.
-        message_length: L. It makes a datum a message of L symbols, with μ uniform.
+        likelihood: The learner's family: gaussian, squared_error, bernoulli (values in [0, 1]), categorical (each
+            column is an attribute), contrastive (the learner picks among candidates), or a Likelihood of your own.
+        message_length: L. It makes a datum a message of L symbols.
         estimator: For messages: "enumerate" sums over all, "sample" and "gumbel" draw some, and "auto" picks one.
         channel: What a datum is: Symbols, Vectors, Messages or your own. It replaces vocabulary_size,
             data_dimension, message_length, estimator and the data prior, and has rarer options too.
@@ -213,7 +215,7 @@ class CommunicationModule(AgentsModule):
         terms, data = run(
             channel, rows, noise, epsilon, delta, ranks=self.ranks, shares=shares, exact_teacher=self.exact_teacher
         )
-        if data is not None:
+        if data is not None and channel.density:
             channel.density.observe(data, step=self.global_step, is_needed=has_delta)
         return terms.loss
 
@@ -230,10 +232,10 @@ class CommunicationModule(AgentsModule):
 
     def on_after_backward(self) -> None:
         if self.channel.training_draws:
-            self.channel.density.update(self.ranks)
+            self.channel.follow_teacher(self.ranks)
         elif self.ranks.world_size > 1 and self.plan and self.plan.at(self.global_step, self.objective).is_imitating:
             # An optimiser would count a resting agent's zero gradients as steps.
-            for weight in (*self.channel.learner.parameters(), *self.channel.own_parameters()):
+            for weight in chain(*self.channel.parameter_groups()[1:]):
                 weight.grad = None
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
@@ -279,6 +281,21 @@ class CommunicationModule(AgentsModule):
         """
         return queries.infer(self, data, candidates)
 
+    def encode(self, hypotheses: ArrayLike, *, unique: bool = False) -> Tensor:
+        """The likeliest data for any number of `hypotheses`: symbols [N], messages [N, L], or vectors' means [N, J].
+
+        With `unique`, no two rows share a message, at the least added loss that a matching finds.
+        """
+        return encoding.encode(self, hypotheses, unique=unique)
+
+    def decode(self, data: ArrayLike) -> Any:
+        """The learner's means [N, ...] in the data's units, or for attributes a DataFrame of the likeliest labels."""
+        return encoding.decode(self, data)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write `encode` and `decode` to encoder.pt2 and decoder.pt2, which `torch.export.load` opens."""
+        encoding.export(self, folder)
+
     def configure_callbacks(self) -> list[Callback]:
         return [kind() for kind in (Monitor, FiniteLoss, StopEarly) if not callback_of(self.trainer, kind)]
 
@@ -298,7 +315,7 @@ class CommunicationModule(AgentsModule):
             shares = [1.0] * 3 if step is None else (self.plan or plan).rate_shares(step, steps)
             return [peak * share for peak, share in zip(peaks, shares, strict=True)]
 
-        parameters = channel.teacher.parameters(), channel.learner.parameters(), channel.own_parameters()
+        parameters = channel.parameter_groups()
         groups = [{"params": group, "lr": rate} for group, rate in zip(parameters, rates(), strict=True)]
         adam = partial(torch.optim.Adam, groups, betas=(0.9, 0.999) if self.recipe == "paper" else BETAS)
         return optimizer_config(self, adam, rates, f"{logged_as(self, 'val')}/loss")
@@ -325,6 +342,7 @@ class CommunicationModule(AgentsModule):
             self.potentials = queries.solved_potentials(self, self.source)
         super().on_save_checkpoint(checkpoint)
         checkpoint["meaning"] = transfer.meaning_of(self)
+        transfer.leave_out_frozen(self, checkpoint["state_dict"])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
@@ -340,15 +358,13 @@ class CommunicationModule(AgentsModule):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self.coordinates, self.split, self.potentials = (
-            state["coordinates"] or self.coordinates,
-            state["split"],
-            state["potentials"],
-        )
+        self.coordinates = state["coordinates"] or self.coordinates
+        self.split = state["split"]
+        self.potentials = state["potentials"]
         starting.adopt_plan(self, state["plan"] and Plan(**state["plan"]))
         if self.split and hasattr(self, "source"):
             self.source.keep_split(self.split)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         building.build_for_state(self, state_dict)
-        return super().load_state_dict(state_dict, strict, assign)
+        return super().load_state_dict(transfer.with_frozen(self, state_dict), strict, assign)

@@ -298,10 +298,8 @@ class LexiconModule(AgentsModule):
         self.on_validation_start()
         phases = self.phases
         if not (self.trainer.ckpt_path or (self.global_step and self.is_trained)):
-            phases.starts_from_lexicon, phases.kept_objective = (
-                not (self.is_trained or self.init_from or self.frozen),
-                True,
-            )
+            phases.starts_from_lexicon = not (self.is_trained or self.init_from or self.frozen)
+            phases.kept_objective = True
             phases.latest_objective = self.objective.as_dict()
         lexicons = self.source.lexicons(list(self.members_of(self.source).values())[self.members.shard])
         solved, self.is_trained = phases.prepare(lexicons, self.priors_on(self.source), self.ranks), True

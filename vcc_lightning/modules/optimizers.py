@@ -90,11 +90,9 @@ def optimizer_config(
 
     `rates` gives each group's learning rate at a step of so many. `monitor` is the validation loss's name.
     """
-    trainer, own_optimizer, own_scheduler = (
-        module.trainer,
-        module.factories["optimizer"],
-        module.factories["lr_scheduler"],
-    )
+    trainer = module.trainer
+    own_optimizer = module.factories["optimizer"]
+    own_scheduler = module.factories["lr_scheduler"]
     if own_optimizer is None:
         # Lightning cannot clip a fused optimiser's gradients under mixed precision.
         optimizer = adam(fused=not (trainer.gradient_clip_val and "mixed" in trainer.precision))

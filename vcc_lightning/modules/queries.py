@@ -49,13 +49,19 @@ def infer(module: "CommunicationModule", data: Any, candidates: Any) -> Distribu
     channel, likelihood = module.channel, module.likelihood
     if isinstance(likelihood, ContrastiveLikelihood) == (candidates is None):
         raise InputError("infer takes candidates under the likelihood contrastive alone, and needs them there")
-    heard = channel.checked_data(as_tensor(data, "data"))
-    heard = heard.to(channel.anchor if heard.is_floating_point() else channel.anchor.device)
+    heard = heard_data(module, data)
     with eval_mode(channel):
         if not isinstance(likelihood, ContrastiveLikelihood):
             return channel.infer(heard)
         rows = channel.standardized(given_rows(module, candidates, for_teacher=False))
         return Categorical(logits=likelihood.scores(channel.learner, heard, rows))
+
+
+def heard_data(module: "CommunicationModule", given: Any) -> Tensor:
+    """The data that a user passed to `infer` or `decode`, checked, and on the agents' device."""
+    module.require_built()
+    heard, anchor = module.channel.checked_data(as_tensor(given, "data")), module.channel.anchor
+    return heard.to(anchor if heard.is_floating_point() else anchor.device)
 
 
 def given_rows(module: "CommunicationModule", given: Any, *, for_teacher: bool) -> Tensor:

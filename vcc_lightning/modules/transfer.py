@@ -1,10 +1,14 @@
 """Taking agents from another run's checkpoint, and refusing those that would mean something else here."""
 
+import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vcc_lightning.agents.base import ROLES, Role
+from torch import Tensor
+from torch.nn import Module
+
+from vcc_lightning.agents.base import LARGE_NETWORK, ROLES, Role
 from vcc_lightning.agents.teacher import NetworkTeacher
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.errors import InputError, format_labels
@@ -39,7 +43,7 @@ def load_initial_agents(module: "CommunicationModule") -> tuple[Role, ...]:
             name: own for name, own in state.items() if name.startswith("channel.") and not name.startswith(left_out)
         }
 
-    match_buffers(channel, theirs := taken(with_own_names(checkpoint["state_dict"], {})))
+    match_buffers(channel, theirs := taken(with_frozen(module, checkpoint["state_dict"])))
     theirs = with_own_names(theirs, ours := taken(module.state_dict()))
     require_same_shapes(theirs, ours, source)
     # Parameters of the same shapes may still belong to another function.
@@ -57,6 +61,34 @@ def load_initial_agents(module: "CommunicationModule") -> tuple[Role, ...]:
                 f"model.skip_connection is {module.skip_connection}, but {source} was trained with {has_skip}"
             )
     return roles
+
+
+def leave_out_frozen(module: "CommunicationModule", state: dict[str, Any]) -> None:
+    """Replace in `state` the frozen parameters of large ready modules with checksums. The user has those modules."""
+    given = [*(module.factories[role] for role in module.given), getattr(module.channel, "prior", None)]
+    # Parameters that came from `init_from` are not in the user's own copy.
+    parts = [part for part in given if isinstance(part, Module) and not module.init_from]
+    frozen = {weight for part in parts for weight in part.parameters() if not weight.requires_grad}
+    if sum(weight.numel() for weight in frozen) >= LARGE_NETWORK:
+        names = [name for name, weight in module.named_parameters(remove_duplicate=False) if weight in frozen]
+        state["_extra_state"]["left_out"] = {name: _checksum(state.pop(name)) for name in names}
+
+
+def with_frozen(module: "CommunicationModule", state: Mapping[str, Any]) -> dict[str, Any]:
+    """`state` under plain names, with the module's own parameters for those that `leave_out_frozen` took out."""
+    left_out = with_own_names(state.get("_extra_state", {}).get("left_out", {}), {})
+    own = with_own_names(module.state_dict(), {}) if left_out else {}
+    for name, checksum in left_out.items():
+        if name not in own or _checksum(own[name]) != checksum:
+            raise InputError(
+                f"the checkpoint leaves out the frozen {name}: pass again the model that it was trained with"
+            )
+    return with_own_names(state, {}) | {name: own[name] for name in left_out}
+
+
+def _checksum(weight: Tensor) -> int:
+    """Of about a thousand entries, in a precision that every device has."""
+    return zlib.crc32(weight.detach().flatten()[:: 1 + weight.numel() // 1_000].float().cpu().numpy().tobytes())
 
 
 def meaning_of(module: "CommunicationModule") -> dict[str, str]:

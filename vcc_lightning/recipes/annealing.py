@@ -11,6 +11,7 @@ from vcc_lightning.agents.learner import NetworkLearner
 from vcc_lightning.agents.teacher import MLPTeacher, NetworkTeacher
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.channels.messages import Messages
+from vcc_lightning.channels.priors import ModulePrior
 from vcc_lightning.recipes.plan import Plan, Start
 from vcc_lightning.recipes.rates import network_rate
 from vcc_lightning.recipes.vectors import is_plain, start_at_mean_
@@ -42,11 +43,9 @@ _ORDERED, _ORDERED_GAME = Annealing(0.1, 1.0, 1.2, share=0.1), Annealing(0.1, 1.
 
 def start_annealing(channel: Channel, start: Start) -> Plan:
     """Centre the built-in agents on the data, and for messages settle the estimator `auto`."""
-    rows, teacher, likelihood = (
-        start.sample(_UNITS_ROWS).to(channel.standardizer.centre.device),
-        channel.teacher,
-        channel.likelihood,
-    )
+    rows = start.sample(_UNITS_ROWS).to(channel.standardizer.centre.device)
+    teacher = channel.teacher
+    likelihood = channel.likelihood
     is_standardised = likelihood.is_standardised and not likelihood.value_counts
     if start.may_write("teacher", channel) and isinstance(teacher, NetworkTeacher) and not is_standardised:
         teacher.centre_inputs(channel.teacher_input(rows).flatten(1))
@@ -57,7 +56,11 @@ def start_annealing(channel: Channel, start: Start) -> Plan:
     # A language that exists already would only be disturbed.
     share = share if not start.trained and trainable_parameters(channel.learner) else 0
     peaks = multiple * network_rate(teacher), multiple * network_rate(channel.learner)
-    return Plan(peaks, share, annealed_from=(first_epsilon, extra_delta), estimator=estimator)
+    plan = Plan(peaks, share, annealed_from=(first_epsilon, extra_delta), estimator=estimator)
+    if isinstance(prior := getattr(channel, "prior", None), ModulePrior):
+        # Drawn messages have no δ term under a module's μ.
+        return plan._replace(annealed_from=(first_epsilon, 0.0), prior_rate=multiple * network_rate(prior))
+    return plan
 
 
 def _estimator(channel: Messages, epsilon: float) -> str:
@@ -66,7 +69,8 @@ def _estimator(channel: Messages, epsilon: float) -> str:
         return channel.training_estimator
     is_choice = bool(channel.likelihood.value_counts) or not channel.likelihood.has_density
     are_built_in = isinstance(channel.teacher, NetworkTeacher) and isinstance(channel.learner, NetworkLearner)
-    return "gumbel" if is_choice and are_built_in and epsilon <= _LARGEST_GUMBEL_EPSILON else "sample"
+    is_smooth = channel.density and not channel.has_large_vocabulary
+    return "gumbel" if is_choice and are_built_in and is_smooth and epsilon <= _LARGEST_GUMBEL_EPSILON else "sample"
 
 
 def _annealing(channel: Channel, estimator: str | None) -> Annealing:

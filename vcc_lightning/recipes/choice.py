@@ -2,12 +2,14 @@
 
 from vcc_lightning.agents.likelihoods import DiscreteLikelihood, GaussianLikelihood
 from vcc_lightning.channels.base import Channel
+from vcc_lightning.channels.messages import Messages
 from vcc_lightning.channels.symbols import Symbols
 from vcc_lightning.channels.vectors import Vectors
 from vcc_lightning.recipes.annealing import start_annealing
 from vcc_lightning.recipes.exact_teacher import ExactTeacher, GaussianTeacher
 from vcc_lightning.recipes.plan import Plan, RecipeName, Start
 from vcc_lightning.recipes.symbols import start_classes, start_gaussians
+from vcc_lightning.recipes.tokens import start_tokens
 from vcc_lightning.recipes.vectors import start_vectors
 
 
@@ -35,4 +37,6 @@ def start_agents(recipe: RecipeName, channel: Channel, exact_teacher: ExactTeach
             return start_classes(symbols, exact, start)
         case Vectors() as vectors, _:
             return start_vectors(vectors, start)
+        case Messages(training_estimator="beam") as messages, _:
+            return start_tokens(messages, start)
     return start_annealing(channel, start)

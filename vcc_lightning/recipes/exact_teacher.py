@@ -30,10 +30,8 @@ class ExactTeacher(nn.Module, KeepsFloat64):
 
     def fit(self, channel: Symbols, hypotheses: Tensor, objective: Objective) -> None:
         """Solve for the potentials on `hypotheses` [N, D], which are a sample of ν."""
-        epsilon, cost = (
-            max(objective.epsilon, SMALLEST_EPSILON),
-            self._cost(channel, hypotheses[: _RESPONSE_ENTRIES // channel.size]),
-        )
+        epsilon = max(objective.epsilon, SMALLEST_EPSILON)
+        cost = self._cost(channel, hypotheses[: _RESPONSE_ENTRIES // channel.size])
         self.epsilon.fill_(epsilon)
         self.log_data_prior.copy_(channel.log_data_prior.detach())
         self.potentials.copy_(

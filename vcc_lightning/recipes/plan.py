@@ -13,7 +13,6 @@ from vcc_lightning.objective import Objective
 from vcc_lightning.recipes.rates import one_cycle, paper_rate
 
 RecipeName = Literal["fast", "paper"]
-_DATA_PRIOR_RATE = 1e-2
 # After imitation Adam's moments do not fit the loss, so the rates rise again from 0 over this share of the run.
 _RELEASE_SHARE = 0.05
 
@@ -23,7 +22,7 @@ class Start:
     """The data, the random generator and the permissions that a start gets."""
 
     objective: Objective
-    sample: Callable[[int], Tensor]  # gives up to that many hypotheses from ν on the CPU, in random order
+    sample: Callable[..., Tensor]  # gives up to that many hypotheses from ν on the CPU, in random order
     generator: torch.Generator
     trained: Collection[Role]  # the agents that know something already. A newcomer is fitted to them
     kept: Collection[Role]  # the agents that the start must not change: the trained ones, and the user's ready ones
@@ -50,6 +49,7 @@ class Plan(NamedTuple):
     annealed_from: tuple[float, float] | None = None  # the first step's ε, and what that step adds to δ
     imitated_at: tuple[float, float] | None = None  # the ε and δ of a best response that the opening imitates
     estimator: str | None = None  # of the gradient, for messages
+    prior_rate: float = 1e-2  # the peak learning rate of μ
     description: str | None = None  # what the start did to the agents, if it fitted any
 
     def at(self, step: int, objective: Objective) -> StepSettings:
@@ -67,7 +67,7 @@ class Plan(NamedTuple):
         """The highest learning rates of the teacher, the learner and μ. The arguments replace the plan's own."""
         if self.peaks is None:
             return [paper_rate(0, peak) for peak in (teacher, learner, None)]
-        return [teacher or self.peaks[0], learner or self.peaks[1], _DATA_PRIOR_RATE]
+        return [teacher or self.peaks[0], learner or self.peaks[1], self.prior_rate]
 
     def rate_shares(self, step: int, steps: int) -> list[float]:
         """The share of each of the `peak_rates` that `step` of `steps` takes."""

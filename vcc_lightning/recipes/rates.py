@@ -48,5 +48,5 @@ def paper_rate(progress: float, peak: float | None = None) -> float:
 
 def network_rate(network: nn.Module) -> float:
     """A peak rate for Adam, which is lower for wide or deep networks. The constants are empirical."""
-    fan_ins = [weight[0].numel() for weight in network.parameters() if weight.ndim > 1] or [1]
+    fan_ins = [weight[0].numel() for weight in network.parameters() if weight.ndim > 1 and weight.requires_grad] or [1]
     return min(1e-2, 0.08 / math.sqrt(max(fan_ins))) * min(1.0, 4 / len(fan_ins))

@@ -40,11 +40,9 @@ def can_skip(channel: Channel, exact_teacher: ExactTeacher | None) -> bool:
 def start_gaussians(channel: Symbols, exact_teacher: GaussianTeacher, start: Start) -> Plan:
     """Start a Gaussian learner by EM. A teacher that is too small to imitate the best response joins the search."""
     teacher, generator, rows = channel.teacher, start.generator, start.sample(SEARCH_POINTS)
-    points, seen, problem = (
-        channel.standardizer(rows),
-        channel.teacher_standardizer(rows),
-        channel.gaussian_problem(start.objective),
-    )
+    points = channel.standardizer(rows)
+    seen = channel.teacher_standardizer(rows)
+    problem = channel.gaussian_problem(start.objective)
     is_writable, is_new = start.may_write("teacher", channel), not start.trained and "learner" not in start.kept
     skips = start.skip_connection and is_writable
     joins_search = is_new and is_writable and is_small(teacher) and not skips and channel.shares_units

@@ -70,7 +70,7 @@ def _narrow_learner_(learner: Any) -> None:
     _steepen_(learner.network[0])
     count = learner.likelihood.spread_count(learner.dimension)
     spread = learner.network[-1].bias[-count:] if learner.tied_spread is None else learner.tied_spread
-    spread[: learner.likelihood.variance_count(learner.dimension)] = _LOG_VARIANCE
+    spread[: learner.likelihood.variance_count(learner.dimension)] = _LOG_VARIANCE / learner.likelihood.spread_gain
 
 
 def _steepen_(layer: Any) -> None:
@@ -87,4 +87,5 @@ def _assign_(teacher: Any, learner: Any, pair: LinearPair) -> None:
     encoder.weight[:used], encoder.bias[:used] = reading, -reading @ pair.centre
     decoder.weight[:, :used], decoder.bias[:] = pair.directions.T * pair.gains, pair.centre
     teacher.log_scale[:used] = pair.scales.log()
-    learner.tied_spread[: learner.likelihood.variance_count(learner.dimension)] = math.log(pair.noise)
+    likelihood = learner.likelihood
+    learner.tied_spread[: likelihood.variance_count(learner.dimension)] = math.log(pair.noise) / likelihood.spread_gain

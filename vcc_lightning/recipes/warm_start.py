@@ -158,11 +158,9 @@ class _TeacherBatch:
     """S perceptrons. Each layer is [S, outputs, inputs + 1], with the bias last."""
 
     def __init__(self, weights: list[Tensor], rate: float, standardizer: Standardizer) -> None:
-        self.weights, self.rate, self._standardizer = (
-            [layer.detach().requires_grad_() for layer in weights],
-            rate,
-            standardizer,
-        )
+        self.weights = [layer.detach().requires_grad_() for layer in weights]
+        self.rate = rate
+        self._standardizer = standardizer
         self._optimizer: torch.optim.Adam | None = None
 
     def __call__(self, points: Tensor) -> Tensor:

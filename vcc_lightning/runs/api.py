@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch import Callback
 from numpy.typing import ArrayLike
+from torch import Tensor
 from torch.distributions import Distribution
 
 from vcc_lightning._utils.recorded import RecordsArguments
@@ -69,6 +70,23 @@ class Run:
         Under the contrastive likelihood it needs N `candidates`, and gives a Categorical whose `probs` are [B, N].
         """
         return self._module.infer(data, *([] if candidates is None else [candidates]))
+
+    def encode(self, hypotheses: ArrayLike, *, unique: bool = False) -> Tensor:
+        """The likeliest data: symbols [N], messages [N, L] or means [N, J]. With `unique`, no two share a message."""
+        return self._on_points("encode").encode(hypotheses, unique=unique)
+
+    def decode(self, data: ArrayLike) -> Any:
+        """The learner's means [N, ...] in the data's units, or for attributes a DataFrame of the likeliest labels."""
+        return self._on_points("decode").decode(data)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write `encode` and `decode` to encoder.pt2 and decoder.pt2, which `torch.export.load` opens."""
+        self._on_points("export").export(folder)
+
+    def _on_points(self, action: str) -> CommunicationModule:
+        if isinstance(self._module, LexiconModule):
+            raise InputError(f"{action} is not for a run on a lexicon: teach and infer give its two tables")
+        return self._module
 
     @property
     def attribute_values(self) -> list[list[str]] | None:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from vcc_lightning._utils.files import is_url
-from vcc_lightning.agents.base import ROLES
 from vcc_lightning.errors import InputError
 from vcc_lightning.storage.descriptions import require_expected_classes, same_description, to_plain
 from vcc_lightning.storage.migrations import CHECKPOINT_FORMAT, upgrade
@@ -111,8 +110,12 @@ def require_same_settings(
     """Refuse `checkpoint` if one of the hyperparameters `names` is not as in `own`."""
     for name in (name for name in names if name in checkpoint["hyper_parameters"] and name in own):
         ours, theirs = own[name], to_plain(checkpoint["hyper_parameters"][name], name)
-        if not (same_description(ours, theirs) if name in ROLES else ours == theirs):
+        if not (same_description(ours, theirs) if _is_described(ours) and _is_described(theirs) else ours == theirs):
             raise InputError(f"model.{name} is {ours}, but {source} was trained with {theirs}")
+
+
+def _is_described(value: Any) -> bool:
+    return isinstance(value, Mapping) and "class_path" in value
 
 
 def extra_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

@@ -141,11 +141,11 @@ def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _Cr
     points, played = data.scoring_points, [module.eval() for module in modules.values()]
     scored_on = f"{len(points):,} {data.scored_on}"
     channel, game = played[0].channel, played[0].likelihood.candidates
-    rows, points = (
-        points,
+    rows = points
+    points = (
         dealt(shuffled(as_rows(some_of(points, max(MOST_ENTRIES // data.dimension, 2 * game)))), game)
         if game > 1
-        else points,
+        else points
     )
     if channel.length or channel.is_continuous:
         channels, objectives = [module.channel for module in played], [module.objective for module in played]

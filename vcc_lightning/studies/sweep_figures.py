@@ -17,7 +17,7 @@ from vcc_lightning.evaluation.code_figure import group_nearby
 from vcc_lightning.metrics import METRICS
 
 _MOST_PANELS, _MOST_COLUMNS = 36, 4
-_SYMBOLS = {"model.epsilon": "ε", "model.delta": "δ", "model.vocabulary_size": "K"}
+_SYMBOLS = {"model.epsilon": "ε", "model.delta": "δ", "model.vocabulary_size": "K", "model.channel.length": "L"}
 _MARKERS = "osD^vP<X>*"
 _LONGEST_TICK = 40
 _POINT_LABEL: dict[str, Any] = {"fontsize": 8, "parse_math": False, "bbox": {"fc": "white", "ec": "none", "pad": 0.5}}
@@ -37,7 +37,10 @@ class Plot(NamedTuple):
 
     def references(self, cells: pd.DataFrame) -> dict[str, str]:
         """The reference columns to draw beside y, with their labels."""
-        known = {} if self.x in METRICS else METRICS[self.y].references
+        known = METRICS[self.y].references
+        if self.x in METRICS:
+            # Against another metric, a reference needs its own value of that one too.
+            known = {name: text for name, text in known.items() if name.removesuffix(self.y) + self.x in cells}
         return {name: meaning for name, meaning in known.items() if name in cells}
 
     def caption(self, cells: pd.DataFrame) -> str:
@@ -163,6 +166,9 @@ def _draw_curve(axes: Axes, line: pd.DataFrame, plot: Plot, style: dict[str, Any
     for name, other, draw in ((plot.y, plot.x, axes.vlines), (plot.x, plot.y, axes.hlines)):
         if f"least_{name}" in line:
             draw(line[other], line[f"least_{name}"], line[name], style["color"], **_INTERVAL)
+    for reference in plot.references(line):
+        across = line[reference.removesuffix(plot.y) + str(plot.x)]
+        axes.plot(across, line[reference], "--x", color=style["color"], linewidth=1, alpha=0.8)
     points = line[[plot.x, plot.y]].dropna()
     if not names_points or points.empty:
         return

@@ -6,6 +6,7 @@ from itertools import pairwise, permutations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy.stats import chi2
 
@@ -43,6 +44,8 @@ def write_sweep_report(plan: Sweep, trials: Sequence[Trial], runs: pd.DataFrame,
         cells, judged = cell_means(finished, axes), sweep_claims(with_values(finished, trials, axes), axes)
         main = [name for name in ("cc" if "cc" in cells else "loss", "l1_to_exact") if name in cells]
         plots = plan.plots or [Plot(name) for name in (*main, "mutual_information")]
+        if not plan.plots and "mean_squared_error" in cells and np.ptp(cells["bits"]) > 0:
+            plots.append(Plot("mean_squared_error", "bits"))
         drawn = [plot for plot in plots if plot.y in cells and (plot.x is None or plot.x in cells)]
         missing = [f"No run has the metrics for the figure {plot.name}." for plot in plots if plot not in drawn]
         pictures = [
@@ -201,6 +204,8 @@ def _larger_is_no_worse(rows: list[Row], axes: Sequence[str]) -> Claim:
 
 def _references_hold(rows: list[Row]) -> Claim:
     rows = [row for row in rows if row.get("best_teacher_loss") is not None]
+    # An estimate of the best teacher is no bound.
+    rows = [row for row in rows if row.get("best_teacher_loss_standard_error") is None]
     leads = [row["best_teacher_loss"] - row["loss"] for row in rows]
     better = better_learners(pd.DataFrame(rows))["margin"]
     found = (

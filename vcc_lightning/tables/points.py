@@ -16,14 +16,14 @@ from vcc_lightning.tables.reading import Table, spelling_in
 _LOOKS_NUMERIC = r"[-+−]?[$€£]?[\d.,'’ \u00a0\u202f]*\d[.]?([eE][-+]?\d+)? ?[%€]?"
 # What R and pandas call a column of row names.
 ROW_NAMES = re.compile(r"|Unnamed: 0")
-_DISTINCT_SHARE = 0.9
+_DISTINCT_SHARE, _LARGE_CELLS = 0.9, 10**7
 
 
 @dataclass(frozen=True)
 class Points:
     """The rows of a table that a run can use."""
 
-    values: np.ndarray  # the complete rows, float64, [N, D]
+    values: np.ndarray  # the complete rows [N, D], in float64 unless they are a large array of float32
     columns: list[str]
     rows: np.ndarray  # each one's position in the table, counted from 0, [N]
     dropped: int
@@ -71,12 +71,13 @@ def select_points(table: Table, columns: list[str] | None) -> Points:
     is_named, row_numbers = columns is not None, list[str]()
     if columns is None:
         columns = _numeric_columns(table)
-        row_numbers = [label for label in columns if is_row_numbers(label, table.numbers(label))]
+        row_numbers = [label for label in columns if _counts_rows(table, label)]
         row_numbers = row_numbers if len(row_numbers) < len(columns) else []
         columns = [label for label in columns if label not in row_numbers]
     if not columns:
         raise InputError("data.columns is empty")
-    values = np.column_stack([table.numbers(column) for column in columns])
+    values = _large_array(table, columns)
+    values = np.column_stack([table.numbers(column) for column in columns]) if values is None else values
     if repeated := [column for column in columns if columns.count(column) > 1]:
         raise InputError(f"data.columns names {repeated[0]!r} more than once")
     complete = ~np.isnan(values).any(1)
@@ -91,7 +92,24 @@ def select_points(table: Table, columns: list[str] | None) -> Points:
         )
 
     description, dropped = describe_rows(table, columns, complete, row_numbers, is_named=is_named), (~complete).sum()
-    return Points(values[complete], columns, np.flatnonzero(complete), int(dropped), table.source, description, doubts)
+    return Points(
+        values[complete] if dropped else values,
+        columns,
+        np.flatnonzero(complete),
+        int(dropped),
+        table.source,
+        description,
+        doubts,
+    )
+
+
+def _large_array(table: Table, columns: list[str]) -> np.ndarray | None:
+    """All of a large `table` of finite float32 numbers, without a copy. None for any other table."""
+    frame = table.frame
+    if frame.size < _LARGE_CELLS or columns != list(frame) or set(frame.dtypes) != {np.dtype(np.float32)}:
+        return None
+    values = np.ascontiguousarray(frame.to_numpy())
+    return values if np.isfinite(values).all() else None
 
 
 def row_labels(table: Table, points: Points) -> dict[str, np.ndarray]:
@@ -121,6 +139,11 @@ def describe_rows(
     return table.describe(f"{pluralize(int(complete.sum()), 'row')} of {format_labels(columns, 12)}", *left_out)
 
 
+def _counts_rows(table: Table, label: str) -> bool:
+    first = table.column(label).iloc[0]
+    return not (isinstance(first, np.floating) and first % 1) and is_row_numbers(label, table.numbers(label))
+
+
 def _numeric_columns(table: Table) -> list[str]:
     columns = [label for label, cells in table.frame.items() if not ROW_NAMES.fullmatch(label) and _is_numeric(cells)]
     if not columns:
@@ -147,6 +170,8 @@ def require_header(table: Table, columns: list[str]) -> None:
 
 def _is_numeric(cells: pd.Series) -> bool:
     """Whether a column is meant to hold numbers, even if some of its cells do not."""
+    if pd.api.types.is_float_dtype(cells) and cells.head(1).notna().any():
+        return True
     cells = cells.dropna()
     if cells.empty or pd.api.types.is_bool_dtype(cells):
         return False

@@ -223,7 +223,7 @@ def as_table(values: Any, source: str = "the table") -> Table:
         try:
             # pandas reads a masked entry as missing.
             is_ready = isinstance(values, dict | pd.Series | np.ma.MaskedArray)
-            values = pd.DataFrame(values if is_ready else np.asarray(values))
+            values = pd.DataFrame(values if is_ready else np.asarray(values), copy=np.size(values) < MOST_CELLS // 10)
         except (ValueError, TypeError) as error:
             raise InputError(f"{source} must have rows and columns: {error}") from error
     frame = values.set_axis([str(label) for label in values.columns], axis=1)
@@ -272,7 +272,8 @@ def read_table(
         if not path.stat().st_size:
             raise InputError(f"{path} has no rows: it is empty")
         if (whole := _read_whole(path, word_vectors)) is not None:
-            require_cells_fit(path, whole.size, most_cells)
+            # An array takes far less memory than text does.
+            require_cells_fit(path, whole.size, most_cells * (5 if most_cells == MOST_CELLS else 1))
             return as_table(with_index_column(whole), source)
         is_workbook = path.suffix.lower() in WORKBOOKS
         with sheet_records(path, sheet) if is_workbook else text_records(path, most_cells) as records:
