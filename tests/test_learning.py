@@ -30,7 +30,7 @@ def medians(found, *names):
 def test_every_epsilon_and_delta_trains_to_its_own_objective():
     grid, regrets = list(itertools.product((0, 0.1, 1), (0, 0.5, 2))), []
     weights = np.array([[1, *pair] for pair in grid])
-    cells = [runs("tokeniser", model=UNORDERED | {"epsilon": epsilon, "delta": delta}) for epsilon, delta in grid]
+    cells = [runs("ordered", model=UNORDERED | {"epsilon": epsilon, "delta": delta}) for epsilon, delta in grid]
     for seed in SEEDS:
         terms = pd.DataFrame([cell[seed].summary for cell in cells])
         losses = weights @ terms[["distortion", "rate", "marginal_kl"]].to_numpy().T
@@ -41,7 +41,7 @@ def test_every_epsilon_and_delta_trains_to_its_own_objective():
 
 
 def test_ordered_tokens_beat_residual_kmeans():
-    ours, peer = medians(runs("tokeniser"), "r_squared", "residual_kmeans_r_squared")
+    ours, peer = medians(runs("ordered"), "r_squared", "residual_kmeans_r_squared")
     assert ours >= 0.71 and ours > peer
 
 

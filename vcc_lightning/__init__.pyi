@@ -10,6 +10,7 @@ from vcc_lightning.agents.learner import GaussianLearner as GaussianLearner
 from vcc_lightning.agents.learner import MLPLearner as MLPLearner
 from vcc_lightning.agents.likelihoods import Likelihood as Likelihood
 from vcc_lightning.agents.mixture import MixtureLearner as MixtureLearner
+from vcc_lightning.agents.population import Population as Population
 from vcc_lightning.agents.recurrent import GRULearner as GRULearner
 from vcc_lightning.agents.recurrent import GRUTeacher as GRUTeacher
 from vcc_lightning.agents.sequences import Autoregressive as Autoregressive

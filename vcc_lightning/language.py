@@ -1,6 +1,6 @@
 """Measures of the structure of a language, for any array of messages."""
 
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 from scipy.spatial.distance import pdist
 from scipy.stats import entropy, spearmanr
 
-from vcc_lightning.errors import InputError
+from vcc_lightning.errors import InputError, require_one_of
 
+Distance = Literal["hamming", "edit", "l1"]
 # Topographic similarity takes all pairs among at most so many rows.
 MOST_PAIRED_ROWS = 1_000
 
@@ -20,6 +21,7 @@ def language_metrics(
     labels: ArrayLike | None = None,
     *,
     variable_length: bool | None = None,
+    distance: Distance | None = None,
 ) -> dict[str, Any]:
     """Score a language: one message for each of N hypotheses.
 
@@ -31,7 +33,9 @@ def language_metrics(
         attributes: The hypotheses' attributes [N, A], as numbers or labels.
         labels: A class for each hypothesis, [N].
         variable_length: Whether symbol 0 ends a message. By default it does if L > 1, some message has a 0, and only 0
-            ever follows a 0. Distances between messages are then edit distances, and not Hamming's.
+            ever follows a 0.
+        distance: Between two messages, for the topographic similarity: "hamming", "edit", or for symbols that are
+            levels "l1". By default it is "edit" if messages vary in length, and otherwise "hamming".
 
     Returns:
         `mean_length`, `distinct_messages`, and for each position its `position_entropy` in nats and its
@@ -55,6 +59,8 @@ def language_metrics(
     if variable_length:
         symbols = np.where(has_ended, 0, symbols)
     lengths = (~has_ended).sum(1) if variable_length else np.full(len(symbols), symbols.shape[1])
+    distance = distance or ("edit" if variable_length else "hamming")
+    require_one_of("distance", distance, get_args(Distance))
     identities = np.unique(symbols, axis=0, return_inverse=True)[1].ravel()
     scores: dict[str, Any] = {
         "mean_length": float(lengths.mean()),
@@ -68,7 +74,7 @@ def language_metrics(
         )
         counts = [(symbols == symbol).sum(1) for symbol in np.unique(symbols) if symbol or not variable_length]
         scores |= {
-            "topographic_similarity": _topographic_similarity(values, symbols, lengths if variable_length else None),
+            "topographic_similarity": topographic_similarity(values, symbols, distance, lengths),
             "positional_disentanglement": _disentanglement(values, list(symbols.T)),
             "bag_of_symbols_disentanglement": _disentanglement(values, counts),
         }
@@ -123,11 +129,17 @@ def _disentanglement(attributes: np.ndarray, parts: list[np.ndarray]) -> float |
     return float(np.mean(gaps)) if gaps else None
 
 
-def _topographic_similarity(attributes: np.ndarray, symbols: np.ndarray, lengths: np.ndarray | None) -> float | None:
+def topographic_similarity(
+    attributes: np.ndarray, symbols: np.ndarray, distance: str, lengths: Any = None
+) -> float | None:
     """Spearman's correlation, over pairs of rows, of the distances between hypotheses and between their messages."""
     rows = np.arange(len(symbols))
     rows = np.random.default_rng(0).permutation(rows)[:MOST_PAIRED_ROWS] if len(rows) > MOST_PAIRED_ROWS else rows
-    spoken = pdist(symbols[rows], "hamming") if lengths is None else _edit_distances(symbols[rows], lengths[rows])
+    spoken = (
+        _edit_distances(symbols[rows], lengths[rows])
+        if distance == "edit"
+        else pdist(symbols[rows], distance.replace("l1", "cityblock"))
+    )
     distances = pdist(attributes[rows], "hamming"), spoken
     return float(spearmanr(*distances).statistic) if all(len(np.unique(side)) > 1 for side in distances) else None
 

@@ -21,7 +21,16 @@ from vcc_lightning.errors import format_range
 from vcc_lightning.marginals import Marginal
 from vcc_lightning.objective import Objective, entropy, plan_gap, success
 
-_ROW_VALUES = ("loss", "distortion", "rate", "success", "accuracy")
+_ROW_VALUES = (
+    "loss",
+    "distortion",
+    "rate",
+    "success",
+    "accuracy",
+    "given_loss",
+    "teacher_accuracy",
+    "learner_accuracy",
+)
 
 
 class MetricInfo(NamedTuple):
@@ -64,6 +73,13 @@ METRICS = {
     "mean_length": MetricInfo("mean length of a message", form=".2f"),
     "distinct_messages": MetricInfo("distinct messages", form=".1f"),
     "accuracy": MetricInfo("accuracy", {"accuracy_bound": "bound for any agents"}),
+    "given_loss": MetricInfo("negative log-likelihood of the given data (nats)"),
+    "teacher_accuracy": MetricInfo("share of the given data that the teacher says"),
+    "learner_accuracy": MetricInfo("share of the given data that the learner understands"),
+    "teacher_agreement": MetricInfo("agreement between the teachers"),
+    "exact_match": MetricInfo("share of exact matches"),
+    "unmet_exact_match": MetricInfo("share of exact matches, in pairs that never met"),
+    "unmet_accuracy": MetricInfo("accuracy, in pairs that never met"),
     "r_squared": MetricInfo("R² of what the learner recovers", {"residual_kmeans_r_squared": "residual k-means"}),
     "mean_squared_error": MetricInfo(
         "mean squared error", {"residual_kmeans_mean_squared_error": "residual k-means"}, ".3g", is_logarithmic=True
@@ -118,7 +134,7 @@ class ObjectiveMetric(Metric):
 
     def __init__(self, objective: Objective, *, over_ranks: bool = False) -> None:
         super().__init__(sync_on_compute=over_ranks)
-        self.objective, self.extras = objective, list[str]()  # the metrics that only some likelihoods have
+        self.objective, self.extras = objective, list[str]()  # the metrics that only some likelihoods or rows have
         self.most_information = math.inf  # the log of the number of possible hypotheses
         for name in ("count", "sums", "squares", "data_mass", "density_count", "log_density"):
             shape = [len(_ROW_VALUES)] if name in ("sums", "squares") else []
@@ -137,9 +153,8 @@ class ObjectiveMetric(Metric):
         In a game, each run of `candidates` rows is played together.
         """
         likelihood = channel.likelihood
-        self.extras = [] if likelihood.has_density else ["accuracy"]
-        self.extras = ["success", *self.extras] * bool(
-            channel.has_known_noise and (likelihood.value_counts or self.extras)
+        self.extras = ["success"] * (
+            channel.has_known_noise and (bool(likelihood.value_counts) or not likelihood.has_density)
         )
         if likelihood.value_counts and not channel.observation_shape:
             self.most_information = sum(map(math.log, likelihood.value_counts))
@@ -148,23 +163,23 @@ class ObjectiveMetric(Metric):
             estimates = channel(rows, channel.noise(len(part), draws, generator) if draws else None)
             estimates = estimates if shares is None else estimates._replace(shares=shares)
             log_density = marginal.log_density(part.cpu()) if marginal and likelihood.has_density else None
-            self.update(
-                estimates,
-                len(part),
-                log_density,
-                _hits(channel, part, generator) if "accuracy" in self.extras else None,
-            )
+            extras = _given_metrics(channel, part)
+            if "success" in self.extras and not likelihood.has_density:
+                extras["accuracy"] = hits(channel, part, generator)
+            self.extras = list(dict.fromkeys([*self.extras, *extras]))
+            self.update(estimates, len(part), log_density, extras)
 
     def update(
-        self, estimates: Estimates, count: int, log_density: Tensor | None = None, hits: Tensor | None = None
+        self, estimates: Estimates, count: int, log_density: Tensor | None = None, extras: Mapping[str, Tensor] = {}
     ) -> None:
-        """Add the `estimates` for `count` hypotheses, with log ν(h) [N] and a game's `hits` [N] if known."""
+        """Add the `estimates` for `count` hypotheses, with log ν(h) [N] if known, and `extras` [N] by name."""
         self.latest = estimates.in_float64()
         share, distortion, rate = self.latest.by_row()
-        absent = torch.zeros_like(rate)
-        success = self.latest.success() if self.extras else absent
-        values = [self.objective.loss(distortion, rate, 0.0), distortion, rate, success]
-        rows = torch.stack([*values, absent if hits is None else hits.to(rate)])
+        values = {"loss": self.objective.loss(distortion, rate, 0.0), "distortion": distortion, "rate": rate, **extras}
+        values |= {"success": self.latest.success()} if "success" in self.extras else {}
+        rows = torch.stack(
+            [values[name].to(rate) if name in values else torch.zeros_like(rate) for name in _ROW_VALUES]
+        )
         self.count += count
         self.sums += count * (rows @ share)
         self.squares += count * (rows.square() @ share)
@@ -197,11 +212,28 @@ class ObjectiveMetric(Metric):
         return self.data_mass / self.count
 
 
-def _hits(channel: Channel, hypotheses: Tensor, generator: torch.Generator) -> Tensor:
-    """For each of `hypotheses` [N, D], whether its likeliest datum, once heard, makes it the likeliest candidate."""
-    assert isinstance(channel.likelihood, ContrastiveLikelihood)
-    heard = channel.transmit(channel.likeliest_data(hypotheses)[None], channel.noise(len(hypotheses), 1, generator))[0]
-    return channel.likelihood.hits(channel.learner, heard, channel.standardized(hypotheses))
+def hits(channel: Channel, hypotheses: Tensor, generator: torch.Generator) -> Tensor:
+    """For each of `hypotheses` [N, D], whether its likeliest datum, once heard, makes it the learner's likeliest."""
+    noise = channel.noise(len(hypotheses), 1, generator)
+    return _understood(channel, hypotheses, channel.transmit(channel.likeliest_data(hypotheses)[None], noise)[0])
+
+
+def _understood(channel: Channel, hypotheses: Tensor, data: Tensor) -> Tensor:
+    if isinstance(channel.likelihood, ContrastiveLikelihood):
+        return channel.likelihood.hits(channel.learner, data, channel.targets(hypotheses))
+    return (channel.recovered(data) == hypotheses[:, : channel.dimension].to(data.device)).all(1)
+
+
+def _given_metrics(channel: Channel, hypotheses: Tensor) -> dict[str, Tensor]:
+    """Each row's metrics [N] for the datum that it brings, if `hypotheses` bring any."""
+    if (data := channel.given_data(hypotheses)) is None:
+        return {}
+    values = {"given_loss": channel.given_loss(hypotheses, data)}
+    if not channel.is_continuous:
+        values["teacher_accuracy"] = (channel.likeliest_data(hypotheses) == data).view(len(data), -1).all(1)
+    if channel.likelihood.value_counts or not channel.likelihood.has_density:
+        values["learner_accuracy"] = _understood(channel, hypotheses, data)
+    return values
 
 
 class MemberMetric(Metric):

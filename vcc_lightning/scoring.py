@@ -7,6 +7,7 @@ score does not depend on the order of the rows, on the size of their batches, or
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.special import entr
@@ -39,6 +40,12 @@ class Scores(NamedTuple):
     rows: int  # how many were scored
     targets: int  # in games, how many rounds those rows played
     draws: int  # of a datum for each row, or 0 for exact sums
+
+    @property
+    def trained_loss(self) -> tuple[float, float]:
+        """The loss that training descends, and its standard error. With given data, that is their likelihood's."""
+        name = "given_loss" if "given_loss" in self.values else "loss"
+        return self.values[name], self.standard_errors[name]
 
 
 class Scorer:
@@ -127,7 +134,10 @@ class Scorer:
             max(_INFORMATION_ENTRIES // self._channel.entries_per_pair, 4), 0.06 * self._effort
         )
         rows = self._rows[: math.isqrt(pairs)]
-        is_whole = self._sums_hypotheses and len(self._rows.unique(dim=0)) * _FEWEST_DATA <= pairs
+        is_whole = (
+            self._sums_hypotheses
+            and len(self._rows[:, : self._channel.dimension].unique(dim=0)) * _FEWEST_DATA <= pairs
+        )
         information = self._mutual_information(self._rows if is_whole else rows, pairs)
         low, high = values["marginal_kl"], max(values["rate"] - information, 0.0)
         if is_whole:
@@ -141,6 +151,7 @@ class Scorer:
     def _mutual_information(self, rows: Tensor, pairs: int) -> float:
         """H(h) - H(h|d) if h is one of `rows` [N, D], from about so many `pairs` of a drawn datum and a hypothesis."""
         channel = self._channel
+        rows = rows[:, : channel.dimension] if self._sums_hypotheses else rows
         distinct, counts = (
             rows.unique(dim=0, return_counts=True) if self._sums_hypotheses else (rows, torch.ones(len(rows)))
         )
@@ -166,6 +177,24 @@ def score_rows(channel: Channel, objective: Objective, rows: Hypotheses, *args: 
     for batch in row_batches(rows):
         scorer.add(batch)
     return scorer.compute()
+
+
+def mean_scores(scores: list[Scores]) -> Scores:
+    """The mean of several pairs' `scores` on the same rows."""
+    if len(scores) == 1:
+        return scores[0]
+    values, errors, bounds = (mean_values([own[at] for own in scores]) for at in range(3))  # type: ignore[misc]
+    return scores[0]._replace(values=values, standard_errors=errors, bounds=bounds)
+
+
+def mean_values(results: list[dict[str, Any]]) -> dict[str, Any]:
+    """The mean of each number or list of numbers in `results`, among those in which it is not None."""
+    found = {name: [own[name] for own in results if own[name] is not None] for name in results[0]}
+    return (
+        results[0]
+        if len(results) == 1
+        else {name: np.mean(own, 0).tolist() if own else None for name, own in found.items()}
+    )
 
 
 def shuffled(rows: Tensor) -> Tensor:

@@ -31,7 +31,8 @@ RUNS = {
     "drawn messages": f"fit --config attributes --model.estimator sample --model.teacher GRUTeacher "
     f"--model.delta 2 {SHORT}",
     "game": f"fit --config zipf --model.likelihood contrastive --model.channel.estimator gumbel {SHORT}",
-    "ordered": f"fit --config tokeniser --model.delta 2 {SHORT}",
+    "ordered": f"fit --config ordered --model.delta 2 {SHORT}",
+    "tokens": f"fit --config tokeniser --model.delta 2 {SHORT}",
     "joint": JOINT,
     "alternating": f"{LEXICON} --model.recipe paper --model.rounds 2",
     "least squares": f"{LEXICON} --model.delta 1",

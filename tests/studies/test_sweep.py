@@ -199,6 +199,9 @@ def test_each_gpu_or_core_has_one_worker(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert divide_resources(1, with_gpus=False) == [Resources(3, None)]
+    monkeypatch.delenv("OMP_NUM_THREADS")
     assert divide_resources(None, with_gpus=False) == [Resources(1, None)] * 8
     assert divide_resources(None, with_gpus=True) == [Resources(4, "0"), Resources(4, "1")]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")

@@ -11,7 +11,7 @@ from torch.nn.functional import one_hot
 
 from vcc_lightning._utils.recorded import RecordsArguments
 from vcc_lightning._utils.resources import require_memory
-from vcc_lightning.agents.formats import Dimension, dimension_of, shape_of, size_of
+from vcc_lightning.agents.formats import Dimension, dimension_of, of_symbols, shape_of, size_of
 from vcc_lightning.agents.standardizer import reshaped
 from vcc_lightning.classical.gaussians import Covariance, has_correlations, is_round
 from vcc_lightning.errors import InputError, require_at_most, require_one_of
@@ -45,6 +45,7 @@ class Likelihood(RecordsArguments):
     # Whether a table's cells are labels: always, never, or (None) if the table has text.
     takes_attributes: bool | None = False
     candidates = 1  # the rows of a batch are scored in groups of this many
+    distractors = 0  # that each row brings with it, in place of the other rows of its group
     shares_spread = False  # whether the last `spread_count` outputs are the same for all data
     spread_gain = 1.0  # multiplies the parameters of a shared spread, so that Adam moves them more quickly
     # The module sets these two once it has seen the data.
@@ -251,13 +252,29 @@ class ContrastiveLikelihood(Likelihood):
     """
 
     is_standardised, has_density, takes_attributes = True, False, None
-    entries_per_pair = 1
+    _distractors = 0
 
     def __init__(self, candidates: int = USUAL_CANDIDATES) -> None:
         if candidates < 2:
             raise InputError(f"model.candidates counts the target too, and must be 2 or more; got {candidates}")
         require_at_most("model.candidates", candidates, _MOST_CANDIDATES)
-        self.candidates = candidates
+        self._candidates = candidates
+
+    @property
+    def candidates(self) -> int:  # type: ignore[override]
+        return 1 if self._distractors else self._candidates
+
+    @property
+    def distractors(self) -> int:  # type: ignore[override]
+        return self._distractors
+
+    @property
+    def entries_per_pair(self) -> int:
+        return 1 + self._distractors
+
+    def use_distractors(self, count: int) -> None:
+        """From now on, each row brings so many distractors. The methods then take `rows` [N, C, D], target first."""
+        self._distractors = count
 
     def output_count(self, dimension: Dimension) -> int:
         return _EMBEDDING_SIZE
@@ -265,7 +282,7 @@ class ContrastiveLikelihood(Likelihood):
     def log_choices(self, learner: Any, data: Tensor, rows: Tensor) -> Tensor:
         """log p(candidate|d) [S, N, candidates] in the games of `rows` [N, D], for `data` [S, N, ...]."""
         games = data.unflatten(1, (-1, self.candidates)).transpose(0, 1).flatten(1, 2)
-        candidates = self.network_input(rows).unflatten(0, (-1, self.candidates))
+        candidates = self.network_input(self._hidden(rows)).unflatten(0, (-1, self.candidates + self.distractors))
         if hasattr(learner, "candidate_network") and hasattr(learner, "game_scores"):
             scores = learner.game_scores(games, candidates)
         else:
@@ -273,17 +290,29 @@ class ContrastiveLikelihood(Likelihood):
         return scores.to(rows.dtype).log_softmax(-1).unflatten(1, (len(data), -1)).transpose(0, 1).flatten(1, 2)
 
     def log_prob(self, learner: nn.Module, data: Tensor, rows: Tensor) -> Tensor:
-        games = self.log_choices(learner, data, rows).unflatten(1, (-1, self.candidates))
-        return games.diagonal(0, -2, -1).flatten(1)
+        return of_symbols(self.log_choices(learner, data, rows), self._places(rows).expand(data.shape[:2]))
 
     def log_prob_table(self, learner: nn.Module, data: Tensor, rows: Tensor) -> Tensor:
-        return self.scores(learner, data, rows).unflatten(1, (-1, self.candidates)).log_softmax(-1).flatten(1)
+        games = self.scores(learner, data, self._hidden(rows)).unflatten(1, (-1, self.candidates + self.distractors))
+        games = games.log_softmax(-1)
+        return of_symbols(games, self._places(rows).expand(games.shape[:2])) if self.distractors else games.flatten(1)
 
     def hits(self, learner: nn.Module, data: Tensor, rows: Tensor) -> Tensor:
         """Whether the likeliest candidate is the target, [N], for one datum [N, ...] for each row. A tie is shared."""
-        games = self.log_choices(learner, data[None], rows)[0].unflatten(0, (-1, self.candidates))
+        games = self.log_choices(learner, data[None], rows)[0]
         is_best = (games >= games.amax(-1, keepdim=True) - _TIE).to(games)
-        return (is_best.diagonal(0, -2, -1) / is_best.sum(-1)).flatten()
+        return of_symbols(is_best, self._places(rows)) / is_best.sum(-1)
+
+    def _places(self, rows: Tensor) -> Tensor:
+        """The place [N] of each row's target among the candidates of its game."""
+        return torch.arange(len(rows), device=rows.device) % (self.candidates + self.distractors)
+
+    def _hidden(self, rows: Tensor) -> Tensor:
+        """All the candidates as rows. Targets move to their `_places`, so that no learner can win by position."""
+        if not self.distractors:
+            return rows
+        order = (torch.arange(rows.shape[1], device=rows.device) - self._places(rows).unsqueeze(1)) % rows.shape[1]
+        return rows.take_along_dim(order.unsqueeze(-1), 1).flatten(0, 1)
 
     def scores(self, learner: nn.Module, data: Tensor, rows: Tensor) -> Tensor:
         """The score [B, N] of each of B `data` with each of `rows` [N, D]."""

@@ -11,8 +11,9 @@ from vcc_lightning.callbacks.checkpointing import LastCheckpoint
 from vcc_lightning.callbacks.summary import Summary
 from vcc_lightning.modules.communication import CommunicationModule
 from vcc_lightning.modules.monitor import Monitor
+from vcc_lightning.modules.pairs import score_meetings
 from vcc_lightning.modules.tools import callback_of
-from vcc_lightning.scoring import Scores, score_rows
+from vcc_lightning.scoring import Scores
 from vcc_lightning.storage.checkpoints import BEST_CHECKPOINT, read_checkpoint
 
 # The last weights are clearly worse if they lose by so many nats, and by so many of the best loss's standard errors.
@@ -46,7 +47,12 @@ class BestCheckpoint(FolderCallback):
         checkpoint |= {"held_out": self._latest, "is_worse_than_best": self._is_clearly_worse()}
 
     def on_validation_end(self, trainer: Trainer, module: CommunicationModule) -> None:
-        if not trainer.sanity_checking and (monitor := callback_of(trainer, Monitor)) and monitor.scores:
+        # After a newcomer has come the loss rises, and that is no overfitting.
+        if (
+            not (trainer.sanity_checking or module.population.replace_every)
+            and (monitor := callback_of(trainer, Monitor))
+            and monitor.scores
+        ):
             self._take(trainer, module, monitor.scores[0])
 
     def on_fit_end(self, trainer: Trainer, module: CommunicationModule) -> None:
@@ -54,7 +60,7 @@ class BestCheckpoint(FolderCallback):
         self._take(
             trainer,
             module,
-            ranks.run_on_rank_zero(lambda: score_rows(module.channel, module.objective, rows, is_quick=True)),
+            ranks.run_on_rank_zero(lambda: score_meetings(module, rows, is_quick=True)),
         )
         self._last.save(trainer, module)
         if self._best and self._latest and self._is_clearly_worse():
@@ -66,8 +72,8 @@ class BestCheckpoint(FolderCallback):
         """Record the present weights' `scores`, and save the weights if they are the best so far."""
         self._latest = {
             "step": trainer.global_step,
-            "loss": scores.values["loss"],
-            "standard_error": scores.standard_errors["loss"],
+            "loss": scores.trained_loss[0],
+            "standard_error": scores.trained_loss[1],
             # Losses compare only at the same ε and δ, on the same rows.
             "conditions": [*module.objective.as_dict().values(), scores.rows],
         }

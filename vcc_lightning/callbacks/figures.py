@@ -53,7 +53,7 @@ def record_figure(figure: Figure, path: Target, trainer: Trainer) -> None:
 
 
 def _code(module: CommunicationModule) -> Figure:
-    with eval_mode(module.channel):
+    with eval_mode(module):
         return evaluator_for(module).figure(channel_scores(module))
 
 

@@ -95,8 +95,8 @@ class Summary(FolderCallback):
         if self.replaced:
             values["last_loss"] = values["last_loss"] if math.isfinite(values["last_loss"]) else None
             remarks.append(_REPLACED.format_map(values | self.replaced))
-        with eval_mode(module.channel):
-            for name, table in evaluator.tables().items():
+        with eval_mode(module):
+            for name, table in evaluator.tables(values).items():
                 write_csv(table, self.file(name))
         return self._write(values, evaluator.table(values), remarks + evaluator.notes(values))
 
@@ -159,7 +159,7 @@ def channel_scores(module: CommunicationModule) -> dict[str, Any]:
         echo("Scoring, and searching for the reference…")
         return evaluator_for(module).scores()
 
-    with eval_mode(module.channel):
+    with eval_mode(module):
         return cached_reference(module, scored)
 
 

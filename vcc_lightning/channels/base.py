@@ -1,8 +1,9 @@
 """The base class of channels."""
 
 import math
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from copy import copy
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from vcc_lightning.agents.standardizer import Standardizer, reshaped
 from vcc_lightning.channels.estimates import Estimates, LogProbs
 from vcc_lightning.classical.gaussians import is_round
 from vcc_lightning.errors import InputError
+from vcc_lightning.language import language_metrics, topographic_similarity
 from vcc_lightning.marginals import log_densities
 from vcc_lightning.objective import Objective, entropy
 
@@ -55,7 +57,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     density: Any  # a Density that stands for f_T, or None. Only a channel that draws its data has it
     objective: Objective  # the module's
     most_sequences = UNLIMITED  # that the set-up and the final score may run the agents on, if those are large
-    # `connect` sets these. The methods take hypotheses as rows [N, D], followed by any observation: [N, D + O].
+    # `connect` sets these. A row of `hypotheses` is one hypothesis [D], and any distractors, datum and observation.
     teacher: nn.Module
     learner: nn.Module
     likelihood: Likelihood
@@ -144,7 +146,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         """
         if data is None:
             return self.mean_over_noise(self.log_learner(hypotheses, self.heard_data()))
-        rows = self.standardized(hypotheses)
+        rows = self.targets(hypotheses)
         parts = [data] if torch.is_grad_enabled() else data.split(max(_SCORED_ENTRIES // self.learner_entries, 1))
         tables = [self.likelihood.log_prob_table(self.learner, part, rows) for part in parts]
         return self._in_own_units(tables[0] if len(tables) == 1 else torch.cat(tables))
@@ -152,7 +154,7 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     def log_learner_of(self, hypotheses: Tensor, data: Tensor) -> Tensor:
         """log p(h|d) [S, N] for `hypotheses` [N, D] and the S `data` [S, N, ...] that were drawn for each."""
         data = data.to(self.anchor) if data.is_floating_point() else data
-        return self._in_own_units(self.likelihood.log_prob(self.learner, data, self.standardized(hypotheses)))
+        return self._in_own_units(self.likelihood.log_prob(self.learner, data, self.targets(hypotheses)))
 
     def noise(self, count: int, draws: int, generator: torch.Generator) -> Tensor:
         """The random numbers [count, draws, ...] from which data are drawn and transmitted.
@@ -226,9 +228,26 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     def require_bounded(self, estimates: Any, ranks: Ranks, step: int) -> None:
         """Raise if a batch's `estimates` show that the loss is on its way to -∞."""
 
-    def language_scores(self, hypotheses: Tensor, labels: Tensor | None) -> dict[str, Any]:
-        """Measures of the structure of what the teacher says about `hypotheses` [N, D], which may have `labels` [N]."""
-        return {}
+    @torch.no_grad()
+    def language_scores(self, hypotheses: Tensor, labels: Tensor | None, attributes: Tensor | None) -> dict[str, Any]:
+        """The `language_metrics` of the likeliest data for `hypotheses` [N, D], with any `labels` and `attributes`."""
+        count, has_end = self.affordable(len(hypotheses)), bool(getattr(self, "end_probability", None))
+        if attributes is None and self.likelihood.value_counts:
+            attributes = hypotheses[:, : self.dimension].cpu().long()
+        labels, attributes = (None if own is None else own[:count] for own in (labels, attributes))
+        data = self.likeliest_data(hypotheses[:count]).cpu()
+        if self.is_continuous:
+            return (
+                {}
+                if attributes is None
+                else {
+                    "topographic_similarity": topographic_similarity(
+                        attributes.numpy(), data.double().numpy(), "euclidean"
+                    )
+                }
+            )
+        distance: Any = "l1" if getattr(self, "ordered", False) else None
+        return language_metrics(data, attributes, labels, variable_length=has_end, distance=distance)
 
     @torch.no_grad()
     def is_silent(self, hypotheses: Tensor, nats: float = SILENT_NATS) -> bool:
@@ -291,13 +310,13 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
 
     def fit_units(self, hypotheses: Tensor, roles: Collection[Role]) -> None:
         """Fit the standardizers of the agents in `roles` to a sample of `hypotheses` [N, D]."""
-        likelihood, (own, observed) = self.likelihood, hypotheses.tensor_split([self.dimension], 1)
+        likelihood, own = self.likelihood, hypotheses[:, : self.dimension]
         # A picture's pixels share a unit, and one scale keeps a spherical Gaussian round.
         isotropic = (len(self.shape) > 1 and not likelihood.has_density) or is_round(likelihood.family)
         for role in roles:
             standardizer = self.teacher_standardizer if role == "teacher" else self.standardizer
             if role == "teacher" and self.observation_shape:
-                standardizer.fit(observed, isotropic=len(self.observation_shape) > 1, bounded=True)
+                standardizer.fit(self._seen(hypotheses), isotropic=len(self.observation_shape) > 1, bounded=True)
             elif likelihood.is_standardised and not likelihood.value_counts:
                 standardizer.fit(own, isotropic=isotropic, bounded=not likelihood.has_density)
 
@@ -311,10 +330,29 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         """`hypotheses` [N, D] in the learner's units and precision, without any observation."""
         return self.standardizer(hypotheses[:, : self.dimension]).to(self.anchor)
 
+    def targets(self, hypotheses: Tensor) -> Tensor:
+        """The `standardized` hypotheses [N, D], or [N, C, D] if each has its own distractors, which then follow it."""
+        if not (distractors := self.likelihood.distractors):
+            return self.standardized(hypotheses)
+        rows = hypotheses[:, : (1 + distractors) * self.dimension].reshape(-1, self.dimension)
+        return self.standardized(rows).unflatten(0, (-1, 1 + distractors))
+
+    def given_data(self, hypotheses: Tensor) -> Tensor | None:
+        """The datum [N, ...] that each row of `hypotheses` brings with it, or None if they bring none."""
+        first = (1 + self.likelihood.distractors) * self.dimension
+        data = hypotheses[:, first : hypotheses.shape[1] - math.prod(self.observation_shape or [0])]
+        if not data.shape[1]:
+            return None
+        data = data.to(self.anchor) if self.is_continuous else data.to(self.anchor.device).long()
+        return data if self.is_continuous or self.length else data[:, 0]
+
+    def given_loss(self, hypotheses: Tensor, data: Tensor) -> Tensor:
+        """-log q(d|h) - log p(h|d) [N] of `hypotheses` with their given `data`."""
+        return -self.teach(hypotheses).log_prob(data) - self.log_learner_of(hypotheses, data[None])[0]
+
     def teacher_input(self, hypotheses: Tensor) -> Tensor:
         """The teacher's input for `hypotheses`, in the teacher's units and shape: the observation, if there is one."""
-        seen = hypotheses[:, -len(self.teacher_standardizer.centre) :]
-        seen = self.teacher_standardizer(seen).to(self.anchor)
+        seen = self.teacher_standardizer(self._seen(hypotheses)).to(self.anchor)
         return (
             seen.unflatten(1, self.observation_shape) if self.observation_shape else self.likelihood.network_input(seen)
         )
@@ -349,9 +387,13 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     def entries_per_hypothesis(self, draws: int) -> int:
         """About how many numbers a step holds for one hypothesis, with so many `draws`, or with exact sums at 0."""
         if draws:
-            return self._teacher_entries + draws * (self.learner_entries + 4 * self.likelihood.candidates)
+            return (
+                self._teacher_entries
+                + draws * (self.learner_entries + 4 * self.likelihood.candidates)
+                + self._distractor_entries
+            )
         pairs = self.count * getattr(self.learner, "components", 1)
-        return self._teacher_entries + pairs * (2 * self.likelihood.entries_per_pair + 4)
+        return self._teacher_entries + pairs * (2 * self.likelihood.entries_per_pair + 4) + self._distractor_entries
 
     def in_parts(self, hypotheses: Tensor, draws: int = 0) -> tuple[Tensor, ...]:
         """`hypotheses` [N, D] in parts of whole games that are small enough to score at once."""
@@ -362,6 +404,14 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
         """`likeliest` for any number of `hypotheses` [N, D], which it takes in parts."""
         return torch.cat([self.likeliest(part) for part in self.in_parts(hypotheses, int(not self.scores_exactly))])
 
+    def with_parts(self, parts: Mapping[str, Any]) -> Self:
+        """A shallow copy in which `parts`, such as another `learner`, replace those of the same names."""
+        view = copy(self)
+        view._modules = dict(self._modules)
+        for name, part in parts.items():
+            setattr(view, name, part)
+        return view
+
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         """The parameters of the teacher, of the learner and of the rest, such as μ. A shared one is listed once."""
         teacher, learner = dict.fromkeys(self.teacher.parameters()), dict.fromkeys(self.learner.parameters())
@@ -371,6 +421,17 @@ class Channel(DataFormat, RecordsArguments, nn.Module):
     def cast(self, dtype: torch.dtype) -> None:
         """Give the networks that precision. The standardizers stay in float64."""
         convert_networks(self, dtype)
+
+    @property
+    def _distractor_entries(self) -> int:
+        return self.likelihood.distractors * (self.learner_entries + self.dimension)
+
+    def _seen(self, hypotheses: Tensor) -> Tensor:
+        return (
+            hypotheses[:, -math.prod(self.observation_shape) :]
+            if self.observation_shape
+            else hypotheses[:, : self.dimension]
+        )
 
     def _in_own_units(self, log_probs: Tensor) -> Tensor:
         return log_probs - self.standardizer.log_volume.to(log_probs) if self.likelihood.has_density else log_probs

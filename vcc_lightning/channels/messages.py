@@ -28,7 +28,6 @@ from vcc_lightning.errors import (
     require_one_of,
     require_positive,
 )
-from vcc_lightning.language import language_metrics
 from vcc_lightning.objective import kl_of_marginal
 
 Estimator = Literal["auto", "enumerate", "sample", "gumbel"]
@@ -216,7 +215,11 @@ class Messages(Channel):
     def thinned(self, hypotheses: Tensor) -> tuple[Tensor, Tensor | None]:
         """The distinct rows of attributes, with their shares. On a GPU all rows stay, since counting would wait."""
         sizes = self.likelihood.value_counts
-        if not (sizes and self.is_reconstructing and hypotheses.is_cpu) or math.prod(sizes) > 2**62:
+        if (
+            not (sizes and self.is_reconstructing and hypotheses.is_cpu)
+            or hypotheses.shape[1] > len(sizes)
+            or math.prod(sizes) > 2**62
+        ):
             return hypotheses, None
         places = torch.tensor([1, *sizes[:-1]]).cumprod(0)
         numbers, counts = (hypotheses.long() @ places).unique(return_counts=True)
@@ -275,17 +278,14 @@ class Messages(Channel):
         shapes = (choice.batch_shape, choice.event_shape) if isinstance(choice, Distribution) else None
         size = choice.base_dist.logits.shape[-1] if is_independent(choice) else self.size
         independent = f"Independent(Categorical(logits=[N, {self.length}, {self.size}]), 1)"
-        if self.ordered and not isinstance(choice, OrderedLevels):
-            wanted = f"vocabulary_size.channel.distribution(outputs [N, {self.teacher_outputs}])"
-            self._refuse_choice(f"{wanted} for ordered symbols, as MLPTeacher and ConvTeacher do", choice)
         if (shapes, size) != (((2,), (self.length,)), self.size):
             self._refuse_choice(f"a distribution with event shape [{self.length}], such as {independent}", choice)
         self._is_sequential = isinstance(choice, Autoregressive)
         if self._is_sequential and (size := choice.unroll(lambda _, own: own.argmax(-1))[1].shape[-1]) != self.size:
             raise InputError(f"{type(self.teacher).__name__} must give {self.size} logits for a symbol; got {size}")
         is_known = isinstance(choice, Autoregressive | Beam) or is_independent(choice)
-        if (self.end_probability or self.estimator == "gumbel") and not is_known:
-            self._refuse_choice(f"{independent} under end_probability or the estimator gumbel", choice)
+        if (self.end_probability or self.training_estimator in ("gumbel", "straight_through")) and not is_known:
+            self._refuse_choice(f"{independent} under end_probability or a straight-through gradient", choice)
 
     def require_agents_fit(self) -> None:
         if isinstance(self.teacher, BeamTeacher):
@@ -367,15 +367,6 @@ class Messages(Channel):
         if draws:
             return super().entries_per_hypothesis(draws) + draws * self.length * (4 * self.size + states) + beam
         return super().entries_per_hypothesis(0) + self.count // self.size * states + beam
-
-    def language_scores(self, hypotheses: Tensor, labels: Tensor | None) -> dict[str, Any]:
-        hypotheses = hypotheses[: self.affordable(len(hypotheses))]
-        labels = None if labels is None else labels[: len(hypotheses)]
-        attributes = hypotheses[:, : self.dimension].cpu().long() if self.likelihood.value_counts else None
-        messages = self.likeliest_data(hypotheses).cpu()
-        return language_metrics(
-            messages, attributes=attributes, labels=labels, variable_length=bool(self.end_probability)
-        )
 
     def cautions(self, hypotheses: Tensor) -> Iterator[str]:
         if self.affordable(len(hypotheses)) < len(hypotheses):

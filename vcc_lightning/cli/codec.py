@@ -48,6 +48,7 @@ def _encode(module: CommunicationModule, stored: StoredRun, flags: Namespace) ->
     if data.dropped_rows and flags.out.suffix.lower() == ".npy":
         raise InputError("some rows have missing values, so an array of ids would not line up: write a .csv file")
     rows: Any = data.predicted_hypotheses()
+    rows = rows[:, : data.dimension] if data.datum_shape else rows
     if module.attribute_values:
         rows = decode(rows.numpy(), module.attribute_values, data.coordinates or [])
     codes = module.encode(rows, unique=flags.unique)

@@ -44,8 +44,11 @@ class HypothesisSource:
     coordinates: list[str] | None  # their names, if they have any
     scoring_points: Hypotheses  # those of the summary
     scoring_labels: Tensor | None = None  # their classes, if they have any
+    scoring_attributes: Tensor | None = None  # [N, A], if any were given for the language's metrics
     scored_on: str  # what they are, in words
     observation_shape: tuple[int, ...] | None = None  # if the teacher sees something else, which then ends each row
+    datum_shape: tuple[int, ...] | None = None  # if each row brings a datum for both agents to learn
+    distractors = 0  # that each row brings
     batch_size: int
     rows_per_step: int  # in a full batch, over all ranks
     split: Split | None = None  # if the hypotheses are a table's rows

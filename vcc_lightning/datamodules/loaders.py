@@ -1,10 +1,12 @@
 """A user's own loader: reading its batches, and drawing a fair sample of its hypotheses."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
-from functools import cached_property
-from itertools import islice
+from functools import cached_property, reduce
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import torch
 from lightning.pytorch import Trainer
@@ -25,51 +27,81 @@ from vcc_lightning.datamodules.hypotheses import (
     require_spread,
 )
 from vcc_lightning.datamodules.lexicon import LexiconDataModule
-from vcc_lightning.errors import InputError
+from vcc_lightning.errors import InputError, ResultWarning, format_labels
 from vcc_lightning.marginals import PointCloud
 
 # A training loader that may have no end is read for at most so many batches.
 _MOST_BATCHES = 2_000
-Shapes = tuple[tuple[int, ...], tuple[int, ...] | None]  # of one hypothesis, and of its observation if it has one
+_KEYS = ("hypothesis", "distractors", "datum", "observation")  # in their order in a row
+_METRIC_KEYS = ("label", "attributes")
+Shapes = dict[str, tuple[int, ...]]  # of one row's part, by its key
 
 
-def parts_of(batch: Any) -> tuple[Tensor, Tensor | None]:
-    """A batch's hypotheses [N, ...], and its observations [N, ...] if it is a mapping that has them."""
-    hypotheses: Any
+def parts_of(batch: Any) -> dict[str, Tensor]:
+    """A batch's tensors [N, ...] under their keys. A tuple has a `hypothesis`, and may have a `label`."""
     if isinstance(batch, Mapping) and "hypothesis" in batch:
-        parts = batch["hypothesis"], batch.get("observation")
-        # A class is one number for each row.
-        hypotheses, observations = (p.unsqueeze(1) if isinstance(p, Tensor) and p.ndim == 1 else p for p in parts)
+        parts = {key: batch[key] for key in (*_KEYS, *_METRIC_KEYS) if batch.get(key) is not None}
+        # A class or a symbol is one number for each row.
+        parts = {
+            key: own.unsqueeze(1) if isinstance(own, Tensor) and own.ndim == 1 else own for key, own in parts.items()
+        }
+        for key in parts.keys() & _METRIC_KEYS:
+            parts[key] = _numbered(parts[key], key)
     else:
-        hypotheses, observations = batch[0] if isinstance(batch, tuple | list) and batch else batch, None
-    for part in (hypotheses, *([] if observations is None else [observations])):
+        parts = {"hypothesis": batch[0] if isinstance(batch, tuple | list) and batch else batch}
+    for key, part in parts.items():
         if not isinstance(part, Tensor):
             raise InputError(
                 'a batch must be a tensor, a mapping {"observation": x, "hypothesis": y} of tensors, or a tuple or '
                 f"list whose first item is one; got {type(part).__name__}"
             )
-    if observations is not None and len(observations) != len(hypotheses):
-        raise InputError(f"a batch has {len(observations)} observations for {len(hypotheses)} hypotheses")
-    return hypotheses, observations
+        if part.shape[:1] != parts["hypothesis"].shape[:1]:
+            raise InputError(f"a batch has {len(part)} {key.rstrip('s')}s for {len(parts['hypothesis'])} hypotheses")
+    second = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+    is_class = (
+        isinstance(second, Tensor) and second.shape == parts["hypothesis"].shape[:1] and not second.is_floating_point()
+    )
+    return parts | ({"label": second.unsqueeze(1)} if is_class and second is not None and second.ndim else {})
+
+
+def _numbered(values: Any, key: str) -> Tensor:
+    """Labels [N] or attributes [N, A] as numbers. A loader gives text as a list for each column."""
+    if isinstance(values, Tensor):
+        return values.flatten(1)
+    columns = values if key == "attributes" and not isinstance(values[0], str) else [values]
+    return torch.tensor(
+        [[crc32(str(cell).encode()) for cell in getattr(own, "tolist", lambda own=own: own)()] for own in columns]
+    ).T
 
 
 def rows_of(batch: Any, shapes: Shapes | None = None) -> tuple[Tensor, Shapes]:
-    """A batch as rows [N, D], or with observations [N, D + O], and its shapes, which must equal `shapes` if given."""
-    hypotheses, observations = parts_of(batch)
-    found = tuple(hypotheses.shape[1:]), None if observations is None else tuple(observations.shape[1:])
-    shape, observation_shape = shapes or found
-    if hypotheses.ndim < 2 or not hypotheses.numel() or shape != found[0]:
-        wanted = ", ".join(map(str, shape if shapes else "D"))
-        raise InputError(f"a batch of hypotheses must have shape [N, {wanted}]; got {list(hypotheses.shape)}")
-    if observation_shape != found[1]:
-        wanted, got = (
-            f"observations {list(own)}" if own else "no observation" for own in (observation_shape, found[1])
+    """A batch as rows [N, W], with its parts side by side, and the parts' shapes. Those must equal any `shapes`.
+
+    Only a datum may be present in one loader and absent in another.
+    """
+    parts = {key: part for key, part in parts_of(batch).items() if key in _KEYS}
+    found, hypotheses = {key: tuple(part.shape[1:]) for key, part in parts.items()}, parts["hypothesis"]
+    wanted = shapes or found
+    if hypotheses.ndim < 2 or not hypotheses.numel() or wanted["hypothesis"] != found["hypothesis"]:
+        shape = ", ".join(map(str, shapes["hypothesis"] if shapes else "D"))
+        raise InputError(f"a batch of hypotheses must have shape [N, {shape}]; got {list(hypotheses.shape)}")
+    if (
+        found.get("distractors", (0, *found["hypothesis"]))[1:] != found["hypothesis"]
+        or found.get("distractors", [1])[0] < 1
+    ):
+        raise InputError(
+            f"each row's distractors must be [C - 1, {str(list(found['hypothesis']))[1:]}; got {found['distractors']}"
         )
-        raise InputError(f"the teacher takes {wanted}, and a batch has {got}")
-    if observations is None:
+    for key, taker in (("observation", "the teacher"), ("distractors", "the game"), ("datum", "the channel")):
+        if wanted.get(key) != found.get(key) and (key != "datum" or (key in found and key in wanted)):
+            expected, got = (
+                f"{key.rstrip('s')}s {list(own[key])}" if key in own else f"no {key}" for own in (wanted, found)
+            )
+            raise InputError(f"{taker} takes {expected}, and a batch has {got}".replace("datums", "data"))
+    if len(parts) == 1:
         return hypotheses.flatten(1), found
-    dtype = torch.promote_types(torch.result_type(hypotheses, observations), torch.float32)
-    return torch.cat([part.flatten(1).to(dtype) for part in (hypotheses, observations)], 1), found
+    dtype = reduce(torch.promote_types, (part.dtype for part in parts.values()), torch.float32)
+    return torch.cat([part.flatten(1).to(dtype) for part in parts.values()], 1), found
 
 
 def source_of(trainer: Trainer, stage: str) -> HypothesisSource:
@@ -84,7 +116,8 @@ def source_of(trainer: Trainer, stage: str) -> HypothesisSource:
 
 class _Sample(NamedTuple):
     rows: Tensor  # in float64, in the loader's order
-    labels: Tensor | None
+    extras: dict[str, Tensor]  # any `label` [N, 1] and `attributes` [N, A]
+    unknown_keys: list[str]
     shapes: Shapes
     extremes: Tensor  # each column's lowest and highest value among all the rows that were read, [2, D]
     rows_read: int
@@ -107,7 +140,16 @@ class LoaderSource(HypothesisSource):
         # The first batches of a shuffled loader are a fair sample already.
         is_whole = _has_end(loader) and not isinstance(getattr(loader, "sampler", None), RandomSampler)
         self._training = sample = _read(loader, (None if is_whole else _MOST_BATCHES) if stage == "fit" else 1)
-        self.marginal, (self.shape, self.observation_shape) = PointCloud(sample.rows), sample.shapes
+        self.marginal, self.shape = PointCloud(sample.rows), sample.shapes["hypothesis"]
+        self.observation_shape, self.datum_shape = sample.shapes.get("observation"), sample.shapes.get("datum")
+        self.distractors = sample.shapes.get("distractors", [0])[0]
+        if sample.unknown_keys and trainer.is_global_zero:
+            known = ", ".join((*_KEYS, *_METRIC_KEYS))
+            warnings.warn(
+                f"a batch has {format_labels(sample.unknown_keys)}, which nothing reads. The keys are {known}",
+                ResultWarning,
+                stacklevel=2,
+            )
         self.batches_per_pass, self.batch_size = sample.batches, sample.batch_size
         self.rows_per_step = sample.batch_size * trainer.world_size
         self.extremes = extremes_of(sample.extremes[:, : self.dimension])
@@ -128,7 +170,11 @@ class LoaderSource(HypothesisSource):
 
     @property
     def scoring_labels(self) -> Tensor | None:  # type: ignore[override]
-        return self._scored.labels
+        return self._scored.extras["label"][:, 0].long() if "label" in self._scored.extras else None
+
+    @property
+    def scoring_attributes(self) -> Tensor | None:  # type: ignore[override]
+        return self._scored.extras.get("attributes")
 
     @property
     def scored_on(self) -> str:  # type: ignore[override]
@@ -163,31 +209,31 @@ def _read(loader: Any, most_batches: int | None, shapes: Shapes | None = None) -
         raise InputError("a loader that can be read only once has no sample to spare: use a DataLoader")
     sample, batches = Reservoir(seeded_generator(global_seed(), "loader")), 0
     extremes: Any = None
-    has_labels, has_ended = True, True
+    has_ended, widths, unknown = True, dict[str, int](), list[str]()
     # A shuffled loader draws numbers, and the run must not depend on whether it was read.
     with isolate_rng():
         for batch in islice(loader, most_batches):
-            rows, shapes = rows_of(batch, shapes)
+            rows, found = rows_of(batch, shapes)
+            extras = {key: part.cpu().double() for key, part in parts_of(batch).items() if key in _METRIC_KEYS}
+            if not batches:
+                shapes, widths = found, {key: part.shape[1] for key, part in extras.items()}
+                unknown = (
+                    [str(key) for key in batch if key not in (*_KEYS, *_METRIC_KEYS)]
+                    if isinstance(batch, Mapping)
+                    else []
+                )
+            if (found, widths) != (shapes, {key: part.shape[1] for key, part in extras.items()}):
+                raise InputError("all the batches of a loader must have the same keys, with the same shapes")
             require_finite(rows, "batch")
-            rows, labels = rows.detach().cpu().double(), _labels_of(batch, len(rows))
-            has_labels, sample.least = has_labels and labels is not None, max(sample.least, len(rows))
+            rows, sample.least = rows.detach().cpu().double(), max(sample.least, len(rows))
             extremes = torch.stack(torch.aminmax(rows if extremes is None else torch.cat([extremes, rows]), dim=0))
-            sample.add(torch.cat([rows[:, :1] if labels is None else labels, rows], 1))
+            sample.add(torch.cat([*extras.values(), rows], 1))
             batches += 1
             if most_batches and (sample.seen >= sample.room or batches == most_batches):
                 has_ended = False
                 break
     if not batches or shapes is None:
         raise InputError("the loader has no batches")
-    labels, rows = sample.rows().tensor_split([1], 1)
-    classes = labels[:, 0].long() if has_labels else None
-    return _Sample(
-        rows.contiguous(), classes, shapes, extremes, sample.seen, batches if has_ended else None, sample.least
-    )
-
-
-def _labels_of(batch: Any, count: int) -> Tensor | None:
-    """A batch's second item as a column [N, 1], if that is one whole number for each row."""
-    labels = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-    is_class = isinstance(labels, Tensor) and labels.shape == (count,) and not labels.is_floating_point()
-    return labels.cpu().double().unsqueeze(1) if is_class and labels is not None else None
+    *columns, rows = sample.rows().tensor_split(list(accumulate(widths.values())), 1)
+    extras, count = dict(zip(widths, columns, strict=True)), batches if has_ended else None
+    return _Sample(rows.contiguous(), extras, unknown, shapes, extremes, sample.seen, count, sample.least)

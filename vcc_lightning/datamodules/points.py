@@ -2,10 +2,12 @@
 
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, get_args
+from zlib import crc32
 
 import numpy as np
 import pandas as pd
@@ -28,7 +30,8 @@ from vcc_lightning.datamodules.hypotheses import (
 from vcc_lightning.errors import InputError, require_one_of, require_positive
 from vcc_lightning.marginals import Marginal, PointCloud
 from vcc_lightning.tables.attributes import bundled_attributes, select_attributes
-from vcc_lightning.tables.images import Hypotheses, Images, array_images, bundled_digits, loaded, open_images
+from vcc_lightning.tables.extra_columns import ExtraColumns
+from vcc_lightning.tables.images import Hypotheses, Images, array_images, as_rows, bundled_digits, loaded, open_images
 from vcc_lightning.tables.points import has_only_text, row_labels, select_points, with_lists_spread
 from vcc_lightning.tables.reading import Table, as_table, read_table, with_index_column
 from vcc_lightning.tables.writing import write_csv
@@ -99,6 +102,12 @@ class PointsDataModule(HypothesisDataModule):
             square. Without it, they must all have one size.
         split_seed: Picks the held-out rows, whatever the run's seed is. By default it is 0, or for a model that was
             trained on this table, the one that it had then.
+        datum_columns: The columns with a datum for each row, which both agents learn by maximum likelihood. One column
+            may hold whole messages, as in language.csv.
+        attribute_columns: The columns with each row's attributes, for the language's metrics alone.
+        label_column: The column with each row's class, for the language's metrics alone.
+        holdout_column: The column that marks the held-out rows as test or true, and the others as train or false. It
+            replaces `holdout`.
 
     Examples:
         >>> data = vcc.PointsDataModule(torch.randn(200, 3).numpy(), holdout=0.25)
@@ -112,6 +121,10 @@ class PointsDataModule(HypothesisDataModule):
     _takes_attributes: bool | None = False  # None stands for: if the table has text
     _sends_messages = _wants_colour = False
     _known_values: list[list[str]] | None = None  # a trained module's, or those that were declared to it
+    # Of every row, from the extra columns.
+    _labels: np.ndarray | None = None
+    _attributes: np.ndarray | None = None
+    _is_held_out: np.ndarray | None = None
     identifiers: pd.DataFrame  # of each hypothesis: its position in the input, and any file's name or row's label
 
     def __init__(
@@ -123,11 +136,16 @@ class PointsDataModule(HypothesisDataModule):
         bundled: Bundled | None = None,
         image_size: int | None = None,
         split_seed: int | None = None,
+        datum_columns: list[str] | None = None,
+        attribute_columns: list[str] | None = None,
+        label_column: str | None = None,
+        holdout_column: str | None = None,
     ) -> None:
         super().__init__(batch_size)
         if not 0 <= holdout < 1:
             raise InputError(f"data.holdout is a share, at least 0 and below 1; got {holdout}")
         self.path, table = path_or_table(path)
+        self._extra = ExtraColumns(datum_columns, attribute_columns, label_column, holdout_column)
         self.image_size, self._given_split_seed, self.split_seed = image_size, split_seed, split_seed or 0
         if image_size is not None:
             require_positive("data.image_size", image_size)
@@ -174,29 +192,45 @@ class PointsDataModule(HypothesisDataModule):
         images = self._images()
         description = self._take_images(images) if images else self._take_table()
         self.seed = seed
+        self.holdout = self.holdout if self._is_held_out is None else float(self._is_held_out.mean())
         self.hold_out(self.holdout)
         self.ranks.print(description)
 
     def hold_out(self, share: float) -> None:
         """Split the rows at random, and keep that `share` of them for scoring."""
         rows, self._held = self._rows, torch.arange(len(self._rows))
-        self.split = Split(fingerprint=self.fingerprint, seed=self.split_seed, holdout=share)
+        # A negative seed stands for a column's choice of rows.
+        seed = self.split_seed if self._is_held_out is None else -1 - crc32(self._is_held_out.tobytes())
+        self.split = Split(fingerprint=self.fingerprint, seed=seed, holdout=share)
         self.marginal, self.scoring_points, self.scored_on = PointCloud(rows), rows, "rows"
         if share:
             is_by_combination = self._sends_messages and self.attribute_values is not None
-            groups = torch.unique(rows, dim=0, return_inverse=True)[1] if is_by_combination else torch.arange(len(rows))
+            groups = (
+                torch.unique(rows[:, : self.dimension], dim=0, return_inverse=True)[1]
+                if is_by_combination
+                else torch.arange(len(rows))
+            )
             order = torch.randperm(int(groups.max()) + 1, generator=seeded_generator(self.split_seed, "holdout"))
             held, kept = order.tensor_split([max(1, round(share * len(order)))])
             if is_by_combination:
                 held, kept = (torch.isin(groups, part).nonzero()[:, 0] for part in (held, kept))
+            if self._is_held_out is not None:
+                held, kept = (torch.from_numpy(np.flatnonzero(own)) for own in (self._is_held_out, ~self._is_held_out))
             self._held = held
             self.marginal, self.scoring_points, self.scored_on = PointCloud(rows[kept]), rows[held], "held-out rows"
-        self.scoring_labels = getattr(self.scoring_points, "labels", None)
+        labels, self.scoring_attributes = (
+            None if own is None else torch.from_numpy(own)[self._held] for own in (self._labels, self._attributes)
+        )
+        self.scoring_labels = getattr(self.scoring_points, "labels", None) if labels is None else labels[:, 0]
         self.teardown("fit")
         self._pass: tuple[int, Tensor] | None = None  # the latest epoch, and the order of its rows
 
     def keep_split(self, trained: Split) -> None:
         if trained["fingerprint"] != self.fingerprint or self.scored_on == "rows":
+            return
+        if self.split and min(trained["seed"], self.split["seed"]) < 0:
+            if trained["seed"] != self.split["seed"]:
+                raise InputError("data.holdout_column holds out other rows than those that the model was kept from")
             return
         if trained["holdout"] is not None and self.holdout > trained["holdout"]:
             raise InputError(
@@ -220,7 +254,11 @@ class PointsDataModule(HypothesisDataModule):
 
     def require_trainable(self, vocabulary_size: int, *, must_vary: bool) -> None:
         where = " outside the holdout" if self.holdout else ""
-        rows = self.marginal.rows if self.coordinates else self.sample(len(self.marginal.rows), "spread")
+        rows = (
+            self.marginal.rows[:, : self.dimension]
+            if self.coordinates
+            else self.sample(len(self.marginal.rows), "spread")
+        )
         require_spread(rows, self.coordinates, vocabulary_size, self._source, where, must_vary=must_vary)
 
     def batch(self, number: int) -> Hypotheses:
@@ -244,6 +282,13 @@ class PointsDataModule(HypothesisDataModule):
 
     def teardown(self, stage: str) -> None:
         vars(self).pop("_training_rows", None)
+
+    def on_before_batch_transfer(self, batch: Tensor, dataloader_idx: int) -> Any:
+        return (
+            {"hypothesis": batch[:, : self.dimension], "datum": batch[:, self.dimension :]}
+            if self.datum_shape
+            else batch
+        )
 
     def test_dataloader(self) -> DataLoader:
         return self.val_dataloader()
@@ -287,8 +332,10 @@ class PointsDataModule(HypothesisDataModule):
         return opened(is_colour=self._wants_colour)
 
     def _take_images(self, images: Images) -> str:
-        if self.columns is not None:
-            raise InputError(f"data.columns is for a table, and {images.source} holds images")
+        if self.columns is not None or any(self._extra):
+            raise InputError(
+                f"data.{'columns' if self.columns else '*_column'} is for a table, and {images.source} holds images"
+            )
         self.fingerprint, self.extremes = images.scan()
         self._rows: Hypotheses = images
         self._source, self.shape, self.coordinates = images.source, images.shape, None
@@ -304,6 +351,13 @@ class PointsDataModule(HypothesisDataModule):
                 Path(str(self.path)),
                 lambda header: list(range(len(header) * bool(self._takes_attributes))),
                 word_vectors=not self._takes_attributes,
+            )
+        whole = table
+        if self.columns is None:
+            table = (
+                replace(table, frame=table.frame.drop(columns=self._extra.not_hypotheses(table), errors="ignore"))
+                if any(self._extra)
+                else table
             )
         table, columns = (table, self.columns) if self._takes_attributes else with_lists_spread(table, self.columns)
         if self._takes_attributes is None and has_only_text(table, columns):
@@ -321,7 +375,15 @@ class PointsDataModule(HypothesisDataModule):
             self._rows, self._source = torch.from_numpy(points.values), points.source
         self.shape, self.coordinates, self.extremes = (len(points.columns),), points.columns, extremes_of(self._rows)
         self.identifiers = pd.DataFrame({"row": points.rows} | row_labels(table, points))
+        self._take_extra_columns(whole, points.rows)
         return points.description
+
+    def _take_extra_columns(self, table: Table, rows: np.ndarray) -> None:
+        extra = self._extra
+        self._labels = extra.codes(table, None if extra.label is None else [extra.label], rows)
+        self._attributes, self._is_held_out = extra.codes(table, extra.attributes, rows), extra.is_held_out(table, rows)
+        if (data := extra.data(table, rows)) is not None:
+            self._rows, self.datum_shape = torch.cat([as_rows(self._rows), torch.from_numpy(data)], 1), data.shape[1:]
 
 
 def _taken(rows: Hypotheses, positions: Tensor) -> Hypotheses:

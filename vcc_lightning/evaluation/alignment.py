@@ -2,27 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.linalg import orthogonal_procrustes
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.evaluation.crossplay import CrossplayLosses
+from vcc_lightning.evaluation.pairs import pair_scores
 from vcc_lightning.objective import Objective
 from vcc_lightning.scoring import score_rows
 from vcc_lightning.tables.images import Hypotheses, row_batches
 
 _ALL_DRAWS = 20_000
-
-
-class _Alignment(NamedTuple):
-    apply: Callable[[Tensor], Tensor]  # to the teacher's data
-    description: Any  # as JSON can hold it
 
 
 @torch.no_grad()
@@ -42,9 +38,9 @@ def aligned_losses(
         for learner, other in enumerate(channels):
             options = [_align(channel, data[teacher], data[wanted]) for wanted in (teacher, learner)]
             plain = rest + _distortion(other, points, data[teacher])
-            aligned = rest + _distortion(other, points, options[1].apply(data[teacher]))
+            aligned = rest + _distortion(other, points, _relabel(other, options[1])(data[teacher]))
             losses[:, teacher, learner] = plain, min(aligned, plain)
-            descriptions[teacher, learner] = options[aligned < plain].description
+            descriptions[teacher, learner] = options[aligned < plain]
     return CrossplayLosses(losses[0], losses[1], descriptions, ("As they are", "After aligning the data"))
 
 
@@ -71,12 +67,11 @@ def _distortion(channel: Channel, points: Hypotheses, data: Tensor) -> float:
     return total / first
 
 
-def _align(channel: Any, own: Tensor, wanted: Tensor) -> _Alignment:
-    """The map that brings the data `own` closest to `wanted`, both [S, N, ...], of the same hypotheses."""
+def _align(channel: Any, own: Tensor, wanted: Tensor) -> Any:
+    """As plain lists, the map that brings the data `own` closest to `wanted`, both [S, N, ...], of the same rows."""
     if channel.is_continuous:
         found = orthogonal_procrustes(own.double().mean(0), wanted.double().mean(0))[0]
-        rotation = torch.from_numpy(np.eye(len(found)) if own is wanted else found)
-        return _Alignment(lambda data: data.double() @ rotation, rotation.tolist())
+        return (np.eye(len(found)) if own is wanted else found).tolist()
     length, size = channel.length, channel.size
     positions, symbols = np.arange(length), np.tile(np.arange(size), (length, 1))
     if own is not wanted:
@@ -89,6 +84,43 @@ def _align(channel: Any, own: Tensor, wanted: Tensor) -> _Alignment:
         merits = np.reshape([together[pair][match].sum() for pair, match in best.items()], (length, length))
         positions = linear_sum_assignment(merits, maximize=True)[1]
         symbols = np.array([best[pair][1] for pair in enumerate(positions)])
-    table = torch.from_numpy(symbols)
-    description = {"positions": positions.tolist(), "symbols": symbols.tolist()}
-    return _Alignment(lambda data: table[torch.arange(length), data[..., positions]], description)
+    return {"positions": positions.tolist(), "symbols": symbols.tolist()}
+
+
+class _Relabelled(nn.Module):
+    """A learner that hears each datum under another label."""
+
+    def __init__(self, learner: nn.Module, relabel: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.learner, self.relabel = learner, relabel
+
+    def forward(self, data: Tensor, *candidates: Tensor) -> Any:
+        return self.learner(self.relabel(data).to(data.dtype), *candidates)
+
+
+def task_scores(channels: Sequence[Channel], relabellings: Any, rows: Hypotheses) -> dict[str, np.ndarray]:
+    """A game's accuracy or the success on attributes [2, R, R], as the pairs are and under their `relabellings`."""
+    likelihood, count = channels[0].likelihood, len(channels)
+    if (likelihood.has_density and not likelihood.value_counts) or not all(own.has_known_noise for own in channels):
+        return {}
+    name, scores = "success" if likelihood.has_density else "accuracy", np.zeros((2, count, count))
+    for teacher, learner in product(range(count), repeat=2):
+        other = channels[learner]
+        for at, listener in enumerate(
+            (other.learner, _Relabelled(other.learner, _relabel(other, relabellings[teacher, learner])))
+        ):
+            pair = channels[teacher].with_parts({"learner": listener, "standardizer": other.standardizer})
+            scores[at, teacher, learner] = pair_scores(pair, rows).values[name]
+    return {name: scores}
+
+
+def _relabel(channel: Channel, description: Any) -> Callable[[Tensor], Tensor]:
+    """The map of data that a relabelling's `description` stands for."""
+    if channel.is_continuous:
+        return lambda data: data.double() @ torch.tensor(description, dtype=torch.float64)
+    if channel.length:
+        return lambda data: torch.tensor(description["symbols"])[
+            torch.arange(data.shape[-1]), data[..., description["positions"]]
+        ]
+    # A symbol that only noise can bring keeps its label.
+    return lambda data: torch.tensor([*description, *range(channel.size, channel.learner_inputs)])[data]

@@ -1,9 +1,9 @@
 """The base of the evaluators: scoring a trained pair, the table of its result, and the sentences under the table."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,12 @@ from vcc_lightning.datamodules.hypotheses import HypothesisSource, numbered_coor
 from vcc_lightning.errors import RunError, pluralize
 from vcc_lightning.evaluation.recovery_figure import recovery_figure
 from vcc_lightning.exact.best_response import sampled_best_teacher
+from vcc_lightning.language import MOST_PAIRED_ROWS
 from vcc_lightning.marginals import PointCloud
 from vcc_lightning.metrics import ObjectiveMetric, format_metrics
 from vcc_lightning.modules.communication import CommunicationModule
-from vcc_lightning.modules.monitor import StopEarly, cautions
+from vcc_lightning.modules.monitor import StopEarly, cautions, has_language, language_scores
+from vcc_lightning.modules.pairs import score_meetings
 from vcc_lightning.modules.tools import callback_of
 from vcc_lightning.recipes.plan import Plan
 from vcc_lightning.scoring import Scores, score_rows
@@ -39,7 +41,8 @@ from vcc_lightning.tables.images import Hypotheses, as_rows, row_batches, some_o
 NOTABLE_NATS = 0.02
 # The best teacher's potentials are solved on at most this many entries. An error in them enters the loss squared.
 RESPONSE_ENTRIES = 5_000_000
-_FAR_NATS = 0.1
+_FAR_NATS, _LANGUAGE_ROWS, _LANGUAGE_ENTRIES = 0.1, 10_000, 10_000_000
+LANGUAGE_FILE = "language.csv"
 _DRAWN_POINTS, _DENSITY_BATCHES, _DENSITY_ROWS = 3_000, 20, 500
 _TERMS = ("distortion", "rate", "marginal_kl")
 # The rows of the table, by the prefix of their keys in the summary. A row is shown if the summary has its loss.
@@ -58,6 +61,7 @@ _EXTRA_LINES = (
     ("r_squared", "residual_kmeans_r_squared"),
     ("psnr", "residual_kmeans_psnr"),
     ("bits", "collisions"),
+    ("given_loss", "teacher_accuracy", "learner_accuracy"),
 )
 Summary = Mapping[str, Any]
 
@@ -82,12 +86,13 @@ class Evaluator:
     def score(self, points: Hypotheses) -> Scores:
         """The objective on `points`, as `validate` would give it."""
         # By the end of a fit, Lightning has moved the module to the CPU.
-        self.channel.to(float64_device(self.module.trainer.strategy.root_device))
+        agents = torch.nn.ModuleList([self.channel, self.module.others])
+        agents.to(float64_device(self.module.trainer.strategy.root_device))
         try:
             is_quick = points is not self.points and self.channel.most_sequences < UNLIMITED
-            return score_rows(self.channel, self.objective, points, self.source.marginal, is_quick=is_quick)
+            return score_meetings(self.module, points, self.source.marginal, is_quick=is_quick)
         finally:
-            self.channel.cpu()
+            agents.cpu()
 
     @cached_property
     def scored(self) -> Scores:
@@ -115,7 +120,7 @@ class Evaluator:
             # A small holdout would make data look unused by chance.
             values |= {name: fitted[name] for name in ("data_use", "distinct_data") if name in fitted}
             values["dropped_rows"] = source.dropped_rows
-        values |= self._code_size()
+        values |= self._code_size() | (self._language() if has_language(self.module) else {})
         values |= self.references(values)
         if self.module.attribute_values and self.channel.likelihood.has_density:
             values |= self._attribute_bound()
@@ -134,6 +139,33 @@ class Evaluator:
             / math.log(2)
         }
         return bits | ({"collisions": float(are_shared(data).double().mean())} if channel.length else {})
+
+    def _language(self) -> dict[str, Any]:
+        """The measures of `language_metrics`, and for messages the estimator that training used."""
+        source, values = self.source, {"estimator": self.channel.training_estimator} if self.channel.length else {}
+        is_bare = source.scoring_labels is None and source.scoring_attributes is None
+        rows = self.spoken_hypotheses()[0] if is_bare and self.module.attribute_values else None
+        return values | language_scores(self.module, self._paired_rows, rows)
+
+    @property
+    def _paired_rows(self) -> int:
+        return min(MOST_PAIRED_ROWS, max(_LANGUAGE_ENTRIES // self.source.dimension, 100))
+
+    def spoken_hypotheses(self) -> tuple[Tensor, pd.DataFrame]:
+        """The hypotheses [N, D] that show the language, and the columns that identify them.
+
+        For attributes they are the distinct combinations, held-out ones too. Otherwise they are scored rows.
+        """
+        source, affordable = self.source, partial(self.channel.affordable, share=0.01)
+        if not self.module.attribute_values:
+            positions = some_of(torch.arange(len(self.points)), affordable(self._paired_rows))
+            return as_rows(self.points[positions]), source.identify(positions)
+        parts = source.sample(10 * _LANGUAGE_ROWS, "language"), as_rows(self.points)
+        observed = math.prod(self.channel.observation_shape or [0])
+        rows = torch.cat(
+            [torch.cat([own[:, : source.dimension], own[:, own.shape[1] - observed :]], 1) for own in parts]
+        )
+        return some_of(rows.unique(dim=0), affordable(_LANGUAGE_ROWS)), pd.DataFrame()
 
     def training_points(self, rows: Hypotheses) -> Hypotheses:
         return some_of(rows, int(min(self.most_training_rows, len(rows))))
@@ -189,11 +221,7 @@ class Evaluator:
         if "loss_bound" in summary:
             cells.append(["  bound for any agents" + " on those" * is_held_out, shown(summary, "loss_bound")])
         lines = [format_table(cells), f"  {format_metrics({**summary, 'success': None})}"]
-        extras = (
-            ", ".join(f"{name} {shown(summary, name)}" for name in line if shown(summary, name))
-            for line in _EXTRA_LINES
-        )
-        return "\n".join([*lines, *(f"  {line}" for line in extras if line)])
+        return "\n".join([*lines, *extra_lines(summary)])
 
     def notes(self, summary: Summary) -> list[str]:
         """Sentences on the result, on what the start and the steps each did, and on a bound for attributes."""
@@ -209,15 +237,22 @@ class Evaluator:
     def figure_points(self) -> Tensor:
         return self.source.sample(self.channel.affordable(_DRAWN_POINTS, 0.01), "figure")
 
-    def tables(self) -> dict[str, pd.DataFrame]:
-        """The CSV files that go beside the summary, by name."""
-        return {}
+    def tables(self, summary: Summary) -> dict[str, pd.DataFrame]:
+        """The CSV files that go beside the summary, by name. For messages, language.csv has the likeliest ones."""
+        if not self.channel.length:
+            return {}
+        (rows, identifiers), names = self.spoken_hypotheses(), self.coordinates if len(self.source.shape) == 1 else None
+        with torch.no_grad():
+            predictions = torch.cat([self.channel.predictions(part) for part in self.channel.in_parts(rows, 1)])
+        return {LANGUAGE_FILE: prediction_table(self.module, predictions, rows, names, identifiers)}
 
     def _credit(self, summary: Summary) -> Iterator[str]:
         initial, loss, plan = summary["initial_loss"], summary["loss"], self.module.plan or Plan()
         plateau = getattr(callback_of(self.module.trainer, StopEarly), "plateau", None)
         taken = summary.get("best_step") or summary["steps"]
-        if initial is not None:
+        if self.source.datum_shape:
+            yield "Both agents learned the given data. The loss shows how well they then communicate."
+        elif initial is not None:
             start, steps = plan.description, pluralize(taken, "gradient step")
             opening = f"At the start, {start}. That gave a loss of" if start else "The agents began at a loss of"
             change = (
@@ -256,6 +291,12 @@ class Evaluator:
             "entropy": whole,
             "total_correlation": max(sum(map(entropy, rows.T)) - whole, 0),
         }
+
+
+def extra_lines(summary: Summary, groups: Iterable[Iterable[str]] = _EXTRA_LINES) -> list[str]:
+    """A line of text for each of the `groups` of metrics of which `summary` has any."""
+    lines = (", ".join(f"{name} {shown(summary, name)}" for name in own if shown(summary, name)) for own in groups)
+    return [f"  {line}" for line in lines if line]
 
 
 def scored_on(source: HypothesisSource, scores: Scores) -> str:

@@ -5,7 +5,7 @@ the distortion, which is a sum over pairs of data, and the best relabelling is a
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from vcc_lightning._utils.terminal import wrap_text
 from vcc_lightning.channels.estimates import LogProbs
 from vcc_lightning.errors import format_range
 from vcc_lightning.evaluation.base import NOTABLE_NATS
+from vcc_lightning.evaluation.pairs import draw_matrix
 from vcc_lightning.objective import Expectations, expectations, terms_from_expectations
 
 _MOST_NUMBERED = 12
@@ -42,6 +43,7 @@ class CrossplayLosses(NamedTuple):
     relabelled: np.ndarray  # [R, R]
     relabellings: Any  # for each pair: the learner's symbol for each of the teacher's [K], or another kind's own form
     titles: tuple[str, str] = "As they are", "After the best relabelling of the data"
+    scores: Mapping[str, np.ndarray] = {}  # accuracy or success, as they are and relabelled, [2, R, R]
 
 
 @torch.no_grad()
@@ -97,9 +99,15 @@ def crossplay_text(losses_by_pair: CrossplayLosses, names: Sequence[str], scored
     numbers = range(1, len(names) + 1)
     lines = [f"{number:>3}  {name}" for number, name in zip(numbers, names, strict=True)]
     lines += ["", f"The loss in nats, on {scored_on}."]
-    for title, losses in zip(losses_by_pair.titles, losses_by_pair, strict=False):
-        table = pd.DataFrame(losses, *([f"{role} {number}" for number in numbers] for role in ("teacher", "learner")))
-        lines += ["", f"{title}:", table.to_string(float_format="{:z.4f}".format, col_space=10)]
+    for at, title in enumerate(losses_by_pair.titles):
+        matrices = {title: losses_by_pair[at]} | {
+            f"{title}, the {name}": own[at] for name, own in losses_by_pair.scores.items()
+        }
+        for heading, values in matrices.items():
+            table = pd.DataFrame(
+                values, *([f"{role} {number}" for number in numbers] for role in ("teacher", "learner"))
+            )
+            lines += ["", f"{heading}:", table.to_string(float_format="{:z.4f}".format, col_space=10)]
     strangers = ~np.eye(len(names), dtype=bool)
     before, after = (gaps[strangers] for gaps in _gaps(losses_by_pair))
     remarks = [
@@ -125,17 +133,9 @@ def crossplay_figure(losses_by_pair: CrossplayLosses, names: Sequence[str], scor
     finite = gaps[0][np.isfinite(gaps[0])]
     scale = SymLogNorm(0.01, vmin=0, vmax=max(1.0, finite.max()))
     colours = colormaps["YlOrRd"].with_extremes(bad="0.75")
-    for axes, title, losses, excess in zip(grid, losses_by_pair.titles, losses_by_pair, gaps, strict=False):
-        image = axes.imshow(excess, cmap=colours, norm=scale, aspect="auto")
-        axes.set(title=title, xlabel="learner")
-        axes.set_xticks(range(count), map(str, range(1, count + 1)), fontsize=9)
-        if count <= _MOST_NUMBERED:
-            for (row, column), loss in np.ndenumerate(losses):
-                is_dark = np.isfinite(loss) and scale(excess[row, column]) > 0.65
-                text = f"{loss:z.3f}" if abs(loss) < 100 else f"{loss:.3g}" if loss >= 1e5 else f"{loss:.0f}"
-                axes.text(
-                    column, row, text, ha="center", va="center", color="white" if is_dark else "black", fontsize=9
-                )
+    for axes, title, losses, excess in zip(grid, losses_by_pair.titles, losses_by_pair[:2], gaps, strict=True):
+        image = draw_matrix(axes, losses, excess, 1, cmap=colours, norm=scale)
+        axes.set_title(title)
     grid[0].set_yticks(range(count), labels, parse_math=False, fontsize=9)
     grid[0].set_ylabel("teacher")
     figure.colorbar(image, ax=grid, label="nats above the teacher's self-play", format="%g")

@@ -26,11 +26,9 @@ def game_figure(
     `names` are the coordinates', and `values` are the attributes' labels, if the hypotheses are attributes.
     """
     likelihood: Any = channel.likelihood
-    data = torch.cat([channel.likeliest(part) for part in channel.in_parts(hypotheses, 1)])
-    rows, size = hypotheses[:, : channel.dimension], likelihood.candidates
+    data, size = channel.likeliest_data(hypotheses), likelihood.candidates + likelihood.distractors
+    rows = hypotheses[:, : channel.dimension]
     heard = channel.transmit(data[None], channel.noise(len(data), 1, torch.Generator().manual_seed(0)))[0]
-    scores = likelihood.scores(channel.learner, heard[: min(_GAMES, size)], channel.standardized(hypotheses[:size]))
-    ranked = scores.softmax(-1).topk(min(_CANDIDATES, size))
     texts = [datum_text(datum) for datum in data]
     # Vectors all differ, so those with the same signs count as one datum.
     keys = data[:, :3] > 0 if channel.is_continuous else data.reshape(len(data), -1)
@@ -38,6 +36,16 @@ def game_figure(
     distinct = torch.from_numpy(np.unique(rows.numpy(), axis=0, return_index=True)[1])
     kinds = keys[distinct].unique(dim=0, return_inverse=True)[1]
     groups = [distinct[kinds == kind] for kind in kinds.bincount().argsort(descending=True, stable=True)]
+    count = min(_GAMES, len(rows) if likelihood.distractors else size)
+    # Each game's candidates, as positions among the rows.
+    places = torch.arange(size).expand(count, -1)
+    if likelihood.distractors:
+        places = len(rows) + torch.arange(count * size).view(count, size)
+        rows = torch.cat([rows, hypotheses[:count, : size * channel.dimension].reshape(count * size, -1)])
+    games = zip(heard.split(1), places, strict=False)
+    scores = torch.cat([likelihood.scores(channel.learner, own, channel.standardized(rows[at])) for own, at in games])
+    likeliest = scores.softmax(-1).topk(min(_CANDIDATES, size))
+    ranked = likeliest.values, places.gather(1, likeliest.indices)
 
     figure = Figure(figsize=(13, 7), dpi=110, layout="constrained")
     game_axes, group_axes = figure.subplots(1, 2)
@@ -61,7 +69,7 @@ def game_figure(
             "The target, its datum, and the learner's likeliest candidates.\nThe choice is green if right"
         )
     else:
-        _draw_points(game_axes, group_axes, channel, rows, names, ranked.indices[:, 0].tolist(), texts, groups)
+        _draw_points(game_axes, group_axes, channel, rows, names, ranked[1][:, 0].tolist(), texts, groups)
     shared = "signs of the first data" if channel.is_continuous else "data"
     group_axes.set_title(f"The commonest {shared},\nand the hypotheses that share each")
     shown = [name for name in ("accuracy", "accuracy_bound", "success", "distortion") if summary[name] is not None]
@@ -108,6 +116,7 @@ def _draw_points(
     x, y = spots.T
     game_axes.scatter(x[: channel.likelihood.candidates], y[: channel.likelihood.candidates], color="0.6", s=20)
     for target, choice in enumerate(choices):
+        choice = target if torch.equal(rows[choice], rows[target]) else choice
         game_axes.scatter(x[target], y[target], color=_RIGHT if choice == target else _WRONG, s=60)
         game_axes.annotate(texts[target], spots[target], (5, 5), textcoords="offset points")
         if choice != target:

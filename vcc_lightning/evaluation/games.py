@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from matplotlib.figure import Figure
 from scipy.stats import binom
@@ -14,10 +13,9 @@ from torch import Tensor
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning._utils.terminal import format_table
 from vcc_lightning.channels.messages import Messages
-from vcc_lightning.evaluation.base import Evaluator, Summary, bounds_in_words, shown
+from vcc_lightning.evaluation.base import Evaluator, Summary, bounds_in_words, extra_lines, shown
 from vcc_lightning.evaluation.best_teacher import best_teacher_notes, estimated_best_teacher
 from vcc_lightning.evaluation.game_figure import game_figure
-from vcc_lightning.evaluation.messages import language_summary, language_table
 from vcc_lightning.metrics import format_metrics
 from vcc_lightning.tables.images import Hypotheses, as_rows, some_of
 
@@ -37,21 +35,25 @@ def game_bounds(log_count: float, candidates: int) -> tuple[float, float]:
 
 class GameEvaluator(Evaluator):
     def references(self, trained: Summary) -> dict[str, Any]:
-        channel, candidates = self.channel, self.channel.likelihood.candidates
+        channel, likelihood = self.channel, self.channel.likelihood
+        candidates = likelihood.candidates + likelihood.distractors
         accuracy, distortion = game_bounds(math.log(channel.count), candidates)
         accuracy_bound = None if channel.is_continuous else accuracy
         values = {
             "candidates": candidates,
-            "games": self.scored.targets // candidates,
+            "games": self.scored.targets // likelihood.candidates,
             "accuracy_bound": accuracy_bound,
             "success_bound": accuracy_bound,
             "distortion_bound": max(distortion, math.log(candidates) - channel.capacity),
             **{name: trained.get(name) for name in _NAMES},
             **{f"{name}_standard_error": self.scored.standard_errors.get(name) for name in _NAMES},
         }
+        if likelihood.distractors:
+            # The bounds are for rivals that are drawn at random.
+            values |= dict.fromkeys(f"{name}_bound" for name in _NAMES)
         if isinstance(channel, Messages):
             errors = {"loss_standard_error": self.scored.standard_errors["loss"]}
-            values |= language_summary(self) | estimated_best_teacher(channel, self.points, {**trained, **errors})
+            values |= estimated_best_teacher(channel, self.points, {**trained, **errors})
         return values
 
     def table(self, summary: Summary) -> str:
@@ -59,13 +61,17 @@ class GameEvaluator(Evaluator):
         trained, bounds = ([shown(summary, name + suffix) for name in _NAMES] for suffix in ("", "_bound"))
         chance = [f"{1 / summary['candidates']:.4f}"] * 2 + [f"{math.log(summary['candidates']):.4f}"]
         rows = {"trained teacher and learner": trained, "bound for any agents": bounds, "chance": chance}
-        table = format_table([[heading, *_NAMES], *([f"  {label}", *cells] for label, cells in rows.items())])
+        table = format_table(
+            [[heading, *_NAMES], *([f"  {label}", *cells] for label, cells in rows.items() if any(cells))]
+        )
         others = format_metrics({**summary, "success": None, "distortion": None})
-        extras = ", ".join(f"{name} {text}" for name in ("best_teacher_loss", "bits") if (text := shown(summary, name)))
-        return f"{table}\n  loss {summary['loss']:z.4f}, {others}" + f"\n  {extras}" * bool(extras)
+        extras = [*extra_lines(summary, [["best_teacher_loss"]]), *extra_lines(summary)]
+        return "\n".join([table, f"  loss {summary['loss']:z.4f}, {others}", *extras])
 
     def findings(self, summary: Summary) -> Iterator[str]:
-        if summary["scored_on"].startswith("rows"):
+        if self.channel.likelihood.distractors:
+            yield "Each row played against its own distractors, so no bounds are known."
+        elif summary["scored_on"].startswith("rows"):
             yield "These are the training rows, which agents can learn by heart: the bounds hold for held-out rows."
         else:
             yield "The bounds hold in expectation, so a score may pass one by its standard error."
@@ -75,7 +81,7 @@ class GameEvaluator(Evaluator):
             yield from best_teacher_notes(self.channel, summary)
         if summary["accuracy"] is None:
             yield "The channel has a forward of its own and no transition_matrix, so accuracy and success are unknown."
-        rows = self._some_games()[: summary["candidates"], : self.channel.dimension]
+        rows = self._some_games()[: self.channel.likelihood.candidates, : self.channel.dimension]
         if (repeats := len(rows) - len(rows.unique(dim=0))) > 0:
             yield (
                 f"Candidates repeat: {repeats:,} of the first game's {len(rows):,} are copies of others. A copy of the "
@@ -95,6 +101,3 @@ class GameEvaluator(Evaluator):
 
     def training_points(self, rows: Hypotheses) -> Hypotheses:
         return some_of(rows, max(int(self.most_training_rows), 2 * self.channel.likelihood.candidates))
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return language_table(self) if self.channel.length else {}

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.channels.base import UNLIMITED
@@ -19,22 +17,18 @@ from vcc_lightning.evaluation.base import (
     Evaluator,
     Summary,
     bounds_in_words,
-    prediction_table,
 )
 from vcc_lightning.evaluation.best_teacher import best_teacher_notes, estimated_best_teacher
 from vcc_lightning.evaluation.message_figure import message_figure
 from vcc_lightning.evaluation.recovery_figure import are_images, recovered_means
-from vcc_lightning.language import MOST_PAIRED_ROWS
 from vcc_lightning.marginals import PointCloud
-from vcc_lightning.modules.monitor import labelled_sample
 from vcc_lightning.modules.queries import learner_cost, log_prior_of
-from vcc_lightning.tables.images import Hypotheses, as_rows, row_batches, some_of
+from vcc_lightning.tables.images import Hypotheses, row_batches, some_of
 
-LANGUAGE_FILE = "language.csv"
 # The best teacher is found within these numbers of messages and of the learner's outputs.
 _MOST_MESSAGES, _MOST_BELIEF_ENTRIES = 200_000, 20_000_000
 _LANGUAGE_ROWS = 10_000
-_KMEANS_ENTRIES, _KMEANS_PRODUCTS = 10_000_000, 30_000_000_000
+_KMEANS_PRODUCTS = 30_000_000_000
 _TRAINED = {
     "enumerate": "summed over all messages",
     "sample": "drew messages for the score function, which is unbiased",
@@ -62,7 +56,7 @@ class MessageEvaluator(Evaluator):
         return values | {f"{name}_standard_error": errors.get(name) for name in ("loss", "success") if name in values}
 
     def references(self, trained: Summary) -> dict[str, Any]:
-        values = language_summary(self) | self._best_teacher(trained)
+        values = self._best_teacher(trained)
         return values | ({} if self.module.attribute_values else self._reconstruction())
 
     def findings(self, summary: Summary) -> Iterator[str]:
@@ -80,9 +74,6 @@ class MessageEvaluator(Evaluator):
         return message_figure(
             self.channel, self.figure_points(), self.coordinates, self.module.attribute_values, summary
         )
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return language_table(self)
 
     def _best_teacher(self, trained: Summary) -> dict[str, float | None]:
         """The loss with a teacher that may say anything: summed over all messages if that is affordable."""
@@ -138,37 +129,3 @@ class MessageEvaluator(Evaluator):
 def _peak(low: float, high: float) -> float:
     """The range that PSNR refers to: 1 or 255 for pictures on those scales, and otherwise that of the values."""
     return 1 if 0 <= low <= high <= 1 else 255 if low >= 0 and 127 < high <= 255 else high - low
-
-
-def spoken_hypotheses(evaluator: Evaluator) -> tuple[Tensor, pd.DataFrame]:
-    """The hypotheses [N, D] that show the language, and the columns that identify them.
-
-    For attributes they are the distinct combinations, held-out ones too. Otherwise they are some of the scored rows.
-    """
-    source = evaluator.source
-    if not evaluator.module.attribute_values:
-        most = min(MOST_PAIRED_ROWS, max(_KMEANS_ENTRIES // source.dimension, 100))
-        positions = some_of(torch.arange(len(source.scoring_points)), evaluator.channel.affordable(most, 0.01))
-        return as_rows(source.scoring_points[positions]), source.identify(positions)
-    rows = torch.cat([source.sample(10 * _LANGUAGE_ROWS, "language"), as_rows(source.scoring_points)])
-    return some_of(rows.unique(dim=0), evaluator.channel.affordable(_LANGUAGE_ROWS, 0.01)), pd.DataFrame()
-
-
-def language_summary(evaluator: Evaluator) -> dict[str, Any]:
-    """The estimator that training used, and the measures of `language_metrics`."""
-    channel, source = evaluator.channel, evaluator.source
-    if source.scoring_labels is None:
-        hypotheses, labels = some_of(spoken_hypotheses(evaluator)[0], MOST_PAIRED_ROWS), None
-    else:
-        most = min(MOST_PAIRED_ROWS, max(_KMEANS_ENTRIES // source.dimension, 100))
-        hypotheses, labels = labelled_sample(source, most, distinct=False)
-    return {"estimator": channel.training_estimator} | channel.language_scores(hypotheses, labels)
-
-
-@torch.no_grad()
-def language_table(evaluator: Evaluator) -> dict[str, pd.DataFrame]:
-    """language.csv: hypotheses with their likeliest messages."""
-    (hypotheses, identifiers), is_row = spoken_hypotheses(evaluator), len(evaluator.source.shape) == 1
-    predictions = torch.cat([evaluator.channel.predictions(part) for part in evaluator.channel.in_parts(hypotheses, 1)])
-    names = evaluator.coordinates if is_row else None
-    return {LANGUAGE_FILE: prediction_table(evaluator.module, predictions, hypotheses, names, identifiers)}

@@ -1,6 +1,7 @@
 """Building a CommunicationModule's agents, once its arguments, its data or a checkpoint have given their shapes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +17,7 @@ from vcc_lightning.classical.gaussians import Covariance
 from vcc_lightning.datamodules.hypotheses import HypothesisDataModule
 from vcc_lightning.datamodules.loaders import source_of
 from vcc_lightning.errors import InputError
-from vcc_lightning.modules import checks, transfer
+from vcc_lightning.modules import checks, pairs, transfer
 from vcc_lightning.modules.starting import wants_skip_connection
 from vcc_lightning.modules.tools import repeat_setup
 from vcc_lightning.recipes.choice import exact_teacher_for
@@ -52,12 +53,13 @@ def set_up(module: "CommunicationModule", stage: str) -> None:
         module.attribute_values = module.attribute_values or checks.values_in(source, module.likelihood)
         build_agents(module, source.shape, source.observation_shape, dtype)
     elif not module.plan and dtype != module.channel.anchor.dtype:
-        module.channel.cast(dtype)
+        _cast(module, dtype)
     if stage == "fit" or isinstance(source, HypothesisDataModule):
         transfer.require_same_space(
             (source.shape, source.coordinates), (module.channel.shape, module.coordinates), "the model"
         )
     module.coordinates = module.coordinates or source.coordinates
+    checks.use_distractors(module)
     if not module.plan:
         # The run `init_from` may be gone if this one is being resumed.
         has_run = module.init_from and module.init_from.exists()
@@ -84,27 +86,33 @@ def build_agents(
             f"model.attribute_values has {len(values)} attributes, and a hypothesis has shape {list(shape)}"
         )
     likelihood.value_counts = [len(own) for own in values] if values else None
-    size = DataSize.of(channel)
-    seen = dimension_of(observed) if observed else likelihood.dimension
-    teacher = make_agent(module.factories["teacher"], TeacherCallable, "teacher", seen, size)
-    learner = make_agent(
-        module.factories["learner"], LearnerCallable, "learner", size, likelihood.dimension, Family.of(likelihood)
-    )
-    channel.objective = module.objective
-    channel.to(dtype).connect(teacher.to("cpu", dtype), learner.to("cpu", dtype), likelihood, observed)
+    channel.to(dtype).objective, channel.observation_shape = module.objective, observed
+    channel.connect(new_agent(module, "teacher"), new_agent(module, "learner"), likelihood, observed)
     with eval_mode(channel):
         channel.require_agents_fit()
-    if isinstance(teacher, BeamTeacher) and module.frozen == "teacher":
+    if isinstance(channel.teacher, BeamTeacher) and module.frozen == "teacher":
         raise InputError("a BeamTeacher follows its learner, so it cannot be model.frozen: freeze the learner")
     if module.frozen:
         getattr(channel, module.frozen).requires_grad_(False)
-    module.exact_teacher = exact_teacher_for(module.recipe, channel)
+    pairs.add_others(module, partial(new_agent, module))
+    module.exact_teacher = None if pairs.is_many(module.population) else exact_teacher_for(module.recipe, channel)
     found = {
         "hypothesis_shape": list(likelihood.shape),
         "observation_shape": observed and list(observed),
         "attribute_values": values,
     }
     module.hparams.update({name: value for name, value in found.items() if value})
+
+
+def new_agent(module: "CommunicationModule", role: Role) -> nn.Module:
+    """A teacher or a learner for the module's channel and likelihood, on the CPU. A ready module is not copied."""
+    channel, likelihood, given = module.channel, module.likelihood, module.factories[role]
+    size, seen = DataSize.of(channel), dimension_of(channel.observation_shape) if channel.observation_shape else None
+    if role == "teacher":
+        agent = make_agent(given, TeacherCallable, role, seen or likelihood.dimension, size)
+    else:
+        agent = make_agent(given, LearnerCallable, role, size, likelihood.dimension, Family.of(likelihood))
+    return agent.to("cpu", channel.anchor.dtype)
 
 
 def build_for_state(module: "CommunicationModule", state: Mapping[str, Any]) -> None:
@@ -120,8 +128,8 @@ def build_for_state(module: "CommunicationModule", state: Mapping[str, Any]) -> 
     if not module.is_built:
         build_agents(module, extra["shapes"][0], extra["shapes"][1], widest_dtype(module, weight.dtype))
     elif weight.dtype != module.channel.anchor.dtype:
-        module.channel.cast(weight.dtype)
-    transfer.match_buffers(module.channel, with_own_names(state, {}))
+        _cast(module, weight.dtype)
+    transfer.match_buffers(module, with_own_names(state, {}))
 
 
 def widest_dtype(module: "CommunicationModule", dtype: Any) -> Any:
@@ -129,6 +137,11 @@ def widest_dtype(module: "CommunicationModule", dtype: Any) -> Any:
     parts = [module.factories[role] for role in module.given] + [getattr(module.channel, "prior", None)]
     given = (weight.dtype for part in parts if isinstance(part, nn.Module) for weight in part.parameters())
     return torch.float64 if torch.float64 in given else dtype
+
+
+def _cast(module: "CommunicationModule", dtype: torch.dtype) -> None:
+    module.channel.cast(dtype)
+    module.others.to(dtype)
 
 
 def _most_sequences(module: "CommunicationModule") -> int:

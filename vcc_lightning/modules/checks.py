@@ -8,12 +8,13 @@ from torch import Tensor
 from vcc_lightning._utils.checks import require_finite
 from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.resources import require_memory
+from vcc_lightning.agents.additive import BeamTeacher
 from vcc_lightning.agents.base import DEFAULT_VARIANCE_FLOOR, eval_mode, trainable_parameters
-from vcc_lightning.agents.likelihoods import GaussianLikelihood, Likelihood, named_likelihood
+from vcc_lightning.agents.likelihoods import ContrastiveLikelihood, GaussianLikelihood, Likelihood, named_likelihood
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.classical.gaussians import is_round
 from vcc_lightning.datamodules.hypotheses import HypothesisDataModule, HypothesisSource, extremes_of
-from vcc_lightning.datamodules.loaders import rows_of
+from vcc_lightning.datamodules.loaders import Shapes, rows_of
 from vcc_lightning.errors import InputError, require_at_most, require_distinct
 from vcc_lightning.storage.descriptions import make_instance, to_plain
 from vcc_lightning.tables.attributes import MOST_VALUES
@@ -76,9 +77,30 @@ def values_in(source: HypothesisSource, likelihood: Likelihood) -> list[list[str
     return [[str(value) for value in range(int(own) + 1)] for own in highest]
 
 
+def shapes_of(channel: Channel) -> Shapes:
+    """The shape of each part of a row that a batch for `channel` has, or for the datum may have."""
+    distractors = channel.likelihood.distractors
+    shapes = {"hypothesis": channel.shape, "datum": (channel.size if channel.is_continuous else channel.length or 1,)}
+    shapes |= {"observation": channel.observation_shape} if channel.observation_shape else {}
+    return shapes | ({"distractors": (distractors, *channel.shape)} if distractors else {})
+
+
+def use_distractors(module: "CommunicationModule") -> None:
+    """Let the game take the distractors that the source's rows bring, if they bring any."""
+    count, likelihood, candidates = module.source.distractors, module.likelihood, module.hparams["candidates"]
+    if isinstance(likelihood, ContrastiveLikelihood):
+        if count and candidates not in (None, count + 1):
+            raise InputError(f"model.candidates is {candidates}, but a batch has the target and {count} distractors")
+        likelihood.use_distractors(count)
+    elif count:
+        raise InputError(
+            f"a batch has distractors, which are for the likelihood contrastive, and not {likelihood.name}"
+        )
+
+
 def batch_rows(module: "CommunicationModule", batch: Any) -> Tensor:
-    """A loader's `batch` as rows [N, D], or with observations [N, D + O], on the module's device."""
-    rows = rows_of(batch, (module.channel.shape, module.channel.observation_shape))[0]
+    """A loader's `batch` as rows, on the module's device."""
+    rows = rows_of(batch, shapes_of(module.channel))[0]
     # The built-in DataModules have checked their rows, and to look at a training batch on a GPU is to wait for it.
     if not module.trainer.training or (rows.is_cpu and not isinstance(module.source, HypothesisDataModule)):
         checked_rows(rows, module.channel)
@@ -89,6 +111,15 @@ def checked_rows(rows: Tensor, channel: Channel) -> Tensor:
     """A batch of `rows` [N, D], if the learner's likelihood can take their values."""
     require_finite(rows, "batch")
     hypotheses, counts = rows.detach()[:, : channel.dimension], channel.likelihood.value_counts
+    if (data := channel.given_data(rows)) is not None:
+        if (
+            not channel.is_continuous
+            and (
+                rows[:, channel.dimension * (1 + channel.likelihood.distractors) :][:, : channel.length or 1] % 1
+            ).any()
+        ):
+            raise InputError("a given datum must be whole numbers")
+        channel.checked_data(data)
     if len(rows) and not channel.likelihood.is_standardised:
         channel.likelihood.require_range(*extremes_of(hypotheses))
     if counts:
@@ -119,8 +150,14 @@ def require_trainable(module: "CommunicationModule") -> None:
             source.rows_per_step // ranks.world_size,
             "data.batch_size" if is_own else "the loader's batch_size",
         )
-    if not trainable_parameters(channel):
+    if not trainable_parameters(module):
         raise InputError("both agents are frozen, so there are no parameters to train")
+    if source.datum_shape:
+        if isinstance(channel.teacher, BeamTeacher):
+            raise InputError("a BeamTeacher has no parameters, so it cannot learn given data")
+        if source.datum_shape != (wanted := shapes_of(channel)["datum"]):
+            raise InputError(f"each given datum has {source.datum_shape[0]} numbers, and the channel takes {wanted[0]}")
+        checked_rows(source.sample(10**6, "given"), channel)
     likelihood = channel.likelihood
     likelihood.require_range(*source.extremes)
     is_floored = getattr(channel.learner, "variance_floor", 0) > DEFAULT_VARIANCE_FLOOR or is_round(likelihood.family)

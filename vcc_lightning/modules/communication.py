@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -18,22 +17,23 @@ from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.agents.base import ROLES, Role, differentiable_rnns, eval_mode, trainable_parameters
 from vcc_lightning.agents.learner import GaussianLearner
 from vcc_lightning.agents.likelihoods import Likelihood, LikelihoodName
+from vcc_lightning.agents.population import Population
 from vcc_lightning.agents.teacher import MLPTeacher
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.channels.flags import CHANNEL_FLAGS, channel_from_flags
 from vcc_lightning.channels.messages import Estimator
 from vcc_lightning.classical.gaussians import Covariance
 from vcc_lightning.datamodules.hypotheses import HypothesisSource, Split
-from vcc_lightning.modules import building, checks, encoding, queries, starting, transfer
+from vcc_lightning.modules import building, checks, encoding, pairs, queries, starting, transfer
 from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.building import LearnerCallable, TeacherCallable
 from vcc_lightning.modules.monitor import FiniteLoss, Monitor, StopEarly, logged_as
 from vcc_lightning.modules.optimizers import optimizer_config
 from vcc_lightning.modules.tools import callback_of
 from vcc_lightning.recipes.exact_teacher import ExactTeacher
-from vcc_lightning.recipes.plan import Plan, RecipeName
+from vcc_lightning.recipes.plan import Plan, RecipeName, StepSettings
 from vcc_lightning.recipes.rates import BETAS
-from vcc_lightning.recipes.step import compile_options, compiled_step, imitation_loss, step
+from vcc_lightning.recipes.step import compile_options, compiled_step, given_loss, imitation_loss, step
 from vcc_lightning.storage.descriptions import make_instance, to_plain
 
 
@@ -77,6 +77,7 @@ class CommunicationModule(AgentsModule):
         stop_early: Whether the run ends once steps on the objective gain nothing.
         warm_start_ready: Whether the recipe's start may also change an agent that was given as a ready module.
         compile: Compiles the training step: true, or the keywords of torch.compile, as in {"mode": "reduce-overhead"}.
+        population: Several teachers and learners, as in --model.population.teachers 3 --model.population.learners 3.
 
     Examples:
         >>> data = vcc.MixtureDataModule(vcc.GaussianMixture([[-3.0], [3.0]], [[[1.0]], [[1.0]]]))
@@ -87,7 +88,15 @@ class CommunicationModule(AgentsModule):
     """
 
     is_on_lexicon, usual_steps = False, 2_000
-    fixed_settings = (*reversed(CHANNEL_FLAGS), "likelihood", "covariance", "candidates", "channel", "recipe")
+    fixed_settings = (
+        *reversed(CHANNEL_FLAGS),
+        "likelihood",
+        "covariance",
+        "candidates",
+        "channel",
+        "recipe",
+        "population",
+    )
     # These are known only after the constructor.
     source: HypothesisSource
     exact_teacher: ExactTeacher | None  # the best response to the start's learner, if EM starts this channel
@@ -128,6 +137,7 @@ class CommunicationModule(AgentsModule):
         stop_early: bool = False,
         warm_start_ready: bool = False,
         compile: bool | dict[str, Any] = False,
+        population: Population | None = None,
     ) -> None:
         factories = {"teacher": teacher, "learner": learner, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
         rates = {"teacher": teacher_learning_rate, "learner": learner_learning_rate}
@@ -147,6 +157,8 @@ class CommunicationModule(AgentsModule):
         self.likelihood = checks.checked_likelihood(likelihood, covariance, candidates)
         if channel is None and data_dimension is None:
             self.hparams["vocabulary_size"] = self.channel.size
+        self.population = Population(**population) if isinstance(population, Mapping) else population or Population()
+        self.others = nn.ModuleDict()  # a population's agents, besides the channel's two
         self.standardise, self.skip_connection, self.stop_early = standardise, skip_connection, stop_early
         self.compile_options = compile_options(compile)
         self.attribute_values = checks.declared_values(attribute_values, self.likelihood)
@@ -183,24 +195,30 @@ class CommunicationModule(AgentsModule):
             return self.channel.teach(hypotheses.flatten(1))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        channel, ranks, rows = self.channel, self.ranks, self.channel.whole_games(checks.batch_rows(self, batch))
+        channel, ranks = pairs.drawn_channel(self), self.ranks
+        rows = channel.whole_games(checks.batch_rows(self, batch))
         if not len(rows):
             return self._zero_with_gradients()
         assert self.plan
         now, (first, total) = self.plan.at(self.global_step, self.objective), ranks.offset_and_total(len(rows))
         with differentiable_rnns(channel):
-            if now.is_imitating and self.exact_teacher:
+            if (data := channel.given_data(rows)) is not None:
+                loss = given_loss(channel, rows, data, ranks)
+                if channel.training_draws and channel.density:
+                    channel.density.observe(data[None], step=self.global_step, is_needed=False)
+            elif now.is_imitating and self.exact_teacher:
                 loss = imitation_loss(channel, self.exact_teacher, rows, ranks)
             else:
-                loss = self._objective_loss(rows, now.epsilon, now.delta, slice(first, first + len(rows)), total)
+                loss = self._objective_loss(channel, rows, now, slice(first, first + len(rows)), total)
         # Every row weighs the same, so the gradient of a short last batch counts for less.
         full = self.source.rows_per_step - self.source.rows_per_step % self.likelihood.candidates
         loss = loss if total >= full else torch.lerp(loss.detach(), loss, total / full)
         return loss if ranks.world_size == 1 else loss + self._zero_with_gradients()
 
-    def _objective_loss(self, rows: Tensor, epsilon: Any, delta: Any, own: slice, total: int) -> Tensor:
+    def _objective_loss(self, channel: Channel, rows: Tensor, now: StepSettings, own: slice, total: int) -> Tensor:
         """The loss on `rows`, which are this rank's `own` slice of a batch of `total` rows."""
-        channel, has_delta, noise, shares = self.channel, bool(delta), None, None
+        weights: Any = now.epsilon, now.delta
+        has_delta, noise, shares = bool(now.delta), None, None
         if channel.training_draws:
             # Each rank draws the whole batch's noise, so that the number of ranks changes nothing.
             generator = seeded_generator(self.source.seed, "data", batches_taken(self.trainer))
@@ -211,9 +229,9 @@ class CommunicationModule(AgentsModule):
         if self.compile_options:
             run = compiled_step(self.compile_options)
             # As tensors, so that a change of ε or δ compiles nothing again.
-            epsilon, delta = channel.anchor.new_full((), epsilon), channel.anchor.new_full((), delta)
+            weights = [channel.anchor.new_full((), weight) for weight in weights]
         terms, data = run(
-            channel, rows, noise, epsilon, delta, ranks=self.ranks, shares=shares, exact_teacher=self.exact_teacher
+            channel, rows, noise, *weights, ranks=self.ranks, shares=shares, exact_teacher=self.exact_teacher
         )
         if data is not None and channel.density:
             channel.density.observe(data, step=self.global_step, is_needed=has_delta)
@@ -227,15 +245,17 @@ class CommunicationModule(AgentsModule):
         """The loss on a few fixed training rows, which shows whether the present parameters are sound."""
         rows = self.source.sample(max(2, self.likelihood.candidates), "trial").to(self.device)
         noise = None if self.channel.scores_exactly else self.channel.noise(len(rows), 1, torch.Generator())
-        with eval_mode(self.channel):
-            return torch.stack(self.channel(rows, noise).by_row()).sum()
+        with eval_mode(self):
+            return torch.cat([torch.stack(own(rows, noise).by_row()) for own in pairs.meeting_channels(self)]).sum()
 
     def on_after_backward(self) -> None:
-        if self.channel.training_draws:
-            self.channel.follow_teacher(self.ranks)
-        elif self.ranks.world_size > 1 and self.plan and self.plan.at(self.global_step, self.objective).is_imitating:
+        channel = pairs.drawn_channel(self)
+        if channel.training_draws:
+            channel.follow_teacher(self.ranks)
+        if self.ranks.world_size > 1 and self.plan:
             # An optimiser would count a resting agent's zero gradients as steps.
-            for weight in chain(*self.channel.parameter_groups()[1:]):
+            moving = channel.teacher if self.plan.at(self.global_step, self.objective).is_imitating else channel
+            for weight in set(self.parameters()) - set(moving.parameters()):
                 weight.grad = None
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
@@ -296,6 +316,10 @@ class CommunicationModule(AgentsModule):
         """Write `encode` and `decode` to encoder.pt2 and decoder.pt2, which `torch.export.load` opens."""
         encoding.export(self, folder)
 
+    def pair(self, teacher: int, learner: int) -> "CommunicationModule":
+        """That teacher and that learner of the population, as a module with `teach`, `infer`, `encode` and `decode`."""
+        return pairs.view_of(self, teacher, learner)
+
     def configure_callbacks(self) -> list[Callback]:
         return [kind() for kind in (Monitor, FiniteLoss, StopEarly) if not callback_of(self.trainer, kind)]
 
@@ -308,14 +332,14 @@ class CommunicationModule(AgentsModule):
 
     def configure_optimizers(self) -> Any:
         # Lightning calls this hook before `on_fit_start`, and a scheduler needs the rates that the start finds.
-        plan, channel = starting.start_once(self), self.channel
+        plan = starting.start_once(self)
 
         def rates(step: int | None = None, steps: int = 1) -> list[float]:
             peaks = plan.peak_rates(*(self.hparams[f"{role}_learning_rate"] for role in ROLES))
             shares = [1.0] * 3 if step is None else (self.plan or plan).rate_shares(step, steps)
             return [peak * share for peak, share in zip(peaks, shares, strict=True)]
 
-        parameters = channel.parameter_groups()
+        parameters = pairs.parameter_groups(self)
         groups = [{"params": group, "lr": rate} for group, rate in zip(parameters, rates(), strict=True)]
         adam = partial(torch.optim.Adam, groups, betas=(0.9, 0.999) if self.recipe == "paper" else BETAS)
         return optimizer_config(self, adam, rates, f"{logged_as(self, 'val')}/loss")
@@ -325,9 +349,14 @@ class CommunicationModule(AgentsModule):
             self.plan = self.plan._replace(
                 opening_steps=int(self.plan.opening_share * (self.known_steps or self.usual_steps))
             )
-        for agent in (agent for agent in (self.teacher, self.learner) if not trainable_parameters(agent)):
+        for agent in (
+            agent for agent in (self.teacher, self.learner, *self.others.values()) if not trainable_parameters(agent)
+        ):
             agent.eval()
         super().on_train_start()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        pairs.replace_oldest(self, partial(building.new_agent, self))
 
     def on_validation_start(self) -> None:
         transfer.load_initial_agents(self)

@@ -1,5 +1,6 @@
 """The callbacks that the modules bring with them: the logged metrics, the check for NaN, and the early stop."""
 
+import random
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext, suppress
@@ -20,15 +21,16 @@ from vcc_lightning.metrics import METRICS, ObjectiveMetric
 from vcc_lightning.modules.base import AgentsModule
 from vcc_lightning.modules.checks import batch_rows, checked_rows
 from vcc_lightning.modules.optimizers import RecipeScheduler
+from vcc_lightning.modules.pairs import channel_of, meeting_channels, score_meetings
 from vcc_lightning.modules.tools import is_logged_step
 from vcc_lightning.recipes.plateau import CHECK_INTERVAL, Plateau
-from vcc_lightning.scoring import Scorer, Scores, score_rows
+from vcc_lightning.scoring import Scorer, Scores, mean_scores, mean_values
 from vcc_lightning.tables.images import as_rows
 
 if TYPE_CHECKING:
     from vcc_lightning.modules.communication import CommunicationModule
 
-_LANGUAGE_ROWS, _CAUTION_ROWS, _PLATEAU_ROWS = 300, 1_000, 2_000
+_LANGUAGE_ROWS, _CAUTION_ROWS, _PLATEAU_ROWS, _LOGGED_PAIRS = 300, 1_000, 2_000, 9
 
 
 class Monitor(Callback):
@@ -36,7 +38,7 @@ class Monitor(Callback):
 
     def __init__(self) -> None:
         self.scores: dict[int, Scores] = {}  # the latest of a validation or a test, by loader
-        self._scorers: dict[int, Scorer] = {}
+        self._scorers: dict[int, list[Scorer]] = {}
         self._language: dict[str, Any] = {}
 
     def on_train_batch_start(self, trainer: Trainer, module: "CommunicationModule", batch: Any, batch_idx: int) -> None:
@@ -45,12 +47,15 @@ class Monitor(Callback):
             rows := channel.whole_games(checked_rows(batch_rows(module, batch), channel))
         ):
             return
-        metric = ObjectiveMetric(module.objective, over_ranks=ranks.world_size > 1).to(module.device)
-        generator = seeded_generator(0, "logged", step, ranks.rank)
-        with torch.no_grad(), eval_mode(channel):
-            metric.score(channel, rows, int(not channel.scores_exactly), generator, module.source.marginal)
-            channel.require_bounded(metric.latest, ranks, step)
-        values = {f"train/{name}": value for name, value in metric.compute().items() if name in METRICS}
+        generator, meetings, results = seeded_generator(0, "logged", step, ranks.rank), meeting_channels(module), []
+        # Of a large population only some pairs are scored, so that logging stays cheap.
+        for pair in random.Random(step).sample(meetings, min(len(meetings), _LOGGED_PAIRS)):
+            metric = ObjectiveMetric(module.objective, over_ranks=ranks.world_size > 1).to(module.device)
+            with torch.no_grad(), eval_mode(pair):
+                metric.score(pair, rows, int(not pair.scores_exactly), generator, module.source.marginal)
+                pair.require_bounded(metric.latest, ranks, step)
+            results.append({f"train/{name}": float(own) for name, own in metric.compute().items() if name in METRICS})
+        values = mean_values(results)
         _log(module, values | logged_settings(module), shown=("train/loss", "train/cc", "train/success"))
 
     def on_validation_batch_end(
@@ -63,14 +68,12 @@ class Monitor(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if dataloader_idx not in self._scorers:
-            self._scorers[dataloader_idx] = Scorer(
-                module.channel,
-                module.objective,
-                module.source.marginal,
-                is_quick=trainer.state.fn == "fit",
-                ranks=module.ranks,
-            )
-        self._scorers[dataloader_idx].add(rows)
+            options: Any = {"is_quick": trainer.state.fn == "fit", "ranks": module.ranks}
+            self._scorers[dataloader_idx] = [
+                Scorer(pair, module.objective, module.source.marginal, **options) for pair in meeting_channels(module)
+            ]
+        for scorer in self._scorers[dataloader_idx]:
+            scorer.add(rows)
         # By the end of the epoch, a callback such as WeightAveraging has swapped the parameters back.
         if is_last_scored_batch(trainer):
             self._compute(trainer, module)
@@ -99,10 +102,9 @@ class Monitor(Callback):
         scorers, self._scorers, self.scores, self._language = self._scorers, {}, {}, {}
         # A trial on a few batches may lack the rows for one game.
         with suppress(InputError) if trainer.sanity_checking or trainer.fast_dev_run else nullcontext():
-            self.scores = {loader: scorer.compute() for loader, scorer in scorers.items()}
-        if module.channel.length:
-            rows, labels = labelled_sample(module.source, _LANGUAGE_ROWS, distinct=bool(module.attribute_values))
-            for name, value in module.channel.language_scores(rows.to(module.device), labels).items():
+            self.scores = {loader: mean_scores([own.compute() for own in pairs]) for loader, pairs in scorers.items()}
+        if has_language(module):
+            for name, value in language_scores(module, _LANGUAGE_ROWS).items():
                 self._language |= (
                     {f"{name}/{at}": own for at, own in enumerate(value)} if isinstance(value, list) else {name: value}
                 )
@@ -160,9 +162,7 @@ class StopEarly(Callback):
             rows = module.source.sample(max(_PLATEAU_ROWS, module.likelihood.candidates), "plateau")
             plateau.update(
                 step,
-                module.ranks.run_on_rank_zero(
-                    lambda: score_rows(module.channel, module.objective, rows, is_quick=True).values["loss"]
-                ),
+                module.ranks.run_on_rank_zero(lambda: score_meetings(module, rows, is_quick=True).trained_loss[0]),
             )
         for config in trainer.lr_scheduler_configs if plateau.found_at is not None else ():
             if isinstance(config.scheduler, RecipeScheduler):
@@ -205,13 +205,23 @@ def _log(module: AgentsModule, values: Mapping[str, float | Tensor], shown: Coll
         )
 
 
-def labelled_sample(source: HypothesisSource, most: int, *, distinct: bool) -> tuple[Tensor, Tensor | None]:
-    """At most `most` scored hypotheses [N, D], with their labels [N]. `distinct` drops unlabelled repeats."""
-    points, labels = source.scoring_points, source.scoring_labels
-    if distinct and labels is None:
-        points = as_rows(points[:100_000]).unique(dim=0)
+def has_language(module: "CommunicationModule") -> bool:
+    """Whether the language's metrics are measured: always for messages, and otherwise if attributes were given."""
+    return bool(module.channel.length) or module.source.scoring_attributes is not None
+
+
+def language_scores(module: "CommunicationModule", most: int, rows: Tensor | None = None) -> dict[str, Any]:
+    """The language's metrics as a mean over the teachers, on `rows` or else on at `most` so many scored hypotheses."""
+    source = module.source
+    points, given = source.scoring_points, (source.scoring_labels, source.scoring_attributes)
+    if rows is not None or (module.attribute_values and all(own is None for own in given)):
+        points = as_rows(points[:100_000]).unique(dim=0) if rows is None else rows
     chosen = torch.randperm(len(points), generator=seeded_generator(source.seed, "language"))[:most]
-    return as_rows(points[chosen]), None if labels is None else labels[chosen]
+    sample = as_rows(points[chosen]).to(module.channel.standardizer.centre.device)
+    labels, attributes = (None if own is None else own[chosen] for own in given)
+    with eval_mode(module):
+        teachers = (channel_of(module, number, 0) for number in range(module.population.teachers))
+        return mean_values([own.language_scores(sample, labels, attributes) for own in teachers])
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import warnings
 from contextlib import nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,12 @@ from lightning.pytorch.callbacks import LearningRateFinder
 
 from vcc_lightning._lightning import is_running
 from vcc_lightning._utils.seeding import seeded_generator
-from vcc_lightning.agents.base import ROLES, Role, eval_mode, trainable_parameters
+from vcc_lightning.agents.base import ROLES, Role, eval_mode, partner_of, trainable_parameters
 from vcc_lightning.channels.messages import Messages
 from vcc_lightning.classical.em import SEARCH_POINTS
 from vcc_lightning.errors import InputError, ResultWarning
 from vcc_lightning.marginals import MANY_COORDINATES
+from vcc_lightning.modules.pairs import channel_of
 from vcc_lightning.modules.tools import callback_of, repeat_setup
 from vcc_lightning.modules.transfer import load_initial_agents
 from vcc_lightning.recipes.choice import start_agents
@@ -66,7 +68,9 @@ def wants_skip_connection(module: "CommunicationModule") -> bool | None:
     channel, wanted = module.channel, module.skip_connection
     if module.plan or (module.init_from and module.frozen != "learner"):
         return getattr(channel.teacher, "skip", None) is not None if module.plan else wanted
-    is_possible = can_skip(channel, module.exact_teacher) and "teacher" not in module.ready
+    is_possible = (
+        can_skip(channel, module.exact_teacher) and "teacher" not in module.ready and not module.source.datum_shape
+    )
     if wanted and not is_possible:
         raise InputError(
             "model.skip_connection needs the fast recipe, single symbols, diagonal or spherical Gaussians, and a new "
@@ -95,7 +99,7 @@ def _start(module: "CommunicationModule", trained: tuple[Role, ...]) -> Plan:
     """Start on rank 0, and send the result to the other ranks. The `trained` agents come from an earlier fit."""
     sample, device = partial(module.source.sample, purpose="start"), module.trainer.strategy.root_device
     known = {*trained, *(role for role in ROLES if not trainable_parameters(getattr(module, role)))}
-    kept, parts = {*known, *module.ready}, torch.nn.ModuleList([module.channel, module.exact_teacher])  # type: ignore[list-item]
+    kept, parts = {*known, *module.ready}, torch.nn.ModuleList([module.channel, module.exact_teacher, module.others])  # type: ignore[list-item]
     # EM's starts work in float64 with the CPU's generators.
     is_copy = module.exact_teacher is not None and not module.channel.anchor.is_cpu
     untouched = (
@@ -115,9 +119,13 @@ def _start(module: "CommunicationModule", trained: tuple[Role, ...]) -> Plan:
             ):
                 known.add("teacher")
             generator, skips = seeded_generator(module.source.seed, "starts"), bool(module.hparams["skip_connection"])
-            plan = start_agents(
-                module.recipe, channel, own[1], Start(module.objective, sample, generator, known, kept, device, skips)
+            start = Start(
+                module.objective, sample, generator, known, kept, device, skips, bool(module.source.datum_shape)
             )
+            plan = start_agents(module.recipe, channel, own[1], start)
+            for role, number in module.population.agents[2:]:
+                pair = channel_of(module, number * (role == "teacher"), number * (role == "learner"))
+                start_agents(module.recipe, pair, None, replace(start, kept={*kept, partner_of(role)}))
         is_sent = is_copy or module.ranks.world_size > 1
         return plan, {
             name: value.cpu()

@@ -10,7 +10,6 @@ from torch.nn import Module
 
 from vcc_lightning.agents.base import LARGE_NETWORK, ROLES, Role
 from vcc_lightning.agents.teacher import NetworkTeacher
-from vcc_lightning.channels.base import Channel
 from vcc_lightning.errors import InputError, format_labels
 from vcc_lightning.storage.checkpoints import (
     extra_state,
@@ -43,7 +42,8 @@ def load_initial_agents(module: "CommunicationModule") -> tuple[Role, ...]:
             name: own for name, own in state.items() if name.startswith("channel.") and not name.startswith(left_out)
         }
 
-    match_buffers(channel, theirs := taken(with_frozen(module, checkpoint["state_dict"])))
+    saved = with_frozen(module, checkpoint["state_dict"])
+    match_buffers(module, theirs := taken(saved))
     theirs = with_own_names(theirs, ours := taken(module.state_dict()))
     require_same_shapes(theirs, ours, source)
     # Parameters of the same shapes may still belong to another function.
@@ -53,6 +53,12 @@ def load_initial_agents(module: "CommunicationModule") -> tuple[Role, ...]:
     channel.load_state_dict(
         {name.removeprefix("channel."): theirs[name] for name in theirs.keys() - fixed}, strict=False
     )
+    for name, part in module.others.items():
+        # An agent that the earlier run lacks starts from that run's first.
+        kind, own = name.partition("_")[0], f"others.{name}."
+        prefix = own if any(key.startswith(own) for key in saved) else f"channel.{kind}."
+        if kind.replace("density", "teacher") in roles:
+            part.load_state_dict({key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)})
     module.coordinates = module.coordinates or extra_state(checkpoint)["coordinates"]
     if "teacher" in roles:
         module.hparams["skip_connection"] = has_skip = getattr(channel.teacher, "skip", None) is not None
@@ -130,9 +136,8 @@ def require_same_space(given: Space, trained: Space, source: Path | str) -> None
         raise InputError(f"the hypotheses have {theirs}, but {source} was trained on {ours}")
 
 
-def match_buffers(channel: Channel, state: Mapping[str, Any]) -> None:
-    """Give a built-in teacher the optional buffers that the module's `state` has, such as a skip connection."""
-    for teacher in channel.teacher.modules():
+def match_buffers(module: "CommunicationModule", state: Mapping[str, Any]) -> None:
+    """Give each built-in teacher the optional buffers that the module's `state` has, such as a skip connection."""
+    for name, teacher in module.named_modules():
         if isinstance(teacher, NetworkTeacher):
-            names = [name for name, part in channel.named_modules(prefix="channel") if part is teacher]
-            teacher.match_buffers(state, f"{names[0]}.".replace("_orig_mod.", ""))
+            teacher.match_buffers(state, f"{name}.".replace("_orig_mod.", ""))

@@ -18,27 +18,24 @@ from vcc_lightning.recipes.vectors import is_plain, start_at_mean_
 
 _LARGEST_GUMBEL_EPSILON = 0.2
 _UNITS_ROWS = 5_000
+_RATE_MULTIPLE = 1.2  # the peak learning rates, as multiples of `network_rate`
 
 
 class Annealing(NamedTuple):
-    """Where annealing begins, and how large its steps are. The values below are empirical."""
+    """Where annealing begins, and how long it takes. The values below are empirical."""
 
     first_epsilon: float
     extra_delta: float  # added to δ at step 0
-    rate_multiple: float  # the peak learning rate, as a multiple of `network_rate`
     share: float = 0.7  # of the run's steps
 
 
-_SUMMED, _DRAWN = Annealing(0.6, 1.0, 0.6), Annealing(0.35, 1.0, 1.2)
-# Exact sums, with perceptrons that reconstruct. From so high an ε a GRU falls silent for good.
-_SUMMED_PERCEPTRONS = Annealing(0.9, 1.0, 0.6)
-# The same on attributes. With smaller steps, some hypotheses share a message while other messages go unused.
-_SUMMED_CHOICE = Annealing(0.9, 1.0, 1.2)
-_SCORED_CHOICE = Annealing(0.7, 1.0, 1.2)  # the score function, with perceptrons and attributes
+_USUAL = Annealing(0.35, 1.0)
+# Exact sums, with perceptrons that reconstruct numbers. From so high an ε other agents may fall silent for good.
+_SUMMED = Annealing(0.9, 1.0)
 # Noise makes a teacher fall silent at a lower ε.
-_NOISY = Annealing(0.3, 0.0, 1.2)
+_NOISY = Annealing(0.3, 0.0)
 # Ordered symbols keep their gradient when the teacher is sure, so they need little annealing.
-_ORDERED, _ORDERED_GAME = Annealing(0.1, 1.0, 1.2, share=0.1), Annealing(0.1, 1.0, 0.6, share=0.1)
+_ORDERED = Annealing(0.1, 1.0, share=0.1)
 
 
 def start_annealing(channel: Channel, start: Start) -> Plan:
@@ -52,14 +49,14 @@ def start_annealing(channel: Channel, start: Start) -> Plan:
     if start.may_write("learner", channel) and is_plain(channel.learner):
         start_at_mean_(channel.learner, rows[:, : channel.dimension])
     estimator = _estimator(channel, start.objective.epsilon) if isinstance(channel, Messages) else None
-    first_epsilon, extra_delta, multiple, share = _annealing(channel, estimator)
+    first_epsilon, extra_delta, share = _annealing(channel, estimator)
     # A language that exists already would only be disturbed.
     share = share if not start.trained and trainable_parameters(channel.learner) else 0
-    peaks = multiple * network_rate(teacher), multiple * network_rate(channel.learner)
+    peaks = _RATE_MULTIPLE * network_rate(teacher), _RATE_MULTIPLE * network_rate(channel.learner)
     plan = Plan(peaks, share, annealed_from=(first_epsilon, extra_delta), estimator=estimator)
     if isinstance(prior := getattr(channel, "prior", None), ModulePrior):
         # Drawn messages have no δ term under a module's μ.
-        return plan._replace(annealed_from=(first_epsilon, 0.0), prior_rate=multiple * network_rate(prior))
+        return plan._replace(annealed_from=(first_epsilon, 0.0), prior_rate=_RATE_MULTIPLE * network_rate(prior))
     return plan
 
 
@@ -77,10 +74,7 @@ def _annealing(channel: Channel, estimator: str | None) -> Annealing:
     if getattr(channel, "error_rate", 0):
         return _NOISY
     if estimator == "straight_through":
-        return _ORDERED if channel.likelihood.has_density else _ORDERED_GAME
-    if isinstance(channel.teacher, MLPTeacher) and is_plain(channel.learner) and channel.is_reconstructing:
-        if estimator == "enumerate":
-            return _SUMMED_CHOICE if channel.likelihood.value_counts else _SUMMED_PERCEPTRONS
-        if estimator == "sample" and channel.likelihood.value_counts:
-            return _SCORED_CHOICE
-    return _DRAWN if channel.training_draws else _SUMMED
+        return _ORDERED
+    are_perceptrons = isinstance(channel.teacher, MLPTeacher) and is_plain(channel.learner)
+    is_numeric = channel.is_reconstructing and not channel.likelihood.value_counts
+    return _SUMMED if estimator == "enumerate" and are_perceptrons and is_numeric else _USUAL

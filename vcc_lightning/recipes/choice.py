@@ -31,6 +31,8 @@ def start_agents(recipe: RecipeName, channel: Channel, exact_teacher: ExactTeach
     match channel, exact_teacher:
         case _ if recipe == "paper":
             return Plan()
+        case _ if start.has_given_data:
+            return start_annealing(channel, start)._replace(opening_share=0.0, annealed_from=None)
         case Symbols() as symbols, GaussianTeacher() as gaussian:
             return start_gaussians(symbols, gaussian, start)
         case Symbols() as symbols, ExactTeacher() as exact:

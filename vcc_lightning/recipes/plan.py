@@ -28,6 +28,7 @@ class Start:
     kept: Collection[Role]  # the agents that the start must not change: the trained ones, and the user's ready ones
     device: torch.device  # for a large search
     skip_connection: bool
+    has_given_data: bool  # whether the agents learn those, by maximum likelihood
 
     def may_write(self, role: Role, channel: Channel) -> bool:
         """Whether the start may set that agent's parameters directly."""

@@ -53,6 +53,11 @@ def imitation_loss(channel: Channel, exact_teacher: ExactTeacher, hypotheses: Te
     return ranks.all_reduce_mean(len(hypotheses), cross_entropy)[0]
 
 
+def given_loss(channel: Channel, hypotheses: Tensor, data: Tensor, ranks: Ranks) -> Tensor:
+    """E[-log q(d|h) - log p(h|d)] for `hypotheses` [N, D] with their given `data` [N, ...]."""
+    return ranks.all_reduce_mean(len(hypotheses), channel.given_loss(hypotheses, data).mean())[0]
+
+
 def compile_options(given: bool | dict[str, Any]) -> str | None:
     """The module's argument `compile` as the JSON that `compiled_step` takes. None stands for the eager step."""
     try:

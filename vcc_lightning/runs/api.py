@@ -83,6 +83,10 @@ class Run:
         """Write `encode` and `decode` to encoder.pt2 and decoder.pt2, which `torch.export.load` opens."""
         self._on_points("export").export(folder)
 
+    def pair(self, teacher: int, learner: int) -> "Run":
+        """That teacher and that learner of the run's population, with `teach`, `infer`, `encode` and `decode`."""
+        return Run(self._on_points("pair").pair(teacher, learner), None, None)
+
     def _on_points(self, action: str) -> CommunicationModule:
         if isinstance(self._module, LexiconModule):
             raise InputError(f"{action} is not for a run on a lexicon: teach and infer give its two tables")

@@ -210,7 +210,7 @@ class FitCommand(RunCommand):
         self._stop.saves = settings["enable_checkpointing"] is not False and not settings["fast_dev_run"]
         if self._stop.saves:
             callbacks.append(last := LastCheckpoint(self.checkpoint_every))
-            if getattr(self.datamodule, "holdout", 0):
+            if getattr(self.datamodule, "holdout", 0) or self.settings["data"].get("holdout_column"):
                 callbacks.insert(0, BestCheckpoint(last, self.summary))
         if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in own):
             callbacks.append(StepProgress())

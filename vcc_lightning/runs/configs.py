@@ -29,6 +29,7 @@ PRIORS = ("data_prior", "hypothesis_prior")
 CONFIG_FILE = "config.yaml"
 # What a run had for settings that did not exist when it was stored. Any other was unset.
 _EARLIER_VALUES = {
+    "model.channel.learn_prior": False,
     "model.likelihood": "gaussian",
     "model.estimator": "auto",
     "model.warm_start_ready": False,
@@ -140,7 +141,7 @@ def _keep_labels_as_text(settings: dict[str, Any], text: str) -> None:
     if settings.get("name") is not None:
         settings["name"] = as_text.get("name", settings["name"])
     data, model = settings.get("data"), settings.get("model")
-    for name in ("columns", "long"):
+    for name in ("columns", "long", "datum_columns", "attribute_columns"):
         if isinstance(data, dict) and isinstance(data.get(name), list):
             data[name] = as_text["data"].get(name, data[name])
     for name in PRIORS:

@@ -24,7 +24,14 @@ from vcc_lightning.runs.tasks import TASKS
 
 _OPENED_HERE = (
     *("--config", "-c", "--ckpt_path", "--task", "--optimizer", "--lr_scheduler"),
-    *("--data.columns", "--data.long", "--data.path", "--model.delta", "--model.init_from"),
+    *(
+        "--data.columns",
+        "--data.datum_columns",
+        "--data.attribute_columns",
+        "--data.label_column",
+        "--data.holdout_column",
+    ),
+    *("--data.long", "--data.path", "--model.delta", "--model.init_from"),
     "--trainer.max_epochs",
 )
 _PRIOR_FLAGS = tuple(f"--model.{name}" for name in PRIORS)
@@ -138,7 +145,9 @@ def _opened(arguments: Sequence[Argument], flags: Sequence[str]) -> Iterator[Arg
         match flag:
             case "--config" | "-c":
                 yield read_config(value)
-            case "--data.columns" | "--data.long":
+            case "--data.label_column" | "--data.holdout_column":
+                yield {"data": {flag.removeprefix("--data."): None if value == "null" else value}}
+            case "--data.columns" | "--data.long" | "--data.datum_columns" | "--data.attribute_columns":
                 yield {"data": {flag.removeprefix("--data."): column_names(flag, value)}}
             case _ if flag in _PRIOR_FLAGS:
                 yield resolve_paths(

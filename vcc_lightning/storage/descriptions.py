@@ -4,6 +4,8 @@ A description is `{"class_path": ..., "init_args": {...}}`. It may come from som
 the expected base is ever built from it.
 """
 
+import ast
+import hashlib
 import inspect
 import os
 import sys
@@ -27,6 +29,7 @@ from vcc_lightning._utils.recorded import RecordsArguments
 from vcc_lightning._utils.terminal import echo
 from vcc_lightning.agents.base import Learner, Teacher
 from vcc_lightning.agents.likelihoods import Likelihood
+from vcc_lightning.agents.population import Population
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.errors import InputError, require_distinct
 from vcc_lightning.marginals import Marginal
@@ -98,6 +101,8 @@ def to_plain(value: Any, key: str) -> Any:
         return _class_path(value, key)
     if isinstance(value, partial) and isinstance(value.func, type) and not value.args:
         return {"class_path": _class_path(value.func, key), "init_args": to_plain(value.keywords, key)}
+    if isinstance(value, Population):
+        return to_plain(vars(value), key)
     if isinstance(value, RecordsArguments):
         return {"class_path": _class_path(type(value), key), "init_args": to_plain(value.init_args, key)}
     if isinstance(value, os.PathLike):
@@ -197,6 +202,27 @@ def _class_path(cls: type, key: str) -> str:
         if getattr(sys.modules.get(module), cls.__name__, None) is cls:
             return f"{module}.{cls.__name__}"
     raise InputError(f"{key} is {cls.__qualname__}, which cannot be imported: define it at the top of a module")
+
+
+def source_checksums(settings: Any) -> dict[str, str]:
+    """A checksum of the source of each module that defines a user's class in `settings`, or one of its bases."""
+    if not isinstance(settings, Mapping | list):
+        return {}
+    found = {
+        name: own
+        for item in (settings.values() if isinstance(settings, Mapping) else settings)
+        for name, own in source_checksums(item).items()
+    }
+    for cls in (
+        resolve_name(settings["class_path"]).__mro__
+        if isinstance(settings, Mapping) and "class_path" in settings
+        else ()
+    ):
+        if cls.__module__.partition(".")[0] not in {*sys.stdlib_module_names, "torch", "lightning", "vcc_lightning"}:
+            # The syntax tree, so that a comment or a change of layout does not count.
+            tree = ast.dump(ast.parse(inspect.getsource(sys.modules[cls.__module__])))
+            found[cls.__module__] = hashlib.blake2b(tree.encode(), digest_size=16).hexdigest()
+    return found
 
 
 def plain_hyperparameters(values: Mapping[str, Any], *, keeps_parser: bool) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from vcc_lightning._utils.terminal import wrap_text
 from vcc_lightning.channels.base import Channel
 from vcc_lightning.channels.estimates import LogProbs
 from vcc_lightning.errors import InputError, RunError, format_labels
-from vcc_lightning.evaluation.alignment import aligned_losses
+from vcc_lightning.evaluation.alignment import aligned_losses, task_scores
 from vcc_lightning.evaluation.crossplay import (
     CrossplayAgents,
     CrossplayLosses,
@@ -26,6 +26,7 @@ from vcc_lightning.evaluation.crossplay import (
     crossplay_losses,
     crossplay_text,
 )
+from vcc_lightning.objective import success
 from vcc_lightning.runs.configs import differing_flags, flatten_settings, new_folder
 from vcc_lightning.runs.stored import StoredRun
 from vcc_lightning.runs.tasks import TASKS
@@ -52,6 +53,7 @@ def crossplay(paths: Sequence[Path], out: Path | None) -> None:
     with quiet_lightning():
         inputs = _crossplay_input(runs)
     names, losses_by_pair = list(runs), inputs.losses()
+    losses_by_pair = losses_by_pair._replace(scores=inputs.scores(losses_by_pair.relabellings))
     if broken := np.argwhere(np.isnan(losses_by_pair.as_they_are) | np.isnan(losses_by_pair.relabelled)).tolist():
         teacher, learner = (names[index] for index in broken[0])
         raise RunError(f"the teacher of {teacher} and the learner of {learner} give a loss of NaN")
@@ -88,6 +90,11 @@ def _pairs(losses_by_pair: CrossplayLosses, names: list[str], data_labels: list[
                 "learner": names[learner],
                 "loss": losses_by_pair.as_they_are[teacher, learner],
                 "relabelled_loss": losses_by_pair.relabelled[teacher, learner],
+                **{
+                    prefix + name: own[at, teacher, learner]
+                    for name, own in losses_by_pair.scores.items()
+                    for at, prefix in enumerate(("", "relabelled_"))
+                },
                 "self_play_loss": losses_by_pair.as_they_are[teacher, teacher],
                 "relabelling": json.dumps(relabelling, ensure_ascii=False),
             }
@@ -99,6 +106,7 @@ class _CrossplayInput(NamedTuple):
     """The runs' agents, and the hypotheses that they are all scored on."""
 
     losses: Callable[[], CrossplayLosses]
+    scores: Callable[[Any], dict[str, np.ndarray]]  # the task's own, given the relabellings
     scored_on: str
     data_labels: list[list[str]]  # each run's, in the order in which it plays them
     notes: list[str]
@@ -147,13 +155,18 @@ def _on_points(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> _Cr
         if game > 1
         else points
     )
+    channels, objectives = [module.channel for module in played], [module.objective for module in played]
+    scores = partial(task_scores, channels, rows=rows)
+    if any(len(module.others) for module in played):
+        notes.append("A population is represented by its teacher 0 and its learner 0.")
     if channel.length or channel.is_continuous:
-        channels, objectives = [module.channel for module in played], [module.objective for module in played]
-        return _CrossplayInput(partial(aligned_losses, channels, objectives, rows, points), scored_on, [], notes)
+        return _CrossplayInput(
+            partial(aligned_losses, channels, objectives, rows, points), scores, scored_on, [], notes
+        )
     agents = [CrossplayAgents(partial(_on_batch, m.channel), m.epsilon, m.delta) for m in played]
     batches = ((batch, batch.new_full((len(batch),), 1 / len(points))) for batch in row_batches(points, game))
     labels = [[str(datum) for datum in range(channel.size)] for module in played]
-    return _CrossplayInput(partial(crossplay_losses, agents, batches), scored_on, labels, notes)
+    return _CrossplayInput(partial(crossplay_losses, agents, batches), scores, scored_on, labels, notes)
 
 
 def _on_batch(channel: Channel, hypotheses: Tensor) -> LogProbs:
@@ -186,8 +199,21 @@ def _on_a_lexicon(runs: Mapping[str, StoredRun], modules: Mapping[str, Any]) -> 
             notes.append(f"{name} is an ensemble, and its first member plays.")
     batch = torch.arange(len(priors[0])), priors[0]
     return _CrossplayInput(
-        partial(crossplay_losses, agents, [batch]), f"all {len(priors[0]):,} hypotheses", data_labels, notes
+        partial(crossplay_losses, agents, [batch]),
+        partial(_successes, [agent.log_probs(batch[0]) for agent in agents], batch[1]),
+        f"all {len(priors[0]):,} hypotheses",
+        data_labels,
+        notes,
     )
+
+
+def _successes(agents: list[LogProbs], prior: Tensor, relabellings: Any) -> dict[str, np.ndarray]:
+    """The chance of success on a lexicon [2, R, R], as the pairs are and under their `relabellings`."""
+    scores = np.zeros((2, len(agents), len(agents)))
+    for (row, teacher), (column, learner) in product(enumerate(agents), repeat=2):
+        plan, beliefs = teacher.log_teacher.exp() * prior, learner.log_learner.exp()
+        scores[:, row, column] = [success(plan, own) for own in (beliefs, beliefs[relabellings[row, column]])]
+    return {"success": scores}
 
 
 def _columns_of(log_probs: LogProbs, hypotheses: Tensor) -> LogProbs:

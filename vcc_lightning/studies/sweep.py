@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from vcc_lightning.errors import InputError, RunError, pluralize
 from vcc_lightning.runs.api import fit_with
 from vcc_lightning.runs.commands import FitOptions
 from vcc_lightning.runs.configs import CONFIG_FILE, differing_flags, flatten_settings, read_config
+from vcc_lightning.storage.descriptions import source_checksums
 from vcc_lightning.studies.report import REPORT_FILE
 from vcc_lightning.studies.sweep_file import GridCell, Sweep, read_sweep
 from vcc_lightning.studies.sweep_report import RUNS_FILE, row_of, runs_table, write_sweep_report
@@ -36,6 +38,7 @@ class CheckedCell(NamedTuple):
 
     settings: dict[str, Any]  # all of them, as config.yaml will hold them
     fingerprint: str | None  # of its table
+    sources: dict[str, str]  # the checksums of the user's own modules
 
 
 def sweep(config: str, out: Path | None, worker_count: int | None) -> None:
@@ -48,9 +51,9 @@ def sweep(config: str, out: Path | None, worker_count: int | None) -> None:
         checked = _check_cells(cells, grid.seeds[0], workers)
         trials = []
         with claimed_folder(out, study):
-            for cell, (settings, fingerprint) in zip(cells, checked, strict=True):
+            for cell, (settings, fingerprint, sources) in zip(cells, checked, strict=True):
                 for seed in grid.seeds:
-                    trials.append(_trial(grid, cell, seed, settings, out))
+                    trials.append(replace(_trial(grid, cell, seed, settings, out), sources=sources))
                     _require_own_folder(trials[-1], fingerprint)
             runs = runs_table(_run(trials, out, workers))
             print(write_sweep_report(grid, trials, runs, out))
@@ -70,7 +73,9 @@ def check_cell(cell: GridCell, *, seed: int) -> CheckedCell:
     if command.settings["trainer"].get("fast_dev_run"):
         raise InputError("trainer.fast_dev_run writes no summary: set a small trainer.max_steps")
     settings = {key: value for key, value in command.settings.items() if key != "format_version"}
-    return CheckedCell(settings, command.datamodule.fingerprint)
+    return CheckedCell(
+        settings, command.datamodule.fingerprint, source_checksums([settings["model"], settings["data"]])
+    )
 
 
 def _resources_for(cells: Sequence[GridCell], count: int | None) -> list[Resources]:
@@ -110,7 +115,7 @@ def _trial(grid: Sweep, cell: GridCell, seed: int, settings: dict[str, Any], out
 
 
 def _require_own_folder(trial: Trial, fingerprint: str | None) -> None:
-    """Refuse a folder whose run had other settings, or a table with another `fingerprint`."""
+    """Refuse a folder whose run had other settings or other code, or a table with another `fingerprint`."""
     if not (trial.is_finished or trial.has_checkpoint):
         return
     held, asked = effective_settings(read_config(str(trial.folder / CONFIG_FILE))), trial.flags
@@ -120,6 +125,8 @@ def _require_own_folder(trial: Trial, fingerprint: str | None) -> None:
         cause = f"with {flags[0]} {was}, and the sweep now asks for {now}"
     elif trial.is_finished and trial.record()["fingerprint"] != fingerprint:
         cause = f"on other numbers than {asked['data.path'] or 'the sweep'} now holds"
+    elif changed := trial.changed_sources():
+        cause = f"before the source of the module {changed[0]} changed"
     else:
         return
     raise InputError(f"{display_path(trial.folder)} was trained {cause}: choose another --out, or remove that folder")

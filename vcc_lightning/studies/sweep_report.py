@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise, permutations
+from itertools import combinations, pairwise, permutations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import chi2
+from scipy.stats import chi2, t
 
 from vcc_lightning import __version__
 from vcc_lightning.evaluation.base import NOTABLE_NATS
@@ -22,7 +22,8 @@ from vcc_lightning.studies.trials import OUTPUT_FILE, Trial
 
 _MOST_PRINTED_CELLS = 60
 # An earlier report may have left them, and they would speak of runs that have since been mended.
-_OCCASIONAL_TABLES = ("failed", "unconverged", "better_learners", "claims")
+_OCCASIONAL_TABLES = ("failed", "unconverged", "better_learners", "claims", "differences")
+_TASK_SCORES = ("accuracy", "success", "r_squared", "unmet_exact_match", "unmet_accuracy", "teacher_agreement")
 _POINTS_AND_BARS = "Points are means over the seeds, and bars reach one standard deviation each way."
 RUNS_FILE = "runs.csv"
 Row = dict[str, Any]
@@ -51,14 +52,18 @@ def write_sweep_report(plan: Sweep, trials: Sequence[Trial], runs: pd.DataFrame,
         pictures = [
             ReportFigure(plot.name, plot.caption(cells), grid_figure(cells, plan.labels, plot)) for plot in drawn
         ]
+        # Losses at different ε do not compare, so the task's own score stands beside them.
+        main += [name for name in _TASK_SCORES if name in cells and (name != "success" or "accuracy" not in cells)]
         shown = _shown(cells, axes, [*main, *(plot.y for plot in drawn)])
-        table = ReportTable("cells", "Mean ± standard deviation over the seeds.", cells, shown)
+        table = ReportTable("cells", "Means over the seeds, with their 95% intervals.", cells, shown)
         sections += [
             Section("Figures", " ".join([_POINTS_AND_BARS, *missing]), pictures, judged),
             Section("Cells", f"Every run's settings and summary are in {RUNS_FILE}.", [table]),
+            *_differences(finished, axes, main),
             *_better_learners(finished, axes),
         ]
         brief = _shown(cells, axes, main).to_string(index=False, max_rows=_MOST_PRINTED_CELLS)
+        brief += "\nMeans over the seeds, with their 95% intervals." * bool((cells["runs"] > 1).any())
         printed = [brief, "\n".join(map(str, judged)), *missing, *printed]
     text = (
         f"{plan.description.strip()} {len(finished):,} of {len(runs):,} runs finished, with the seeds "
@@ -69,17 +74,45 @@ def write_sweep_report(plan: Sweep, trials: Sequence[Trial], runs: pd.DataFrame,
 
 
 def _shown(cells: pd.DataFrame, axes: Sequence[str], metrics: Sequence[str]) -> pd.DataFrame:
-    """The table of `cells` as text, with mean ± standard deviation. The first metric has its reference beside it."""
+    """The table of `cells` as text, with means and 95% intervals. The first metric has its reference beside it."""
     shown = cells[[*axes, "runs"]].copy()
     for metric in dict.fromkeys(metrics):
-        pairs = zip(cells[metric], cells[f"{metric}_sd"], strict=True)
         shown[metric] = [
-            format_metric(metric, mean) + ("" if pd.isna(sd) else f" ± {format_metric(metric, sd)}")
-            for mean, sd in pairs
+            _with_interval(metric, *row) for row in cells[[metric, f"{metric}_low", f"{metric}_high"]].to_numpy()
         ]
         for reference in Plot(metric).references(cells) if metric == metrics[0] else ():
             shown[reference] = [format_metric(metric, value) for value in cells[reference]]
     return shown
+
+
+def _with_interval(metric: str, mean: float, low: float, high: float) -> str:
+    ends = "" if pd.isna(low) else f" [{format_metric(metric, low)}, {format_metric(metric, high)}]"
+    return format_metric(metric, mean) + ends
+
+
+def _half_width(deviation: Any, count: Any) -> Any:
+    """Of the 95% interval for the mean of `count` values with that standard `deviation`, by Student's t."""
+    return t.ppf(0.975, count - 1) * deviation / np.sqrt(count)
+
+
+def _differences(finished: pd.DataFrame, axes: Sequence[str], metrics: Sequence[str]) -> Iterator[Section]:
+    """The differences between cells that differ on one axis. Runs with the same seed are compared with each other."""
+    values, rows = _numbers(finished)[list(metrics)].set_axis(finished["seed"]), []
+    cells = finished.groupby(list(axes), sort=False).indices if axes else {}
+    cells = {key if isinstance(key, tuple) else (key,): values.iloc[at] for key, at in cells.items()}
+    for one, other in combinations(cells, 2):
+        if len(apart := [at for at in range(len(axes)) if one[at] != other[at]]) == 1:
+            place = dict(zip(axes, other, strict=True)) | {"less": f"{axes[apart[0]]} {one[apart[0]]}"}
+            for metric, changes in (cells[other] - cells[one]).items():
+                mean, half = changes.mean(), _half_width(changes.std(), max(changes.count(), 1))
+                found = {"seeds": changes.count(), "difference": mean, "low": mean - half, "high": mean + half}
+                rows += [place | {"metric": metric} | found] * bool(changes.count())
+    if rows:
+        table = pd.DataFrame(rows)
+        texts = [_with_interval(*row) for row in table[["metric", "difference", "low", "high"]].to_numpy()]
+        shown = table.drop(columns=["low", "high"]).assign(difference=texts)
+        caption = "Each cell less another that differs on one axis, paired by seed, with the 95% interval."
+        yield Section("Differences", "", [ReportTable("differences", caption, table, shown)])
 
 
 def _failed(runs: pd.DataFrame, axes: Sequence[str]) -> Iterator[Section]:
@@ -151,12 +184,14 @@ def _numbers(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def cell_means(finished: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
-    """A row for each cell: its labels, its number of `runs`, and each metric's mean and its `_sd`."""
+    """A row for each cell: its labels, its number of `runs`, and each metric's mean, `_sd`, `_low` and `_high`."""
     values = _numbers(finished)
     cells = values.groupby([finished[axis] for axis in axes] or [0] * len(finished), sort=False)
     means, deviations = cells.mean(), cells.std().add_suffix("_sd")
-    order = [column for name in values for column in (name, f"{name}_sd")]
-    table = pd.concat([cells.size().rename("runs"), means, deviations], axis=1)[["runs", *order]]
+    half = _half_width(cells.std(), cells.count().clip(lower=1))
+    ends = (means - half).add_suffix("_low"), (means + half).add_suffix("_high")
+    order = [name + suffix for name in values for suffix in ("", "_sd", "_low", "_high")]
+    table = pd.concat([cells.size().rename("runs"), means, deviations, *ends], axis=1)[["runs", *order]]
     return table.reset_index(drop=not axes)
 
 

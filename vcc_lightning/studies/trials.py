@@ -34,7 +34,7 @@ OUTPUT_FILE = "output.txt"
 INTERRUPTED = "interrupted. The same command picks up where it stopped"
 # Written last, since a run draws and logs after its summary.
 _FINISHED_FILE = "finished.json"
-_STUDY_FILE = "study.json"
+_STUDY_FILE, _SOURCES_FILE = "study.json", "sources.json"
 _WITHOUT_EFFECT = ("format_version", "name", "trainer.default_root_dir")
 _LOG_SECONDS = 60
 # The trials' expected times count as this much evidence of the machine's speed.
@@ -54,6 +54,7 @@ class Trial:
         tags: More columns for TensorBoard's HParams page.
         expected_steps: A guess, which only the estimate of the time uses.
         expected_seconds: The same, for two cores.
+        sources: The checksum of each of the user's modules that the settings name.
     """
 
     name: str
@@ -64,6 +65,7 @@ class Trial:
     tags: Mapping[str, Any] = field(default_factory=dict)
     expected_steps: float = 1
     expected_seconds: float = 1
+    sources: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def flags(self) -> dict[str, Any]:
@@ -85,6 +87,12 @@ class Trial:
         """The `seconds` that a finished run took, and the `fingerprint` of its table."""
         return read_summary(self.folder / _FINISHED_FILE)
 
+    def changed_sources(self) -> list[str]:
+        """The user's modules whose source is no longer the one that the run began with."""
+        path = self.folder / _SOURCES_FILE
+        began = read_summary(path)["sources"] if path.is_file() else {}
+        return [name for name, checksum in self.sources.items() if began.get(name, checksum) != checksum]
+
     def run(self, callbacks: Sequence[Callback] = ()) -> None:
         """Train, from the checkpoint if there is one. What the run prints goes to output.txt in its folder."""
         started = time.monotonic()
@@ -93,6 +101,8 @@ class Trial:
             # TensorBoard would draw an abandoned start under the new one.
             for events in self.folder.glob("events.out.tfevents.*"):
                 events.unlink()
+            if self.sources:
+                write_json({"format_version": FORMAT_VERSION, "sources": self.sources}, self.folder / _SOURCES_FILE)
         configs = [*self.configs, {"ckpt_path": str(self.folder)} if self.has_checkpoint else {}]
         options = FitOptions(callbacks=callbacks, folder=self.folder, tags=self.tags)
         with (

@@ -41,7 +41,9 @@ def divide_resources(count: int | None, *, with_gpus: bool) -> list[Resources]:
     if visible := os.environ.get(_VISIBLE_GPUS):
         gpus = visible.split(",")[: len(gpus)]
     count, gpus = count or len(gpus) or cores, gpus or [None]
-    return [Resources(max(1, cores // count), gpus[index % len(gpus)]) for index in range(count)]
+    threads, limit = max(1, cores // count), os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    threads = min(threads, int(limit)) if limit.isdecimal() and int(limit) else threads
+    return [Resources(threads, gpus[index % len(gpus)]) for index in range(count)]
 
 
 class Workers:
