@@ -12,6 +12,7 @@ PARTS = (
     "solver",
     "sparse",
     "pragmatics",
+    "contexts",
     "training",
     "steps",
     "embeddings",
@@ -19,6 +20,7 @@ PARTS = (
     "growth",
     "vae",
     "messages",
+    "tokens",
     "games",
     "frontier",
 )

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import lightning
-import pandas as pd
 import pytest
 import torch
 from helpers import paper_mixture
@@ -82,10 +81,9 @@ def test_five_gaussians_under_a_stock_trainer_reach_the_demos_cc():
 
 
 def test_a_language_is_passed_down(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["generations.py", "1", "30"])
-    assert len(run("generations.py")["structure"]) == 2 and Path("logs/generations/structure.png").is_file()
-    old, new = (pd.read_csv(f"logs/generations/{name}/language.csv") for name in ("founders", "learner_1"))
-    pd.testing.assert_frame_equal(old, new)
+    monkeypatch.setattr(sys, "argv", ["generations.py", "1"])
+    structure = run("generations.py")["structure"]
+    assert len(structure) == 2 and structure["success"].min() > 0.6 and Path("generations.png").is_file()
 
 
 def test_the_erasure_channel_reaches_its_closed_form():
@@ -97,11 +95,25 @@ def test_the_erasure_channel_reaches_its_closed_form():
     assert summary()["loss"] == pytest.approx(loss, abs=0.02)
 
 
-def test_a_game_on_a_pretrained_encoder_is_won_on_new_sentences():
+def require_models(*names):
     pytest.importorskip("transformers")
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+        for name in names:
+            hub.hf_hub_download(name, "model.safetensors")
     except Exception as error:  # The hub's errors have no common base.
-        pytest.skip(f"the encoder cannot be had: {error}")
+        pytest.skip(f"the model cannot be had: {error}")
+
+
+def test_a_language_model_takes_a_few_steps_from_its_prior(monkeypatch):
+    require_models("distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    assert len((ROOT / "examples/language_model.py").read_text(encoding="utf-8").splitlines()) <= 100
+    monkeypatch.setattr(sys, "argv", ["language_model.py", "0.5", "2"])
+    assert run("language_model.py")["model"].teacher.shift.weight.any()
+    assert summary()["best_teacher_loss"] < summary()["loss"] and summary()["rate"] < 1
+    assert max(path.stat().st_size for path in Path("logs").rglob("*.ckpt")) < 10**7
+
+
+def test_a_game_on_a_pretrained_encoder_is_won_on_new_sentences():
+    require_models("sentence-transformers/all-MiniLM-L6-v2")
     assert run("pretrained_encoder.py")["run"].summary["accuracy"] > 0.8

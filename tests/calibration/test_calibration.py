@@ -24,7 +24,7 @@ from scipy.stats import binom, chi2
 
 import vcc_lightning as vcc
 from vcc_lightning.calibration.counts import ChoiceCounts
-from vcc_lightning.calibration.likelihood import ChoiceModel, Design
+from vcc_lightning.calibration.games import Design
 from vcc_lightning.calibration.optimize import fit_model
 from vcc_lightning.calibration.parameters import PARAMETERS, ParameterSpace
 from vcc_lightning.tables.choices import read_choices
@@ -179,9 +179,7 @@ def test_the_higher_of_two_peaks_is_found_in_each_sample():
     table = pd.DataFrame(rows, columns=["game", "datum", "hypothesis", "weight", "cost"])
     games, _ = read_games(table)
     tally = ChoiceCounts.of(games, read_choices(pd.concat(chosen), games)[0], keep_ruled_out=True)
-    model = ChoiceModel(
-        Design.of(games, tally.chosen), 1, "every", ParameterSpace.of(PARAMETERS, {"alpha", "lapse"}, 1, {})
-    )
+    model = Design.of(games, tally.chosen).model(1, "every", ParameterSpace.of(PARAMETERS, {"alpha", "lapse"}, 1, {}))
     fit = fit_model(model, torch.tensor(tally.chosen["count"].to_numpy()), torch.tensor(tally.samples(200, 0)))
     alphas, lapses = (side.ravel() for side in np.meshgrid(np.geomspace(0.2, 100, 400), np.linspace(0.1, 0.4, 100)))
     cheap = (1 - lapses) * expit(np.outer([1, 0.03, np.inf], alphas)) + lapses / 2

@@ -211,7 +211,6 @@ def test_labels_match_however_pandas_holds_them():
         ),
         ("games", "all,whole,1,0.5,0", "all,whole,1,0.5,2", ", line 5, column 'cost': 2 disagrees with 0 in line 4"),
         ("games", "whole,1,0.5", "whole,1,", ", line 3, column 'hypothesis_prior': the hypothesis 'whole' has no"),
-        ("games", "all,whole,1,0.5,0", "all,whole,1,0.5,-1", ", line 5, column 'cost': the cost -1 is negative"),
         ("games", "all,whole,1", "all,whole,", ", line 5, column 'weight': the weight is missing"),
         (
             "games",

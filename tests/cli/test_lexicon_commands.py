@@ -165,7 +165,7 @@ def test_fit_reads_a_sheet_as_it_reads_the_clean_file(vcc_command, clusters):
         ("solve l.csv --out l.csv/out", "--out must be a folder"),
         ("solve teacher.csv --out .", "would replace the input teacher.csv"),
         ("rsa l.csv --prior_at first", "prior_at must be one of"),
-        ("rsa l.csv --data_costs 0,-1", "data_costs['b'] must be"),
+        ("rsa l.csv --data_costs 0,inf", "data_costs['b'] must be"),
     ],
 )
 def test_a_mistake_gets_one_line(vcc_command, line, message):

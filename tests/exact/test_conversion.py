@@ -112,7 +112,7 @@ def test_frames_keep_labels_and_priors_are_matched_by_them():
         (vcc.solve, WEIGHTS, {"start": "speaker"}, "start must be one of 'teacher', 'learner'"),
         (vcc.rsa, WEIGHTS, {"depth": -1}, "depth must be a whole number"),
         (vcc.rsa, WEIGHTS, {"prior_at": "first"}, "prior_at must be one of"),
-        (vcc.rsa, WEIGHTS, {"data_costs": [0, -1]}, r"data_costs\[1\] must be"),
+        (vcc.rsa, WEIGHTS, {"data_costs": [0, np.inf]}, r"data_costs\[1\] must be"),
         (vcc.best_teacher, [[0, -math.inf]], {}, r"cost\[0, 1\] must be a number or \+inf"),
     ],
 )

@@ -1,9 +1,11 @@
 """What a user might plug in by class_path."""
 
+import math
 import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback
 from torch import nn
@@ -147,3 +149,30 @@ class ErasureInForward(vcc.Channel):
         log_learner = self.log_learner(hypotheses, torch.arange(self.learner_inputs, device=hypotheses.device))
         expected = (1 - self.chance) * log_learner[:-1] + self.chance * log_learner[-1]
         return self.exact_sums(self.log_teacher(hypotheses), expected)
+
+
+class Markov(torch.nn.Module):
+    """A prior in which each symbol depends on the one before. The table's last row is for the first symbol."""
+
+    def __init__(self, size: int = 3):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(size + 1, size, generator=torch.Generator().manual_seed(0)))
+
+    def forward(self, prefix):
+        return self.table[prefix[:, -1]] if prefix.shape[1] else self.table[-1].expand(len(prefix), -1)
+
+
+class CachingTeacher(vcc.Teacher):
+    """Its cache is a list of its earlier states, as a transformer's is."""
+
+    def __init__(self, dimension, vocabulary_size):
+        super().__init__()
+        self.length, self.start = vocabulary_size.length, torch.nn.Linear(math.prod(np.atleast_1d(dimension)), 8)
+        self.heard, self.head = torch.nn.Embedding(vocabulary_size, 8), torch.nn.Linear(8, vocabulary_size)
+
+    def forward(self, context):
+        return vcc.Autoregressive(self.start(context.flatten(1)), self.speak, self.length)
+
+    def speak(self, context, prefix, cache):
+        cache = [context] if cache is None else [*cache, self.heard(prefix[:, -1])]
+        return self.head(sum(cache).tanh()), cache

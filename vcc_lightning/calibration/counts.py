@@ -6,6 +6,8 @@ one possible answer to it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +39,7 @@ class ChoiceCounts:
     by_participant: sparse.csr_array  # [participants, chosen cells], with no rows if they are not named
     by_group: sparse.csr_array  # likewise
     groups: list[str]  # their labels
+    people: list[str]  # the participants' labels
     memberships: Memberships | None = None  # if some group has several participants
 
     @staticmethod
@@ -52,15 +55,32 @@ class ChoiceCounts:
         option = np.arange(len(question)) - starts[question]
         datum, hypothesis = np.where(role == ROLES.index("teacher"), [option, given], [given, option])
         cell = starts[asked.ravel()] + answer
-        possible = [each.possible for each in games]
-        ruled_out = np.array([not possible[g][d, h] for g, d, h in zip(game, datum, hypothesis, strict=True)])
+        firsts, widths = (
+            np.cumsum([0, *(own.lexicon.size for own in games)]),
+            np.array([len(own.hypotheses) for own in games]),
+        )
+        ruled_out = ~np.concatenate([own.possible.ravel() for own in games])[
+            firsts[game] + widths[game] * datum + hypothesis
+        ]
         cells = pd.DataFrame({"game": game, "role": role, "datum": datum, "hypothesis": hypothesis}).assign(
             question=question,
             options=options[question],
-            count=np.bincount(cell, choices.count, len(question)),
             ruled_out=ruled_out,
             left_out=ruled_out & (not keep_ruled_out),
         )
+        return ChoiceCounts._in_cells(cells, cell, choices)
+
+    @staticmethod
+    def of_responses(choices: Choices, conditions: int, responses: int) -> "ChoiceCounts":
+        """Count `choices` in the cells of a function's table [conditions, responses], row by row."""
+        cells = pd.DataFrame({"question": np.arange(conditions).repeat(responses), "options": responses})
+        return ChoiceCounts._in_cells(
+            cells.assign(ruled_out=False, left_out=False), choices.game * responses + choices.datum, choices
+        )
+
+    @staticmethod
+    def _in_cells(cells: pd.DataFrame, cell: np.ndarray, choices: Choices) -> "ChoiceCounts":
+        cells = cells.assign(count=np.bincount(cell, choices.count, len(cells)))
 
         def split(part: np.ndarray | None) -> tuple[sparse.csr_array, np.ndarray]:
             """The counts of each `part` that has choices in the likelihood, and the positions of those parts."""
@@ -73,7 +93,7 @@ class ChoiceCounts:
             return counts[kept], kept
 
         by_group, kept = split(choices.group)
-        by_participant, memberships = split(choices.participant)[0], None
+        (by_participant, people), memberships = split(choices.participant), None
         if choices.participant is not None and choices.group is not None:
             by_pair, pairs = split(
                 (codes := np.unique(choices.participant * len(choices.groups) + choices.group, return_inverse=True))[1]
@@ -84,9 +104,10 @@ class ChoiceCounts:
                 if len(pairs) > len(kept)
                 else None
             )
-        return ChoiceCounts(cells, by_participant, by_group, [choices.groups[at] for at in kept], memberships)
+        labels = [choices.groups[at] for at in kept], [choices.people[at] for at in people]
+        return ChoiceCounts(cells, by_participant, by_group, labels[0], labels[1], memberships)
 
-    @property
+    @cached_property
     def chosen(self) -> pd.DataFrame:
         """The cells that enter the likelihood."""
         return _chosen(self.cells)
@@ -117,15 +138,14 @@ class ChoiceCounts:
         return self.by_group.toarray()
 
     def folds(self, how_many: int, seed: int) -> np.ndarray:
-        """The counts in folds of equal size, [how_many, cells]: by participant, or if none is named, by trial."""
+        """Folds of equal size: 1 for each one's participants [how_many, people], or else counts [how_many, cells]."""
         counts, generator = self.chosen["count"].to_numpy(), np.random.default_rng(derived_seed(seed, "folds"))
         units, kind = (self.participants, "participant") if self.participants else (round(counts.sum()), "trial")
         if how_many > units:
             raise InputError(f"there are more folds ({how_many:,}) than {kind}s ({units:,})")
         self._require_room(how_many, "folds")
         if self.participants:
-            fold = generator.permutation(units) % how_many
-            return (sparse.csr_array((np.ones(units), (fold, np.arange(units)))) @ self.by_participant).toarray()
+            return np.eye(how_many)[:, generator.permutation(units) % how_many]
         if (counts % 1).any() or units >= _MOST_DEALT:
             raise InputError(f"without a participant column, folds need whole counts that sum to under {_MOST_DEALT:,}")
         left, folds = counts.astype(np.int64), []
@@ -138,18 +158,19 @@ class ChoiceCounts:
         if how_many * max(cells := len(self.chosen), people) > _MOST_COUNTS:
             raise InputError(f"{how_many:,} {what} of {cells:,} cells would not fit in memory: ask for fewer")
 
-    def labelled(self, games: Sequence[ReferenceGame]) -> pd.DataFrame:
-        """The cells under the user's labels, with each cell's share of the fitted choices for its question."""
-        cells = self.cells
-        labels = [
-            (games[game].name, ROLES[role], games[game].data[datum], games[game].hypotheses[hypothesis])
-            for game, role, datum, hypothesis in cells.iloc[:, :4].to_numpy().tolist()
-        ]
-        used = cells["count"].mask(cells["left_out"], 0)
-        observed = used / used.groupby(cells["question"]).transform("sum")
-        return (
-            pd.DataFrame(labels, columns=cells.columns[:4]).join(cells[["count", "left_out"]]).assign(observed=observed)
-        )
+    def labels(self, games: Sequence[ReferenceGame]) -> pd.DataFrame:
+        """Each cell's game, role, datum and hypothesis, under the user's labels."""
+        game, columns = self.cells["game"].to_numpy(), {"role": np.array(ROLES, dtype=object)[self.cells["role"]]}
+        for name, sides in (("datum", [own.data for own in games]), ("hypothesis", [own.hypotheses for own in games])):
+            places = np.cumsum([0, *map(len, sides)])[game] + self.cells[name]
+            columns[name] = np.array(list(chain(*sides)), dtype=object)[places]
+        return pd.DataFrame({"game": np.array([own.name for own in games], dtype=object)[game]} | columns)
+
+    def labelled(self, labels: pd.DataFrame) -> pd.DataFrame:
+        """The cells' `labels`, with each cell's count and its share of the fitted choices for its question."""
+        used = self.cells["count"].mask(self.cells["left_out"], 0)
+        observed = used / used.groupby(self.cells["question"]).transform("sum")
+        return labels.join(self.cells[["count", "left_out"]]).assign(observed=observed)
 
 
 def _chosen(cells: pd.DataFrame) -> pd.DataFrame:

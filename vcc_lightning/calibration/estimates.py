@@ -2,17 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from vcc_lightning.calibration.counts import ChoiceCounts
 from vcc_lightning.calibration.optimize import NEGLIGIBLE, REJECTED_DROP, Fit, Profile
-from vcc_lightning.calibration.parameters import Depth, Parameter, parameter_names
-from vcc_lightning.errors import format_labels, pluralize
-from vcc_lightning.tables.games import ReferenceGame
+from vcc_lightning.calibration.parameters import Parameter, parameter_names
+from vcc_lightning.errors import pluralize
 
 FIXED, UNUSED, ESTIMATED, UNDETERMINED = "fixed", "unused", "estimated", "undetermined"
 LOWER_BOUND, UPPER_BOUND = "lower bound", "upper bound"
@@ -90,25 +90,17 @@ def _likelihood_ratio_interval(profile: Profile) -> tuple[float, float]:
     return low, high
 
 
-def model_name(depth: Depth, prior_at: str) -> str:
-    return f"depth {depth}, {prior_at}"
+def model_name(row: Mapping[Any, Any]) -> str:
+    """What messages call the model or the baseline of `row`."""
+    if "name" in row:
+        return f"the baseline: {row['name']}"
+    return row["model"] if "model" in row else f"depth {row['depth']}, {row['prior_at']}"
 
 
 def choice_warnings(
-    games: Sequence[ReferenceGame],
-    choice_counts: ChoiceCounts,
-    cells: pd.DataFrame,
-    bootstrap: int,
-    *,
-    frees_lapse: bool,
+    choice_counts: ChoiceCounts, cells: pd.DataFrame, bootstrap: int, *, frees_lapse: bool
 ) -> Iterator[str]:
-    """Warnings about the choices themselves. `cells` is `choice_counts.labelled(games)`."""
-    named = set(cells["game"])
-    if unplayed := [game.name for game in games if game.name not in named]:
-        yield (
-            f"games without choices: {format_labels(unplayed)}. "
-            "Check for a misspelt name, which takes rows from its game"
-        )
+    """Warnings about the choices themselves. `cells` is from `choice_counts.labelled`."""
     counts, ruled_out = cells["count"], cells[choice_counts.cells["ruled_out"] & (cells["count"] > 0)]
     if len(ruled_out) and (frees_lapse or ruled_out["left_out"].any()):
         most = ruled_out.loc[ruled_out["count"].idxmax()]
@@ -144,7 +136,7 @@ def estimate_warnings(models: pd.DataFrame) -> Iterator[str]:
         for name in parameter_names(model):
             status = model[f"{name}_status"]
             if status in _FINDINGS and (status != ESTIMATED or model[f"{name}_high"] == math.inf):
-                found[_FINDINGS[status].format(name)].append(model_name(model["depth"], model["prior_at"]))
+                found[_FINDINGS[status].format(name)].append(model_name(model))
     for finding, names in found.items():
         more = f"; and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         yield finding if len(models) == 1 else f"{finding} ({'; '.join(names[:_MOST_NAMED])}{more})"

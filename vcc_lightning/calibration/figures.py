@@ -34,7 +34,7 @@ def shares_figure(result: Calibration) -> Figure:
         axes, key = figure.add_subplot(rows, columns, position), (model["depth"], model["prior_at"])
         correlation = _draw_shares(axes, by_model.get_group(key))
         alpha = estimate_text(model, "alpha")
-        axes.set_title(f"{model_name(*key)}{correlation}" + (f"\nα: {alpha}" if alpha else ""), fontsize=10)
+        axes.set_title(f"{model_name(model)}{correlation}" + (f"\nα: {alpha}" if alpha else ""), fontsize=10)
     cut = f": the best {len(models)} of {len(result.models)} models" if len(result.models) > len(models) else ""
     figure.suptitle(f"Predicted and observed shares{cut}")
     note = "A marker's area grows with the trials behind it"
@@ -69,7 +69,9 @@ def likelihood_figure(result: Calibration) -> Figure:
     for key, profile in profiles.groupby(_KEY, sort=False):
         alphas, log_likelihoods = _smoothed(profile["value"].to_numpy(), profile["log_likelihood"].to_numpy())
         colour, peak = f"C{depths.index(key[0])}", log_likelihoods.argmax()
-        axes.plot(alphas, log_likelihoods, _DASHES[key[1]], color=colour, linewidth=1.3, label=model_name(*key))
+        axes.plot(
+            alphas, log_likelihoods, _DASHES[key[1]], color=colour, linewidth=1.3, label=model_name(profile.iloc[0])
+        )
         in_view += list(alphas[log_likelihoods > log_likelihoods[peak] - _SHOWN_DROP][[0, -1]])
     if not in_view:
         axes.text(0.5, 0.5, "no model has an estimate of α", ha="center", transform=axes.transAxes)
@@ -96,12 +98,17 @@ def _smoothed(alphas: np.ndarray, log_likelihoods: np.ndarray) -> tuple[np.ndarr
     return dense, log_likelihoods.max() - PchipInterpolator(alphas, roots)(dense) ** 2
 
 
-def groups_figure(result: Calibration, by: str) -> Figure:
-    """Each group's estimates and intervals under the best model, a panel for each parameter, beside the shared fit."""
-    shared, rows = result.models.iloc[0], groups_of_best(result.groups, result.comparison)
-    names = estimated_parameters(rows)
+def groups_figure(result: Calibration, by: str | None = None) -> Figure:
+    """The best model's estimates and intervals for each group `by` a column, or else each participant's posteriors."""
+    shared = result.models.iloc[0]
+    if by:
+        groups = pd.DataFrame(rows := groups_of_best(result.groups, result.comparison))
+        names, line = estimated_parameters(rows), "shared fit"
+    else:
+        groups, by = result.people.head(result.participants).rename(columns={"participant": "group"}), "participant"  # type: ignore[union-attr]
+        names, line = [name for name in groups if f"{name}_low" in groups], "population's median"
     # Without a free parameter there is still the likelihood to compare.
-    panels, groups = names or ["log_likelihood"], pd.DataFrame(rows)
+    panels = names or ["log_likelihood"]
     groups = groups.sort_values(panels[0], kind="stable")
     height, places = 2 + 0.18 * min(len(groups), _MOST_LABELS), np.arange(len(groups))
     figure = Figure(figsize=(2.5 + 3.5 * len(panels), height), dpi=120, layout="constrained")
@@ -109,17 +116,17 @@ def groups_figure(result: Calibration, by: str) -> Figure:
         axes.plot(groups[name], places, "o", markersize=4 if len(groups) <= _MOST_LABELS else 2, label="estimate")
         axes.set_xlabel(name, parse_math=False)
         if names:
-            _draw_intervals(axes, groups[[name, f"{name}_low", f"{name}_high"]].to_numpy(), shared[name])
+            _draw_intervals(axes, groups[[name, f"{name}_low", f"{name}_high"]].to_numpy(), shared[name], line)
     first = figure.axes[0]
     if len(groups) <= _MOST_LABELS:
         first.set_yticks(places, [label[:28] for label in groups["group"]], parse_math=False, fontsize=9)
     first.set_ylabel(by if len(groups) <= _MOST_LABELS else f"{by}, ranked", parse_math=False)
-    figure.suptitle(f"Each {by}: {model_name(shared['depth'], shared['prior_at'])}", parse_math=False)
+    figure.suptitle(f"Each {by}: {model_name(shared)}", parse_math=False)
     figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
-def _draw_intervals(axes: Axes, rows: np.ndarray, shared: float) -> None:
+def _draw_intervals(axes: Axes, rows: np.ndarray, shared: float, label: str) -> None:
     """Draw the intervals of `rows` [groups, (estimate, low, high)]. An unbounded interval runs off the panel."""
     finite = np.append(rows[np.isfinite(rows)], 0)
     typical = float(np.median(np.abs(finite))) or 1.0
@@ -130,5 +137,5 @@ def _draw_intervals(axes: Axes, rows: np.ndarray, shared: float) -> None:
     margin = 0.1 * np.maximum(np.abs([finite.min(), finite.max()]), typical)
     left, right = finite.min() - margin[0], finite.max() + margin[1]
     axes.hlines(np.arange(len(rows)), *rows[:, 1:].clip(left, right).T, alpha=0.5, linewidth=1, label="95% interval")
-    axes.axvline(shared, color="C1", linewidth=1.3, label="shared fit")
+    axes.axvline(shared, color="C1", linewidth=1.3, label=label)
     axes.set_xlim(left, right)

@@ -4,6 +4,7 @@ A part is a row of counts over the same cells, as a bootstrap sample is. Shapes 
 """
 
 import math
+from dataclasses import replace
 
 import pandas as pd
 import torch
@@ -20,6 +21,7 @@ from vcc_lightning.calibration.optimize import (
     Maximizer,
     Profile,
     highest_of_each,
+    quadratic_model,
 )
 
 # Parts whose likelihoods on the grid are in memory at once.
@@ -29,7 +31,7 @@ _FIRST_STEP, _GROWTH, _MOST_STEPS = 0.3, 4.0, 16
 _NEAR = 0.02
 # In nats: a profile that rises by this much has found another maximum.
 _HIGHER = 1e-3
-_MOST_RESTARTS = 3
+_MOST_RESTARTS, _FEW_PARAMETERS, _LEAST_CURVATURE = 3, 2, 0.01
 
 
 def fit_parts(model: ChoiceModel, parts: Tensor, shared: Tensor) -> Maxima:
@@ -116,14 +118,30 @@ def _walk_profiles(model: ChoiceModel, parts: Tensor, maxima: Maxima) -> tuple[T
     return part, axis, Maxima(*visited)
 
 
-def held_out_log_likelihood(model: ChoiceModel, folds: Tensor, shared: Tensor) -> tuple[float, bool]:
-    """Σ log-likelihood of each of `folds` [S, C] under the fit to all the others, and whether those fits converged."""
-    total, converged = 0.0, True
-    for held in folds.split(_CHUNK):
-        maxima = fit_parts(model, (folds.sum(0) - held).clamp_min(0), shared)
-        total += float(model.log_likelihoods(maxima.points, held, torch.arange(len(held))).sum())
-        converged &= bool(maxima.converged.all())
-    return total, converged
+def fit_from_starts(model: ChoiceModel, counts: Tensor, samples: Tensor, starts: Tensor) -> tuple[ChoiceModel, Fit]:
+    """Fit `counts` [C] and their `samples` [S, C] from a few `starts`, with no grid. The model gains its curvature."""
+    goals = model.log_likelihood_grid(starts, counts[None]).amax(0)
+    found = Maximizer(model, counts[None], goals, EXACTLY).maximize(starts)
+    best, zero = found[found.log_likelihoods.argmax()[None]], torch.zeros(1, dtype=torch.long)
+    if starts.shape[1] > _FEW_PARAMETERS:
+        unpinned = torch.zeros_like(best.points, dtype=torch.bool)
+        hessian = quadratic_model(
+            lambda at, own: model.value_and_grad(at, counts[None], own), best.points, zero, unpinned
+        )[2]
+        sizes, axes = torch.linalg.eigh(hessian[0])
+        model = replace(model, curvature=axes * sizes.abs().clamp_min(_LEAST_CURVATURE) @ axes.T / counts.sum())
+    (fit,) = _profiled(model, counts[None], best)
+    if len(samples):
+        maximizer = Maximizer(model, samples, model.log_likelihood_grid(fit.point[None], samples)[0], NEGLIGIBLE)
+        fit = replace(fit, refits=maximizer.maximize(fit.point.repeat(len(samples), 1), torch.arange(len(samples))))
+    return model, fit
+
+
+def held_out_log_probs(model: ChoiceModel, folds: Tensor, shared: Tensor) -> tuple[Tensor, bool]:
+    """The cells' log-probabilities [S, C] under the fit to all `folds` [S, C] but one, and whether those converged."""
+    fits = [fit_parts(model, (folds.sum(0) - held).clamp_min(0), shared) for held in folds.split(_CHUNK)]
+    points = torch.cat([own.points for own in fits]).split(model.chunk_size)
+    return torch.cat([model.log_probs(own)[0] for own in points]), all(bool(own.converged.all()) for own in fits)
 
 
 def compare_with_shared(shared: dict, groups: pd.DataFrame) -> dict[str, float]:

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
+from scipy.interpolate import CubicSpline
 from torch import Tensor
 
-from vcc_lightning.calibration.likelihood import ChoiceModel
+from vcc_lightning.calibration.likelihood import IMPOSSIBLE, ChoiceModel
 
 _MOST_STEPS = 100
 _DIFFERENCE_STEP = 1e-6
@@ -31,7 +32,7 @@ ValueAndGrad = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 Tolerance = Callable[[Tensor, Tensor], Tensor]
 # Distances from the estimate, in coordinates.
 _CLOSE = [sign * 0.003 * 2**power for sign in (-1, 1) for power in range(8)]
-_MOST_MAXIMA = 12
+_MOST_MAXIMA, _FEW_AT_ONCE = 12, 20
 _MOST_RIVALS = 3
 # In nats: the estimate's accuracy. The bootstrap's own noise is far above NEGLIGIBLE, so its fits stop there.
 EXACTLY = 1e-9
@@ -57,12 +58,22 @@ class Maxima:
 
 
 def maximize(
-    value_and_grad: ValueAndGrad, starts: Tensor, upper: Tensor, tolerance: Tolerance, pinned: Tensor | None = None
+    value_and_grad: ValueAndGrad,
+    starts: Tensor,
+    upper: Tensor,
+    tolerance: Tolerance,
+    pinned: Tensor | None = None,
+    curvatures: Tensor | None = None,
 ) -> Maxima:
-    """From each of `starts` [M, P] to a local maximum between 0 and `upper` [P]. `pinned` [M, P] coordinates stay."""
+    """From each of `starts` [M, P] to a local maximum between 0 and `upper` [P]. `pinned` [M, P] coordinates stay.
+
+    From given `curvatures` [M, P, P], BFGS keeps the Hessians up to date, so that a step takes one gradient and not P.
+    """
     pinned = torch.zeros_like(starts, dtype=torch.bool) if pinned is None else pinned
     points, active = starts.clone(), torch.arange(len(starts))
-    log_likelihoods, gradients, hessians = _quadratic_model(value_and_grad, points, active, pinned)
+    skipped = pinned | (curvatures is not None)
+    log_likelihoods, gradients, hessians = quadratic_model(value_and_grad, points, active, skipped)
+    hessians = hessians if curvatures is None else -curvatures
     radius, converged = torch.ones_like(log_likelihoods), torch.zeros_like(log_likelihoods, dtype=torch.bool)
     for _ in range(_MOST_STEPS):
         at, gradient, log_likelihood = points[active], gradients[active], log_likelihoods[active]
@@ -74,7 +85,10 @@ def maximize(
         if not bool(going.any()):
             break
         active, step, trial = active[going], step[going], (at + step)[going].clamp_min(0).minimum(upper)
-        found = _quadratic_model(value_and_grad, trial, active, pinned[active])
+        found = quadratic_model(value_and_grad, trial, active, skipped[active])
+        if curvatures is not None:
+            hessians[active] = -_bfgs(-hessians[active], trial - points[active], gradients[active] - found[1])
+            found = *found[:2], hessians[active]
         higher = found[0] > log_likelihoods[active]
         for kept, new in zip((points, log_likelihoods, gradients, hessians), (trial, *found), strict=True):
             kept[active[higher]] = new[higher]
@@ -83,7 +97,15 @@ def maximize(
     return Maxima(points, log_likelihoods, converged)
 
 
-def _quadratic_model(
+def _bfgs(curvature: Tensor, step: Tensor, change: Tensor) -> Tensor:
+    """`curvature` [M, P, P] after a `step` [M, P], over which the gradient fell by `change` [M, P]."""
+    expected = (curvature @ step[:, :, None])[:, :, 0]
+    new, old = (own[:, :, None] * own[:, None] / (own * step).sum(1)[:, None, None] for own in (change, expected))
+    is_concave = ((change * step).sum(1) > 1e-8 * (expected * step).sum(1)) & (new - old).isfinite().all(2).all(1)
+    return torch.where(is_concave[:, None, None], curvature + new - old, curvature)
+
+
+def quadratic_model(
     value_and_grad: ValueAndGrad, points: Tensor, members: Tensor, pinned: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Values, gradients and Hessians. The Hessians are finite differences, since δ allows first derivatives only."""
@@ -143,12 +165,17 @@ class Maximizer:
         """From `starts` [M, P], each on its own `sample` [M]. `pinned_axes` [M] names a parameter to hold fixed."""
         own = torch.zeros(len(starts), dtype=torch.long) if sample is None else sample
         upper = self.model.space.upper
+        if pinned_axes is not None and len(upper) == 1:
+            found = self.model.log_likelihoods(starts, self.samples, own)
+            return Maxima(starts.clone(), found, found.isfinite())
+        curvature = self.model.curvature
         maxima = maximize(
             lambda points, members: self.model.value_and_grad(points, self.samples, own[members]),
             starts,
             upper,
             lambda log_likelihoods, members: self._tolerance(log_likelihoods, self.goals[own[members]]),
             None if pinned_axes is None else pinned_axes[:, None] == torch.arange(len(upper)),
+            None if curvature is None else self.samples.sum(1)[own, None, None] * curvature,
         )
         # Where the likelihood levels off, Newton's method stops at a large value that means nothing, so try the bound.
         for axis, parameter in enumerate(self.model.space.parameters if pinned_axes is None else ()):
@@ -188,9 +215,11 @@ def fit_model(model: ChoiceModel, counts: Tensor, samples: Tensor) -> Fit:
         for axis, own in enumerate(point.tolist())
     ]
     converged = bool(maxima.converged[0]) and bool(drops.min() > -NEGLIGIBLE - _ROUNDING * log_likelihood.abs())
-    refits = (
-        _bootstrap_fits(model, samples, torch.cat([maxima.points, points, grid]), maxima) if len(samples) else no_refits
-    )
+    refits = no_refits
+    if len(samples) and len(point) == 1 and model.chunk_size < _FEW_AT_ONCE:
+        refits = _interpolated_fits(model, samples, points.unique(dim=0))
+    elif len(samples):
+        refits = _bootstrap_fits(model, samples, torch.cat([maxima.points, points, grid]), maxima)
     return Fit(point, float(log_likelihood), converged, profiles, refits)
 
 
@@ -236,6 +265,21 @@ def _bootstrap_fits(model: ChoiceModel, samples: Tensor, visited: Tensor, maxima
     start = torch.cat([best, torch.tensor(rivals)[rival]])
     start, sample = torch.stack([start, torch.cat([torch.arange(len(samples)), sample])]).unique(dim=1)
     return highest_of_each(Maximizer(model, samples, goals, NEGLIGIBLE).maximize(visited[start], sample), sample)
+
+
+def _interpolated_fits(model: ChoiceModel, samples: Tensor, points: Tensor) -> Maxima:
+    """The maximum for each of `samples`, on a spline through rising `points` [M, 1]. For a costly model."""
+    values, knots = model.log_likelihood_grid(points, samples).clamp_min(IMPOSSIBLE).numpy(), points[:, 0].numpy()
+    found = []
+    for column in values.T:
+        # Only the neighbours of the best point count, since a far one may be impossible.
+        near = slice(max(column.argmax() - 3, 0), column.argmax() + 4)
+        spline = CubicSpline(knots[near], column[near])
+        tried = np.append(spline.derivative().roots(extrapolate=False), knots[column.argmax()])
+        found.append(tried[np.nanargmax(spline(tried))])
+    return Maxima(
+        torch.tensor(found)[:, None], torch.from_numpy(values.max(0)), torch.ones(len(found), dtype=torch.bool)
+    )
 
 
 def highest_of_each(found: Maxima, sample: Tensor) -> Maxima:

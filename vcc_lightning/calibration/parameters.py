@@ -29,25 +29,44 @@ class Parameter:
     limit: float = math.inf  # what `most` stands in for
     signed: bool = False  # whether it runs from -most, or else from 0
     replaces: tuple[str, str] | None = None  # the games' column whose value it stands for, and in which context
+    centre: float = 0.0  # is added to every value, so that a range may lie anywhere
+
+    @staticmethod
+    def between(name: str, low: float, high: float) -> "Parameter":
+        """A parameter of the user's function, with that range."""
+        centre, most = ((low + high) / 2, (high - low) / 2) if low < 0 else (low, high - low)
+        return Parameter(name, math.nan, most / (10 if low < 0 else 50), most, 13, most, low < 0, centre=centre)
 
     @property
     def upper(self) -> float:
         return 2 * math.asinh(self.most / self.unit) if self.signed else math.log1p(self.most / self.unit)
 
     def values(self, coordinates: Tensor) -> Tensor:
-        return self.unit * ((coordinates - self.upper / 2).sinh() if self.signed else coordinates.expm1())
+        return self.centre + self.unit * ((coordinates - self.upper / 2).sinh() if self.signed else coordinates.expm1())
 
     def value(self, coordinate: float) -> float:
         if coordinate >= self.upper:
-            return self.most
-        return self.unit * (math.sinh(coordinate - self.upper / 2) if self.signed else math.expm1(coordinate))
+            return self.centre + self.most
+        return self.centre + self.unit * (
+            math.sinh(coordinate - self.upper / 2) if self.signed else math.expm1(coordinate)
+        )
 
     def interval(self, low: float, high: float) -> tuple[float, float]:
         """The parameter's values at two coordinates. An end of the range stands for every value beyond that end."""
         return (
-            -self.limit if self.signed and low <= 0 else self.value(low),
-            self.limit if high >= self.upper else self.value(high),
+            self.centre - self.limit if self.signed and low <= 0 else self.value(low),
+            self.centre + self.limit if high >= self.upper else self.value(high),
         )
+
+
+class Spread(Parameter):
+    """A standard deviation. Its variance is searched, since the likelihood has no slope in the deviation at 0."""
+
+    def values(self, coordinates: Tensor) -> Tensor:
+        return (super().values(coordinates) + 1e-9 * self.unit).sqrt()
+
+    def value(self, coordinate: float) -> float:
+        return math.sqrt(super().value(coordinate))
 
 
 PARAMETERS = {
@@ -107,6 +126,7 @@ class ParameterSpace:
 
     parameters: tuple[Parameter, ...]
     fixed: Mapping[str, float]  # the value of every parameter unless it is free
+    most_points: int = _MOST_GRID_POINTS
 
     @staticmethod
     def of(
@@ -132,7 +152,7 @@ class ParameterSpace:
     def grid(self) -> Tensor:
         """A regular grid [M, P], or a fixed sample of a large grid. Without free parameters there is a single point."""
         sides = [np.linspace(0, parameter.upper, parameter.grid) for parameter in self.parameters]
-        if math.prod(map(len, sides)) <= _MOST_GRID_POINTS:
+        if math.prod(map(len, sides)) <= self.most_points:
             return torch.from_numpy(np.array(list(product(*sides)), dtype=np.float64))
         generator = np.random.default_rng(0)
-        return torch.from_numpy(np.stack([generator.choice(side, _MOST_GRID_POINTS) for side in sides], 1))
+        return torch.from_numpy(np.stack([generator.choice(side, self.most_points) for side in sides], 1))

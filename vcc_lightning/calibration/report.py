@@ -22,13 +22,13 @@ _HELD_OUT = "held_out_log_likelihood"
 
 def calibration_json(result: Calibration, settings: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
     values = {"format_version": FORMAT_VERSION, "version": __version__}
-    for name in ("models", "baselines", *(("groups", "comparison") if settings["by"] else ())):
-        rows = getattr(result, name).to_dict("records")
-        values[name] = [{column: _strict(value) for column, value in row.items()} for row in rows]
+    for name in ("models", "baselines", "groups", "comparison", "people", "differences"):
+        if (table := getattr(result, name)) is not None:
+            values[name] = [{key: _strict(value) for key, value in row.items()} for row in table.to_dict("records")]
     counts = {
         name: getattr(result, name) for name in ("choices", "left_out", "games", "participants", "resampled", "free")
     }
-    asked = ["bootstrap", "seed", *(name for name in ("by", "folds") if settings[name])]
+    asked = ["bootstrap", "seed", *(name for name in ("by", "folds", "random_effects") if settings[name])]
     return values | counts | {name: settings[name] for name in asked} | {"warnings": notes}
 
 
@@ -41,7 +41,13 @@ def calibration_text(result: Calibration, settings: Mapping[str, Any]) -> str:
     left_out = f", without {result.left_out:,.10g} that a zero rules out" if result.left_out else ""
     title = f"{result.choices:,.10g} choices{people} in {pluralize(result.games, 'game')}{left_out}"
     lines = []
-    if settings["bootstrap"]:
+    if settings["random_effects"]:
+        lines.append(
+            "A parameter with an _sd differs between people. It is their median, and _sd is "
+            "the standard deviation of its log, or of itself if it may be negative."
+        )
+        lines.append("In brackets: 95% intervals, from a likelihood ratio test.")
+    elif settings["bootstrap"]:
         samples = pluralize(settings["bootstrap"], "bootstrap sample")
         lines.append(f"In brackets: 95% intervals, from {samples} of the {result.resampled} (seed {settings['seed']}).")
     if (
@@ -53,9 +59,13 @@ def calibration_text(result: Calibration, settings: Mapping[str, Any]) -> str:
     lines.append(_verdict(result))
     if settings["folds"]:
         rows = result.models.to_dict("records") + result.baselines.to_dict("records")
-        best, units = max(rows, key=lambda row: row[_HELD_OUT]), "participants" if result.participants else "trials"
+        best, second = sorted(rows, key=lambda row: -row[_HELD_OUT])[:2]
+        units, pairs = "participants" if result.participants else "trials", pd.DataFrame(result.differences)
+        lead = pairs[pairs[["model", "other"]].isin([model_name(best), model_name(second)]).all(axis=1)].iloc[0]
         lines.append(
-            f"Highest held-out log-likelihood, over {settings['folds']:,} folds of the {units}: {_name(best)}."
+            f"Highest held-out log-likelihood, over {settings['folds']:,} folds of the {units}: {_name(best)}. "
+            f"It leads {_name(second)} by {abs(lead['difference']):.1f}, "
+            f"with a standard error of {lead['standard_error']:.1f}."
         )
     by_group = _groups_text(result.groups, result.comparison, settings["by"]) if settings["by"] else []
     return "\n".join([title, "", *_table(result), "", *map(wrap_text, lines), *by_group])
@@ -90,13 +100,11 @@ def _groups_text(groups: pd.DataFrame, comparison: pd.DataFrame, by: str) -> lis
         scores = [
             f"{row[prefix + name]:z.1f}" for name in ("log_likelihood", "aic", "bic") for prefix in ("", "shared_")
         ]
-        totals.append(
-            [model_name(row["depth"], row["prior_at"]), *scores, "" if pd.isna(p := row["p_value"]) else f"{p:.2g}"]
-        )
+        totals.append([model_name(row), *scores, "" if pd.isna(p := row["p_value"]) else f"{p:.2g}"])
     return [
         "",
         wrap_text(
-            f"By {by}, for {model_name(rows[0]['depth'], rows[0]['prior_at'])}, with 95% likelihood ratio intervals, "
+            f"By {by}, for {model_name(rows[0])}, with 95% likelihood ratio intervals, "
             "which take trials as independent:"
         ),
         "",
@@ -123,7 +131,7 @@ def _table(result: Calibration) -> list[str]:
 
 
 def _name(row: Mapping[str, Any]) -> str:
-    name = row.get("name") or model_name(row["depth"], row["prior_at"])
+    name = row.get("name") or model_name(row)
     return name if row["converged"] else f"{name} (NOT converged)"
 
 

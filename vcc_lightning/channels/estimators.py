@@ -64,13 +64,7 @@ def gumbel_softmax(choice: Any, uniform: Tensor) -> Speech:
     return Speech(symbols.argmax(-1), symbols, log_probs, spoken)
 
 
-def straight_through(choice: Any, uniform: Tensor) -> Speech:
+def straight_through(choice: OrderedLevels, uniform: Tensor) -> Speech:
     """Ordered symbols by `uniform` numbers [1, N, L], whose gradient passes through the rounding. It is biased."""
-    if isinstance(choice, OrderedLevels):
-        levels = choice.straight_through(uniform)
-        return Speech(levels.long(), levels, choice.base_dist.logits[None], torch.ones_like(uniform))
-    # For a teacher that gives each level a logit, the gradient is that of the expected level.
-    drawn = speak(choice, uniform)
-    assert drawn.log_probs is not None
-    expected = (drawn.log_probs.exp() * torch.arange(drawn.log_probs.shape[-1], device=uniform.device)).sum(-1)
-    return drawn._replace(signal=drawn.messages + (expected - expected.detach()), log_teacher=None)
+    levels = choice.straight_through(uniform)
+    return Speech(levels.long(), levels, choice.base_dist.logits[None], torch.ones_like(uniform))

@@ -283,8 +283,11 @@ class Messages(Channel):
         self._is_sequential = isinstance(choice, Autoregressive)
         if self._is_sequential and (size := choice.unroll(lambda _, own: own.argmax(-1))[1].shape[-1]) != self.size:
             raise InputError(f"{type(self.teacher).__name__} must give {self.size} logits for a symbol; got {size}")
+        if self.training_estimator == "straight_through" and not isinstance(choice, OrderedLevels):
+            # A teacher that gives each level a logit has no rounding for a gradient to pass through.
+            self.use_estimator("gumbel")
         is_known = isinstance(choice, Autoregressive | Beam) or is_independent(choice)
-        if (self.end_probability or self.training_estimator in ("gumbel", "straight_through")) and not is_known:
+        if (self.end_probability or self.training_estimator == "gumbel") and not is_known:
             self._refuse_choice(f"{independent} under end_probability or a straight-through gradient", choice)
 
     def require_agents_fit(self) -> None:
@@ -402,6 +405,10 @@ class Messages(Channel):
         uniform = self._uniform(noise)
         if estimator == "gumbel":
             speech = gumbel_softmax(choice, uniform[..., -self.length * self.size :].unflatten(-1, (self.length, -1)))
+            if self.ordered:
+                speech = speech._replace(
+                    signal=speech.signal @ torch.arange(self.size, dtype=uniform.dtype, device=uniform.device)
+                )
         elif estimator == "straight_through":
             speech = straight_through(choice, uniform)
         else:

@@ -191,6 +191,13 @@ def parse_calibrate(arguments: list[str]) -> Namespace:
         **several,
     )
     add("--leave_out_false", action="store_true", help="drop choices that a zero rules out, and do not free lapse")
+    add(
+        "--random_effects",
+        metavar="NAME",
+        default=[],
+        help="let one or two parameters differ between people",
+        **several,
+    )
     add("--by", metavar="COLUMN", help="also fit each participant, or each value of another column")
     add("--folds", type=int, metavar="N", help="also score each model by cross-validation")
     add = parser.add_argument_group("the 95% intervals").add_argument

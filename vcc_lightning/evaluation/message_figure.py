@@ -26,7 +26,11 @@ def message_figure(
     channel: Messages, hypotheses: Tensor, names: list[str], values: list[list[str]], summary: Mapping[str, Any]
 ) -> Figure:
     """Draw which position tells about which attribute of `hypotheses` [N, A], and with which symbols."""
-    generator, draws, size = torch.Generator().manual_seed(0), max(_DRAWS // len(hypotheses), 1), channel.size
+    generator, draws, size = (
+        torch.Generator().manual_seed(0),
+        max(channel.affordable(_DRAWS) // len(hypotheses), 1),
+        channel.size,
+    )
     length = min(channel.length, max(_MOST_CELLS // (size * max(map(len, values))), 1))
     parts = channel.in_parts(hypotheses, draws)
     messages = torch.cat([channel.draw(part, channel.noise(len(part), draws, generator)) for part in parts], 1)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from numpy.typing import ArrayLike
+from scipy.sparse import issparse
 from torch import Tensor
 
 from vcc_lightning.errors import InputError, format_labels
@@ -18,16 +19,20 @@ from vcc_lightning.exact.alternation import (
 )
 from vcc_lightning.exact.contexts import as_contexts, as_one_context
 from vcc_lightning.exact.conversion import (
+    LOG_WEIGHT,
     Converter,
     as_choice,
+    as_matrix,
     as_whole_number,
     first_true,
     is_mapping,
     require_whole_cost,
 )
 from vcc_lightning.exact.diagnostics import has_ties, name_first_selected, warn_if_unconverged
+from vcc_lightning.exact.gradients import needs_grad
 from vcc_lightning.exact.layout import select_members
 from vcc_lightning.exact.linear_domain import linear_domain_limit, linear_domain_speech_acts, linear_domain_teacher
+from vcc_lightning.exact.plain_speech_acts import plain_speech_acts
 from vcc_lightning.exact.problem import (
     SolverInput,
     alternation_of,
@@ -35,8 +40,9 @@ from vcc_lightning.exact.problem import (
     mask_logs,
     safe_log,
 )
-from vcc_lightning.exact.results import ContextSpeechActs, Solution, SpeechActs, TeacherResult, Weights
+from vcc_lightning.exact.results import ContextSpeechActs, Lazy, Solution, SpeechActs, TeacherResult, Weights
 from vcc_lightning.exact.scaling import TOLERANCE
+from vcc_lightning.exact.sparse import is_long_series
 from vcc_lightning.exact.speech_acts import PRIOR_PLACES, Contexts, SpeechActsState, log_priors, speech_acts
 from vcc_lightning.objective import Terms, entropy, expectations_of_entries, plan_gap, success, terms_from_expectations
 
@@ -187,6 +193,7 @@ def rsa(
     utility: Mapping[Any, Any] | None = None,
     sparse: bool | None = None,
     observations: Weights | None = None,
+    log: bool = False,
 ) -> SpeechActs:
     """Rational Speech Acts: a speaker q(d|h) ∝ exp(α (log p(h|d) - cost(d))), then a listener p(h|d) ∝ q(d|h) ν(h).
 
@@ -197,7 +204,7 @@ def rsa(
         depth: The number of levels above the literal listener. Each is a speaker step and then a listener step.
             At 0 the speaker is the normalised lexicon.
         hypothesis_prior: Weights for ν, [..., N]. Uniform by default.
-        data_costs: Each word's penalty, 0 or more, [..., K].
+        data_costs: Each word's penalty, which may be negative, [..., K].
         prior_at: The listeners that use ν: "every", "pragmatic" (all but the literal one) or "last" (the final one,
             from depth 1).
         delta: δ, [...]. Above 0, each speaker is `best_teacher` with ε = 1/α and μ ∝ exp(-α cost).
@@ -210,10 +217,11 @@ def rsa(
         sparse: As for `solve`. Contexts and observations are always dense.
         observations: P(o|h) [..., O, N], for a speaker who sees only an observation o. That speaker uses the words that
             are true of all that o allows, and `teacher` is then q(d|o). A mapping gives one table for each context.
+        log: Whether the lexicon is given as logs, such as a network's scores. -inf then rules a pair out.
 
     Returns:
         The speaker as `teacher` and the listener as `learner`, in the same forms as for `solve`. Over contexts there
-            are also `context_posterior` and `teachers`.
+            are also `context_posterior`, `joint_posterior` and `teachers`.
 
     Examples:
         "Some" (the first row) is true of both meanings, but the listener takes it to mean "not all".
@@ -237,17 +245,35 @@ def rsa(
     if sparse and (is_mapping(lexicon) or observations is not None):
         kind = "contexts, since a question widens a lexicon's pattern" if is_mapping(lexicon) else "observations"
         raise InputError(f"sparse=True does not go with {kind}")
+    if log and (
+        sparse
+        or issparse(lexicon)
+        or is_long_series(lexicon)
+        or getattr(lexicon, "layout", torch.strided) != torch.strided
+    ):
+        raise InputError("log=True needs a dense lexicon, with -inf for the pairs that are ruled out")
+    if log and not is_mapping(lexicon):
+        lexicon = as_matrix("lexicon", lexicon, LOG_WEIGHT).from_logs()
     if is_mapping(lexicon):
-        problem, contexts = as_contexts(lexicon, options, vectors, settings, observations)  # type: ignore[arg-type]
+        problem, contexts = as_contexts(lexicon, options, vectors, settings, observations, log)  # type: ignore[arg-type]
     elif given := [name for name, option in options.items() if option is not None]:
         raise InputError(f"{given[0]} is given by context, so lexicon must be too, as in {{'only': lexicon}}")
     elif observations is not None:
         problem, contexts = as_one_context(lexicon, vectors, settings, observations)
     else:
-        problem, contexts = SolverInput.of("lexicon", lexicon, vectors, settings, sparse=sparse), None
-        if result := linear_domain_speech_acts(problem, depth, prior_at):
+        # A float32 lexicon that is being learned keeps its precision, as in any other layer of a network.
+        source = getattr(lexicon, "logs", None) if log else lexicon
+        is_single = isinstance(source, Tensor) and source.dtype == torch.float32 and needs_grad(source)
+        problem = SolverInput.of(
+            "lexicon", lexicon, vectors, settings, sparse=sparse, dtype=torch.float32 if is_single else torch.float64
+        )
+        has_gradient = needs_grad(problem.matrix, *problem.vectors.values(), *problem.settings.values())
+        if result := (plain_speech_acts if log or has_gradient else linear_domain_speech_acts)(
+            problem, depth, prior_at
+        ):
             problem.converter.warn()
             return result
+        problem, contexts = problem.in_float64(), None
     state = speech_acts(problem, depth, prior_at, contexts)
     warn_if_unconverged(problem.converter, state.residual, "a speaker step")
     priors = state.teacher_problem.log_priors
@@ -258,20 +284,35 @@ def rsa(
     numbers = {"success": success(matrices["teacher_plan"], matrices["learner"])}
     zero = forbid_undefined_gradients(state.speakers, state.teacher_problem, state.log_teachers)
     fields, speaking = _fields(problem, matrices, numbers, state.residual, zero), problem.converter
+    fields["log_teacher"] = speaking.lazy_matrix(problem.layout, lambda: state.log_teacher + zero, are_logs=True)
+    fields["log_learner"] = speaking.lazy_matrix(problem.layout, lambda: state.log_learner + zero, are_logs=True)
     if contexts and contexts.observations:
-        speaking = speaking.with_columns(contexts.observations.labels)
-        fields["teacher"] = speaking.to_matrix(contexts.observed_teacher(state.log_teachers).exp() + zero)
+        speaking, logs = (
+            speaking.with_columns(contexts.observations.labels),
+            contexts.observed_teacher(state.log_teachers),
+        )
+        posterior = contexts.observation_posterior(state.log_teachers, state.log_belief)
+        observed = {"teacher": logs.exp(), "log_teacher": logs, "observation_posterior": posterior}
+        fields |= {name: speaking.to_matrix(values + zero) for name, values in observed.items()}
         _warn_of_unfit(replace(speaking, by_context=bool(speaking.contexts)), contexts, state.log_teachers)
     problem.converter.warn()
     if not (contexts and speaking.contexts):
         return SpeechActs(**fields)
-    return ContextSpeechActs(**fields, **_context_fields(speaking, contexts, state, zero))
+    joint: Any = Lazy.in_this_mode(
+        lambda: _by_context(problem.converter, contexts.joint_posterior(state.log_evidence, state.log_belief) + zero)
+    )
+    return ContextSpeechActs(**fields, joint_posterior=joint, **_context_fields(speaking, contexts, state, zero))
+
+
+def _by_context(converter: Converter, tables: Tensor) -> dict[Any, Any]:
+    """`tables` [B, Z or 1, K, N] in the caller's own form, by the names of the contexts."""
+    tables = tables.expand(-1, len(converter.contexts), -1, -1)
+    return dict(zip(converter.contexts, map(converter.to_matrix, tables.unbind(1)), strict=True))
 
 
 def _context_fields(converter: Converter, contexts: Contexts, state: SpeechActsState, zero: Tensor) -> dict[str, Any]:
     def teachers() -> dict[Any, Any]:
-        tables = contexts.split(state.log_teachers.exp() + zero).expand(-1, len(converter.contexts), -1, -1)
-        return dict(zip(converter.contexts, map(converter.to_matrix, tables.unbind(1)), strict=True))
+        return _by_context(converter, contexts.split(state.log_teachers.exp() + zero))
 
     def posterior() -> Any:
         values = contexts.posterior(state.log_evidence, state.log_belief) + zero

@@ -13,8 +13,10 @@ from torch import Tensor
 from vcc_lightning.errors import InputError, format_labels
 from vcc_lightning.exact.conversion import (
     FINITE,
+    LOG_WEIGHT,
     WEIGHT,
     LabelledMatrix,
+    Rule,
     as_lexicon,
     as_matrix,
     as_prior,
@@ -35,18 +37,22 @@ def as_contexts(
     options: Mapping[str, Any],
     vectors: dict[str, Any],
     settings: dict[str, Any],
-    observations: Any = None,
+    observations: Any,
+    log: bool,
 ) -> tuple[SolverInput, Contexts]:
     """Check `lexicons` and the four `options`. Returns the arguments that all contexts share, and the contexts."""
     if not lexicons:
         raise InputError("lexicon is empty: it needs a context")
     names = list(lexicons)
     given = {option: _by_context(option, values, names) for option, values in options.items()}
-    stack = _stack_lexicons(lexicons)
+    stack = _stack_lexicons(lexicons, LOG_WEIGHT).from_logs() if log else _stack_lexicons(lexicons, WEIGHT)
     if bool((empty := stack.values.amax((-2, -1)).reshape(-1, len(names)).amin(0) == 0).any()):
         raise InputError(f"{entry_name('lexicon', empty, [names])} is all zeros")
     # Each part, with the number of its dimensions that are no batch.
-    parts = {"lexicon": (stack.values, 3), "context_prior": (_context_prior(given["context_prior"], names), 1)}
+    parts = {
+        "lexicon": (stack.values if stack.logs is None else stack.logs, 3),
+        "context_prior": (_context_prior(given["context_prior"], names), 1),
+    }
     if given["informativity"]:
         parts["informativity"] = _numbers("informativity", given["informativity"], names), 1
     if given["utility"]:
@@ -61,6 +67,7 @@ def as_contexts(
     shared = replace(
         stack,
         values=stack.values.detach().amax(-3),
+        logs=None,
         device=next((argument.device for argument in arguments if isinstance(argument, Tensor)), None),
     )
     problem = SolverInput.of("lexicon", shared, vectors, settings, batches)
@@ -74,7 +81,7 @@ def as_contexts(
                 codes[position] = _question(name, given["question"][name], lexicons[name], stack)
         questions = torch.from_numpy(codes).to(problem.matrix.device).expand(len(problem.matrix), -1, -1)
     log_prior = safe_log(batch["context_prior"]).log_softmax(1)
-    log_lexicons = safe_log(batch["lexicon"], has_zeros=not stack.extremes[0])
+    log_lexicons = batch["lexicon"] if log else safe_log(batch["lexicon"], has_zeros=not stack.extremes[0])
     contexts = Contexts(log_lexicons, log_prior, questions, batch.get("informativity"), batch.get("utility"))
     return problem.over_contexts(names), _with_observations(contexts, problem, seen)
 
@@ -83,7 +90,7 @@ def as_one_context(
     lexicon: Any, vectors: dict[str, Any], settings: dict[str, Any], observations: Any
 ) -> tuple[SolverInput, Contexts]:
     """Check a plain `lexicon` with its `observations`. Returns the same as `as_contexts`, for one unnamed context."""
-    matrix = as_lexicon("lexicon", lexicon, False)
+    matrix = lexicon if isinstance(lexicon, LabelledMatrix) else as_lexicon("lexicon", lexicon, False)
     seen = as_observations(observations, matrix, ())
     matrix = replace(
         matrix, device=matrix.device or (observations.device if isinstance(observations, Tensor) else None)
@@ -116,14 +123,14 @@ def _by_context(option: str, given: Any, names: Sequence[Hashable]) -> dict[Hash
     return dict(given.items())
 
 
-def _stack_lexicons(lexicons: Mapping[Hashable, Any]) -> LabelledMatrix:
+def _stack_lexicons(lexicons: Mapping[Hashable, Any], rule: Rule) -> LabelledMatrix:
     """All lexicons as one matrix [..., Z, K, N], in the order of the first one's labels."""
     if all(type(lexicon) is np.ndarray for lexicon in lexicons.values()):
         # One check serves thousands. If it fails, the checks below name the context.
         with suppress(ValueError):
-            return as_matrix("lexicon", np.stack(list(lexicons.values()), -3), WEIGHT)
+            return as_matrix("lexicon", np.stack(list(lexicons.values()), -3), rule)
     members = {f"lexicon[{name!r}]": given for name, given in lexicons.items()}
-    matrices = {name: as_matrix(name, given, WEIGHT) for name, given in members.items()}
+    matrices = {name: as_matrix(name, given, rule) for name, given in members.items()}
     first_name, first = next(iter(matrices.items()))
     for name, matrix in matrices.items():
         if (matrix.axes is None) != (first.axes is None):

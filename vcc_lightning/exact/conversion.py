@@ -35,6 +35,7 @@ _ALWAYS_FITS, _MOST_ENTRIES = 10**6, 10**9
 WEIGHT = Rule(lambda values: (values >= 0) & (values < torch.inf), "a finite number, 0 or more")
 UP_TO_INFINITY = Rule(lambda values: values >= 0, "a number from 0 to inf")
 FINITE = Rule(lambda values: abs(values) < torch.inf, "a finite number")
+LOG_WEIGHT = Rule(lambda values: values < torch.inf, "a number or -inf")
 COST = Rule(lambda values: values > -torch.inf, "a number or +inf")
 
 
@@ -49,6 +50,14 @@ class LabelledMatrix:
     axes: tuple[pd.Index, pd.Index] | None  # of a DataFrame
     device: torch.device | None  # of a tensor
     pattern: Pattern | None = None
+    logs: Tensor | None = None  # of a lexicon that was given as logs. `values` then only marks the finite ones
+
+    def from_logs(self) -> "LabelledMatrix":
+        """The lexicon whose logs are this matrix."""
+        logs, (lowest, highest) = self.values, (float(own > -math.inf) for own in self.extremes)
+        dtype = logs.dtype if logs.is_floating_point() else torch.float64
+        support = logs.new_ones((), dtype=dtype).expand_as(logs) if lowest else (logs > -torch.inf).to(dtype)
+        return replace(self, values=support, extremes=(lowest, highest), logs=logs)
 
 
 def as_matrix(name: str, given: Any, rule: Rule) -> LabelledMatrix:
@@ -181,7 +190,7 @@ def _batch_of(frame: pd.DataFrame) -> tuple[tuple[int, ...], pd.Index]:
     return (), index
 
 
-def _vector(name: str, given: Any, labels: Sequence[Any], of: str, default: float) -> Tensor:
+def _vector(name: str, given: Any, labels: Sequence[Any], of: str, default: float, rule: Rule = WEIGHT) -> Tensor:
     """Check a number for each of `labels`, [..., count]. A Series or a dict is matched by label."""
     if given is None:
         return torch.full((len(labels),), default, dtype=torch.float64, device="cpu")
@@ -195,7 +204,7 @@ def _vector(name: str, given: Any, labels: Sequence[Any], of: str, default: floa
     if values.shape[-1:] != (len(labels),):
         got = values.shape[-1] if values.ndim == 1 else f"the shape {tuple(values.shape)}"
         raise InputError(f"{name} needs {len(labels)} numbers, one for each {of}; got {got}")
-    _require(name, values, WEIGHT, None if isinstance(labels, range) or values.ndim > 1 else (labels,))
+    _require(name, values, rule, None if isinstance(labels, range) or values.ndim > 1 else (labels,))
     return values
 
 
@@ -209,7 +218,7 @@ def as_prior(name: str, given: Any, labels: Sequence[Any], of: str) -> Tensor:
 
 def as_costs(name: str, given: Any, labels: Sequence[Any], of: str) -> Tensor:
     """Check costs [..., count] for `labels`. None gives zeros."""
-    return _vector(name, given, labels, of, 0.0)
+    return _vector(name, given, labels, of, 0.0, FINITE)
 
 
 def as_setting(name: str, given: Any, rule: Rule) -> Tensor:
@@ -380,11 +389,11 @@ class Converter:
             self, hypotheses=labels, axes=self.axes and (self.axes[0], pd.Index(labels, tupleize_cols=False))
         )
 
-    def to_batch(self, values: Tensor, own_dimensions: int) -> Tensor:
+    def to_batch(self, values: Tensor, own_dimensions: int, dtype: torch.dtype = torch.float64) -> Tensor:
         """`values` in float64 with one batch dimension: [B, K, N], [B, count], or [B, 1] for a setting."""
         own = values.shape[values.ndim - own_dimensions :]
         device = "cpu" if self.device is None else float64_device(self.device)
-        values = values.to(device).double()
+        values = values.to(device).to(dtype)
         whole = values.expand((*self.batch, *own)) if self.batch else values
         return whole.reshape(math.prod(self.batch), *own or (1,))
 
@@ -400,11 +409,12 @@ class Converter:
         frame.attrs.update({_BATCH_MARK: True} if self.batch else {})
         return frame
 
-    def lazy_matrix(self, layout: Layout, entries: Callable[[], Tensor]) -> Any:
+    def lazy_matrix(self, layout: Layout, entries: Callable[[], Tensor], *, are_logs: bool = False) -> Any:
         """A `lazy` field for the matrices that `layout` stores as `entries()`, in the caller's own form."""
+        lazy = Lazy.in_this_mode if are_logs else self.lazy
         if pattern := self.pattern:
-            return self.lazy(lambda: pattern.rebuild(self.to_array(entries()[:, 0])))
-        return self.lazy(lambda: self.to_matrix(layout.unpack(entries())))
+            return lazy(lambda: pattern.rebuild(self.to_array(entries()[:, 0])))
+        return lazy(lambda: self.to_matrix(layout.unpack(entries(), -torch.inf if are_logs else 0)))
 
     def to_scalar(self, values: Tensor) -> Any:
         """A number for each member, [B], in the batch's shape. Outside torch, a single one is a Python number."""

@@ -209,6 +209,10 @@ def linear_domain_speech_acts(problem: SolverInput, depth: int, prior_at: str) -
     return SpeechActs(
         teacher=converter.lazy_matrix(layout, teacher),
         learner=converter.lazy_matrix(layout, learner),
+        log_teacher=converter.lazy_matrix(
+            layout, lambda: log_agent(spoken.log_softmax(1), -of_meanings), are_logs=True
+        ),
+        log_learner=converter.lazy_matrix(layout, lambda: log_agent(-of_words, heard.log_softmax(1)), are_logs=True),
         teacher_plan=converter.lazy_matrix(layout, plan),
         learner_plan=converter.lazy_matrix(layout, lambda: _scaled(learner(), rows, log_data_prior.exp())),
         success=converter.lazy(lambda: converter.to_scalar(success(plan(), learner()))),

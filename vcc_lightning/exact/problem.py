@@ -51,6 +51,7 @@ class SolverInput:
     settings: dict[str, Tensor]  # delta, and epsilon or alpha, [B, 1]
     resolution: float  # a mismatch between the priors that is only their rounding
     stored: Layout | None = None  # of `matrix`, if the solver must keep to it
+    given_logs: Tensor | None = None  # [B, K, N], of a lexicon that was given as logs
 
     @staticmethod
     def of(
@@ -60,10 +61,11 @@ class SolverInput:
         settings: dict[str, Any],
         others: dict[str, torch.Size] | None = None,
         sparse: bool | None = False,
+        dtype: torch.dtype = torch.float64,
     ) -> "SolverInput":
         """Check the matrix called `name`, and the other arguments under their names.
 
-        `others` has the batch shapes of any arguments that were checked elsewhere.
+        `others` has the batch shapes of any arguments that were checked elsewhere. `dtype` is that of the matrix.
         """
         matrix = given
         if not isinstance(given, LabelledMatrix):
@@ -95,13 +97,14 @@ class SolverInput:
             converter.notes.extend(f"{total}, but is taken as part of the lexicon" for total in describe_totals(given))
         return SolverInput(
             converter,
-            converter.to_batch(matrix.values, 2),
+            converter.to_batch(matrix.values, 2, dtype),
             name == "cost",
             matrix.extremes,
             {key: converter.to_batch(values, 1) for key, values in lines.items()},
             {key: converter.to_batch(values, 0) for key, values in numbers.items()},
             1e-6 if any(line.is_floating_point() and line.itemsize < 8 for line in lines.values()) else 1e-11,
             matrix.pattern.layout if matrix.pattern else None,
+            None if matrix.logs is None else converter.to_batch(matrix.logs, 2, dtype),
         )
 
     @property
@@ -118,8 +121,14 @@ class SolverInput:
     @cached_property
     def logs(self) -> Tensor:
         """The stored entries of the log-lexicon, or of minus the cost."""
+        if self.given_logs is not None:
+            return self.layout.pack(self.given_logs)
         entries = self.matrix if self.stored else self.layout.pack(self.matrix)
         return -entries if self.is_cost else safe_log(entries)
+
+    def in_float64(self) -> "SolverInput":
+        logs = None if self.given_logs is None else self.given_logs.double()
+        return replace(self, matrix=self.matrix.double(), given_logs=logs)
 
     @property
     def priors(self) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import ArrayLike
 from scipy.sparse import sparray, spmatrix
 from torch import Tensor
@@ -63,6 +64,12 @@ class Lazy:
     """A field that is worked out when it is first read."""
 
     make: Callable[[], Any]
+
+    @staticmethod
+    def in_this_mode(make: Callable[[], Any]) -> "Lazy":
+        """A field that has a gradient, or has none, as if it were worked out now."""
+        mode = torch.enable_grad if torch.is_grad_enabled() else torch.no_grad
+        return Lazy(mode()(make))
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +154,9 @@ class SpeechActs(_LazyFields):
         success: The chance that the listener recovers the meaning.
         converged: Whether the residual is at most 1e-10.
         residual: The error of the worst speaker step. It is 0 at δ = 0.
+        log_teacher: The log of `teacher`, which keeps its value and its gradient where `teacher` underflows to 0.
+        log_learner: The same for `learner`.
+        observation_posterior: With observations, the listener's p(o|d), [..., K, O].
     """
 
     teacher: Matrix
@@ -156,6 +166,9 @@ class SpeechActs(_LazyFields):
     success: Scalar
     converged: bool | np.ndarray | Tensor
     residual: Scalar
+    log_teacher: Matrix = field(repr=False)
+    log_learner: Matrix = field(repr=False)
+    observation_posterior: Matrix | None = field(default=None, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,10 +178,12 @@ class ContextSpeechActs(SpeechActs):
     Attributes:
         context_posterior: p(z|d), [..., K, Z], with the contexts in the order of the lexicons.
         teachers: The speaker of each context, [..., K, N], by the context's name.
+        joint_posterior: p(h,z|d), [..., K, N], by the name of the context z. These sum to `learner`.
     """
 
     context_posterior: Matrix
     teachers: dict[Hashable, Matrix] = field(repr=False)
+    joint_posterior: dict[Hashable, Matrix] = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)

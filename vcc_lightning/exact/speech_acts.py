@@ -89,6 +89,24 @@ class Contexts:
         log_likelihood = rows.logsumexp(self.split(log_evidence) + log_belief[:, None, None]).mT
         return rows.normalise(log_likelihood + self.log_prior.unsqueeze(1))[0].exp()
 
+    def joint_posterior(self, log_evidence: Tensor, log_belief: Tensor) -> Tensor:
+        """p(h,z|d) [B, Z, K, N] of the same listener."""
+        logs = self.split(log_evidence) + log_belief[:, None, None] + self.log_prior[..., None, None]
+        return (
+            DenseAxis(-1)
+            .normalise(logs.transpose(1, 2).flatten(2))[0]
+            .exp()
+            .unflatten(2, (logs.shape[1], -1))
+            .transpose(1, 2)
+        )
+
+    def observation_posterior(self, log_teachers: Tensor, log_belief: Tensor) -> Tensor:
+        """p(o|d) [B, K, O] of the same listener, from each context's log q(d|o)."""
+        assert self.observations
+        rows = DenseAxis(-1)
+        log_weights = rows.logsumexp(self.split(self.observations.log_chances) + log_belief[:, None, None])
+        return rows.normalise(self.sum_out(log_teachers + log_weights.flatten(0, 1).unsqueeze(1)))[0].exp()
+
     def gain(self, log_learner: Tensor) -> Tensor:
         """w log A + U, the speaker's utility before costs, against the listener `log_learner`."""
         gain = self.split(log_learner)

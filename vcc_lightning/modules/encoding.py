@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from vcc_lightning._utils.files import atomic_write, recorded_files, require_own_files, write_json
 from vcc_lightning.agents.base import eval_mode
@@ -124,10 +125,15 @@ def export(module: "CommunicationModule", folder: str | os.PathLike[str]) -> Non
 def _exported(role: str, function: Callable[..., Tensor], *inputs: Tensor) -> bytes:
     """The content of a .pt2 file for `function`, whose `inputs` may have any number of rows and any dtype."""
     shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),)
+    # A distribution's check of its arguments branches on their values, which an export cannot do.
+    validates = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
     try:
         program = torch.export.export(_Program(function), inputs, dynamic_shapes=shapes, strict=False)
     except Exception as error:  # torch.export has many kinds of error.
         raise RunError(f"torch.export cannot trace the {role}: {str(error).strip().splitlines()[0]}") from error
+    finally:
+        Distribution.set_default_validate_args(validates)
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         program.graph.erase_node(node)
     program.graph_module.recompile()

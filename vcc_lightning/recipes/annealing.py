@@ -30,7 +30,7 @@ class Annealing(NamedTuple):
 
 
 _USUAL = Annealing(0.35, 1.0)
-# Exact sums, with perceptrons that reconstruct numbers. From so high an ε other agents may fall silent for good.
+# Exact sums, with perceptrons that reconstruct. From so high an ε other agents may fall silent for good.
 _SUMMED = Annealing(0.9, 1.0)
 # Noise makes a teacher fall silent at a lower ε.
 _NOISY = Annealing(0.3, 0.0)
@@ -62,7 +62,7 @@ def start_annealing(channel: Channel, start: Start) -> Plan:
 
 def _estimator(channel: Messages, epsilon: float) -> str:
     """Gumbel-softmax learns quickest where the learner picks a value or a candidate, but its bias grows with ε."""
-    if channel.estimator != "auto" or channel.training_estimator not in ("sample", "gumbel"):
+    if channel.estimator != "auto" or channel.ordered or channel.training_estimator not in ("sample", "gumbel"):
         return channel.training_estimator
     is_choice = bool(channel.likelihood.value_counts) or not channel.likelihood.has_density
     are_built_in = isinstance(channel.teacher, NetworkTeacher) and isinstance(channel.learner, NetworkLearner)
@@ -73,8 +73,7 @@ def _estimator(channel: Messages, epsilon: float) -> str:
 def _annealing(channel: Channel, estimator: str | None) -> Annealing:
     if getattr(channel, "error_rate", 0):
         return _NOISY
-    if estimator == "straight_through":
+    if getattr(channel, "ordered", False) and estimator in ("straight_through", "gumbel"):
         return _ORDERED
     are_perceptrons = isinstance(channel.teacher, MLPTeacher) and is_plain(channel.learner)
-    is_numeric = channel.is_reconstructing and not channel.likelihood.value_counts
-    return _SUMMED if estimator == "enumerate" and are_perceptrons and is_numeric else _USUAL
+    return _SUMMED if estimator == "enumerate" and are_perceptrons and channel.is_reconstructing else _USUAL

@@ -11,7 +11,7 @@ import pandas as pd
 from vcc_lightning.errors import InputError, format_labels
 from vcc_lightning.tables.doubts import misspellings
 from vcc_lightning.tables.games import ReferenceGame
-from vcc_lightning.tables.long_tables import LongTable, Reading, Schema, column_name
+from vcc_lightning.tables.long_tables import LongTable, Reading, Schema, column_name, label_text
 
 # In the order of the side that each one chooses from: data, then hypotheses.
 ROLES = ("teacher", "learner")
@@ -36,6 +36,7 @@ def _misspelt_options(games: Sequence[ReferenceGame], choices: "Choices") -> Ite
 
 
 _CHOICES = Schema("choices", _CHOICE_KEYS, _MISNAMED, (*_CHOICE_KEYS, "participant"))
+_RESPONSES = Schema("choices", ("condition", "response"), _MISNAMED, ("condition", "response", "participant"))
 
 
 @dataclass(frozen=True)
@@ -50,31 +51,60 @@ class Choices:
     participant: np.ndarray | None
     group: np.ndarray | None = None  # in the column that splits them
     groups: Sequence[str] = ()  # its labels
+    people: Sequence[str] = ()  # the participants' labels
 
 
 def read_choices(given: Any, games: Sequence[ReferenceGame], by: str | None = None) -> tuple[Choices, Reading]:
     """Read a file or a DataFrame of choices in `games`. Rows that are alike add up. The column `by` groups them."""
-    key = by and column_name(by)
-    schema = replace(_CHOICES, labels=(*_CHOICES.labels, key), others=re.escape(key)) if key else _CHOICES
-    columns = LongTable.of(given, schema)
-    if by is not None and (not key or key not in columns.spelt):
-        header = format_labels(list(columns.spelt.values()), 10)
-        raise InputError(f"by is {by!r}, but {columns.table.source} has no such column; it has {header}")
+    columns = _choices_table(given, _CHOICES, by)
     everywhere = np.zeros(len(columns.table.frame), dtype=np.int64)
     game = _positions(columns, "game", everywhere, [[game.name for game in games]], ["the games are"])
     role = _positions(columns, "role", everywhere, [ROLES], ["a speaker and a listener are written"])
     owners = [f"the game {game.name!r} has" for game in games]
     datum = _positions(columns, "datum", game, [game.data for game in games], owners)
     hypothesis = _positions(columns, "hypothesis", game, [game.hypotheses for game in games], owners)
+    choices, reading = _counted(columns, [game, role, datum, hypothesis], by)
+    return choices, reading._replace(warnings=[*reading.warnings, *_misspelt_options(games, choices)])
+
+
+def read_responses(
+    given: Any, conditions: Sequence[Any], responses: Sequence[Any], by: str | None
+) -> tuple[Choices, Reading]:
+    """Read choices with the columns `condition` and `response`. The result has those as its `game` and its `datum`."""
+    columns = _choices_table(given, _RESPONSES, by)
+    zeros = np.zeros(len(columns.table.frame), dtype=np.int64)
+    condition, response = (
+        _positions(columns, name, zeros, [list(map(label_text, labels))], [f"the {name}s are"])
+        for name, labels in (("condition", conditions), ("response", responses))
+    )
+    return _counted(columns, [condition, zeros, response, zeros], by)
+
+
+def _choices_table(given: Any, schema: Schema, by: str | None) -> LongTable:
+    key = by and column_name(by)
+    columns = LongTable.of(
+        given, replace(schema, labels=(*schema.labels, key), others=re.escape(key)) if key else schema
+    )
+    if by is not None and (not key or key not in columns.spelt):
+        header = format_labels(list(columns.spelt.values()), 10)
+        raise InputError(f"by is {by!r}, but {columns.table.source} has no such column; it has {header}")
+    return columns
+
+
+def _counted(columns: LongTable, positions: list[np.ndarray], by: str | None) -> tuple[Choices, Reading]:
+    """The choices at the `positions` of their game, role, datum and hypothesis, with counts, people and groups."""
+    (game, role, datum, hypothesis), key = positions, by and column_name(by)
     count = columns.amounts("count") if "count" in columns.spelt else np.ones(len(game))
     if (too_many := count.clip(max=2 * _MOST_CHOICES).cumsum() > _MOST_CHOICES).any():
         raise columns.error(too_many.argmax(), "count", f"the counts pass {_MOST_CHOICES:,.0f}, which is the limit")
     if not count.any():
         raise InputError(f"{columns.table.source} has no choices: every count is 0")
     # Sorted, so that the rows' order does not change the bootstrap.
-    participant = pd.factorize(columns.labels("participant"), sort=True)[0] if "participant" in columns.spelt else None
+    participant, people = (
+        pd.factorize(columns.labels("participant"), sort=True) if "participant" in columns.spelt else (None, ())
+    )
     group, groups = pd.factorize(columns.labels(key)) if key else (None, ())
-    choices = Choices(game, role, datum, hypothesis, count, participant, group, list(groups))
+    choices = Choices(game, role, datum, hypothesis, count, participant, group, list(groups), list(people))
     # A table of trials repeats its rows, and one of counts need not.
     keys = [each for each in (game, role, datum, hypothesis, participant, group) if each is not None]
     is_tallied = not pd.DataFrame(np.stack(keys, 1)).duplicated().any()
@@ -84,7 +114,6 @@ def read_choices(given: Any, games: Sequence[ReferenceGame], by: str | None = No
             f"the column {by!r} only makes the groups, so intervals and folds go by trial: if it holds the "
             "participant, name it 'participant'"
         )
-    notes += _misspelt_options(games, choices)
     for rare, usual in misspellings(columns.labels("participant").tolist(), None) if participant is not None else ():
         notes.append(f"the participants {rare!r} and {usual!r} count as two people: if one is misspelt, correct it")
     for rare, usual in misspellings(columns.labels(key).tolist(), None) if key and key != "participant" else ():

@@ -191,10 +191,12 @@ def _per_label(columns: LongTable, rows: pd.DataFrame, name: str, of: str, defau
     """For each row, the one value that its datum, hypothesis or context has in its game. It may be written once."""
     if name not in columns.spelt or not columns.schema.uses(name):
         return np.full(len(rows), float(default))
-    written = pd.Series(columns.amounts(name, may_be_missing=True))
+    written = pd.Series(
+        columns.table.numbers(columns.spelt[name]) if name == "cost" else columns.amounts(name, may_be_missing=True)
+    )
     alike = written.groupby([rows["game"], rows[of]])
     values = alike.transform("first")
-    if (differs := (written - values).abs() > _SAME * values).any():
+    if (differs := (written - values).abs() > _SAME * values.abs()).any():
         at = differs.idxmax()
         first = alike.get_group((rows["game"][at], rows[of][at])).first_valid_index()
         raise columns.error(

@@ -113,7 +113,7 @@ class LongTable:
     def labels(self, name: str, *, may_be_missing: bool = False) -> np.ndarray:
         codes, distinct = pd.factorize(self.table.column(self.spelt[name]))
         # A missing value has the code -1.
-        labels = np.array([*map(_text, distinct), ""], dtype=object)[codes]
+        labels = np.array([*map(label_text, distinct), ""], dtype=object)[codes]
         if not may_be_missing and (empty := labels == "").any():
             raise self.error(empty.argmax(), name, f"the {name} is missing")
         return labels
@@ -128,7 +128,7 @@ class LongTable:
         return numbers
 
 
-def _text(label: Any) -> str:
+def label_text(label: Any) -> str:
     """Two tables must agree, though pandas may hold 1 as 1.0, and an accent can be stored in two ways."""
     whole = isinstance(label, float) and label.is_integer()
     return unicodedata.normalize("NFC", str(int(label) if whole else label).strip())
