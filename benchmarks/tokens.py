@@ -3,14 +3,18 @@
 Usage: python -m benchmarks.tokens [PART...], with any of sentences, patches, others, balance and million.
 """
 
+import ast
 import logging
+import re
 import resource
 import statistics
 import sys
+import sysconfig
 import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import faiss
@@ -23,13 +27,13 @@ from scipy.stats import entropy
 from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits
 from torch import nn
+from transformers import AutoModel, AutoTokenizer
 from vector_quantize_pytorch import FSQ, ResidualVQ
 
 import vcc_lightning as vcc
-from benchmarks.embeddings import sentence_embeddings
 from benchmarks.timing import scratch_run
 
-SEEDS, _STEPS = range(5), 800
+SEEDS, _STEPS, _DOCUMENTED = range(5), 800, ast.FunctionDef | ast.ClassDef | ast.Module
 # Training rows, held-out rows, K, L and a seed, to each result's name, decoded rows and seconds.
 Method = Callable[[np.ndarray, np.ndarray, int, int, int], dict[str, tuple[np.ndarray, float]]]
 
@@ -128,8 +132,31 @@ def race(name: str, rows: np.ndarray, size: int, length: int, peers: list[Method
         )
 
 
+def sentence_embeddings(count: int = 10_000) -> np.ndarray:
+    """MiniLM's embeddings of sentences from the docstrings of Python's standard library. They are kept in build/."""
+    if not (path := Path("build/sentences.npy")).is_file():
+        texts, encoder = set(), "sentence-transformers/all-MiniLM-L6-v2"
+        for file in Path(sysconfig.get_path("stdlib")).rglob("*.py"):
+            if "site-packages" not in file.parts and "/test" not in file.as_posix():
+                nodes = (own for own in ast.walk(ast.parse(file.read_bytes())) if isinstance(own, _DOCUMENTED))
+                texts |= {
+                    own
+                    for node in nodes
+                    for own in re.split(r"(?<=\.) ", " ".join((ast.get_docstring(node) or "").split()))
+                }
+        kept = sorted(own for own in texts if 30 < len(own) < 160)
+        kept = sorted(np.random.default_rng(0).permutation(kept)[:count].tolist(), key=len)
+        tokenizer, model, parts = AutoTokenizer.from_pretrained(encoder), AutoModel.from_pretrained(encoder), []
+        for first in range(0, len(kept), 128):
+            tokens = tokenizer(kept[first : first + 128], padding=True, return_tensors="pt")
+            parts.append((model(**tokens).last_hidden_state.detach() * tokens["attention_mask"][..., None]).sum(1))
+        path.parent.mkdir(exist_ok=True)
+        np.save(path, nn.functional.normalize(torch.cat(parts)).numpy())
+    return np.load(path)
+
+
 def sentences() -> None:
-    rows = sentence_embeddings(10_000)
+    rows = sentence_embeddings()
     for size, length in ((16, 8), (256, 4)):
         race("Sentence embeddings", rows, size, length, FAISS + NETWORKS)
 
@@ -172,7 +199,8 @@ def million() -> None:
         fitted, _ = time.perf_counter(), run.encode(rows)
         peak, ended = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, time.perf_counter()
         print(
-            f"{count:,} rows: fit in {fitted - began:.0f} s, {count / (ended - fitted):,.0f} rows a second, {peak:.2f} GB",
+            f"{count:,} rows: fit in {fitted - began:.0f} s, {count / (ended - fitted):,.0f} rows a second",
+            f"and {peak:.2f} GB at most",
             flush=True,
         )
     quantizer = faiss.ResidualQuantizer(128, 8, 8)

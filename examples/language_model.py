@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Independent
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, DynamicCache
 
 import vcc_lightning as vcc
 
 MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPT, LENGTH = "The film was", 5
-epsilon, steps = float([*sys.argv, 0.5][1]), int(sys.argv[2] if sys.argv[2:] else 300)
+epsilon, steps = float([*sys.argv, 0.5][1]), int(sys.argv[2] if sys.argv[2:] else 250)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
 
@@ -49,7 +49,9 @@ class Teacher(vcc.Teacher):
     def __init__(self, prior: Prior, width: int = 256) -> None:
         super().__init__()
         self.prior, size = prior, prior.model.config.hidden_size
-        self.read, self.intent = nn.Sequential(nn.LayerNorm(size), nn.Linear(size, width)), nn.Linear(2, 2 * width)
+        states = prior.model.base_model(prior.prompted(torch.randint(5_000, (32, LENGTH)))).last_hidden_state[:, 2:]
+        self.register_buffer("units", torch.stack(torch.std_mean(states, (0, 1))))
+        self.read, self.intent = nn.Linear(size, width), nn.Linear(2, 2 * width)
         self.shift = nn.Linear(width, size, bias=False)
         nn.init.zeros_(self.shift.weight)
 
@@ -57,11 +59,10 @@ class Teacher(vcc.Teacher):
         return vcc.Autoregressive(self.intent(context.flatten(1)), self.speak, LENGTH)
 
     def speak(self, intent: torch.Tensor, prefix: torch.Tensor, cache: object) -> tuple[torch.Tensor, object]:
-        tokens = self.prior.prompted(prefix) if cache is None else prefix[:, -1:]
-        output = self.prior.model.base_model(tokens, past_key_values=cache, use_cache=True)
-        state, (gain, offset) = output.last_hidden_state[:, -1], intent.chunk(2, 1)
-        shift = self.shift((self.read(state) * gain + offset).tanh())
-        return self.prior.model.lm_head(state + shift), output.past_key_values
+        tokens, cache = (self.prior.prompted(prefix), DynamicCache()) if cache is None else (prefix[:, -1:], cache)
+        state, (gain, offset) = self.prior.model.base_model(tokens, cache).last_hidden_state[:, -1], intent.chunk(2, 1)
+        shift = self.shift((self.read((state - self.units[1]) / self.units[0]) * (1 + gain) + offset).tanh())
+        return self.prior.model.lm_head(state + shift), cache
 
 
 class Learner(vcc.Learner):
@@ -85,12 +86,13 @@ model = vcc.CommunicationModule(
     teacher=Teacher(prior),
     learner=Learner(),
     epsilon=epsilon,
+    teacher_learning_rate=5e-4,
 )
 trainer = lightning.Trainer(max_steps=steps, default_root_dir="logs/language_model", callbacks=[vcc.Summary()])
 trainer.fit(model, DataLoader(hypotheses, batch_size=8))
 
 with torch.no_grad():
-    messages = model.teach(asked := hypotheses[: max(steps, 10)]).sample()
+    messages = model.teach(asked := hypotheses[: max(steps // 2, 10)]).sample()
 accuracy = float((model.infer(messages).mode == asked).float().mean())
 print(f"\nThe classifier understands {accuracy:.1%} of {len(asked)} sentences, such as:")
 for hypothesis, sentence in zip(asked[:10], sentences(messages), strict=False):

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import curve
-from own_classes import Counts, Erasure, ErasureInForward
+from own_classes import Counts, Erasure, ErasureInForward, Markov
 from parts import IGNORED, trainer
 from PIL import Image
 from torch.utils.data import DataLoader
@@ -32,21 +32,28 @@ CHANNELS = {
     "ordered": (partial(vcc.Messages, 4, 2, ordered=True), judge.messages(4, 2)),
     "noisy": (partial(vcc.Messages, 3, 2, "sample", noise=0.2), judge.messages(3, 2, noise=0.2)),
     "ending": (partial(vcc.Messages, 3, 3, end_probability=0.3), judge.messages(3, 3, end=0.3)),
+    "weights": (partial(vcc.Messages, 3, 2, "sample", prior=[1, 2, 5]), judge.messages(3, 2, table=[[1, 2, 5]] * 4)),
+    "markov": (
+        lambda: vcc.Messages(3, 2, "sample", prior=Markov(3)),
+        judge.messages(3, 2, table=Markov(3).table.detach().double().exp().numpy()),
+    ),
+    "beam": (partial(vcc.Messages, 9, 4), judge.messages(9, 4)),
     "own": (Erasure, judge.symbols(3, erased=0.3)),
     "own_forward": (ErasureInForward, judge.symbols(3, erased=0.3)),
 }
 CHOICES = {
     "channel": list(CHANNELS),
     "table": ["narrow", "wide", "odd_units", "text", "sorted", "pictures"],
-    "likelihood": ["gaussian", "bernoulli", "categorical", "contrastive", "poisson"],
+    "likelihood": ["gaussian", "squared_error", "bernoulli", "categorical", "contrastive", "poisson"],
     "agents": ["new", "ready", "frozen"],
     "precision": ["32-true", "64-true", "bf16-mixed"],
-    "observed": [False, True],
+    "also": [None, "observation", "datum"],
+    "teachers": [1, 2],
     "init_from": [False, True],
     "batch_size": [9, 64],
 }
 REFUSED = {
-    **{("text", name): "no numeric column" for name in ("gaussian", "bernoulli", "poisson")},
+    **{("text", name): "no numeric column" for name in ("gaussian", "squared_error", "bernoulli", "poisson")},
     ("odd_units", "bernoulli"): "needs values in",
     ("odd_units", "categorical"): "as an identifier does",
     ("odd_units", "poisson"): "support",
@@ -57,7 +64,10 @@ NARROW, ROWS, EPSILON, CANDIDATES, STEPS = {"depth": 2, "width": 12}, 96, 0.3, 4
 
 
 def is_valid(case):
-    return (case["table"], case["likelihood"]) not in REFUSED
+    # The tests of tokens and of populations have the other refusals.
+    is_plain = (case["likelihood"], case["agents"], case["also"], case["teachers"]) == ("squared_error", "new", None, 1)
+    fits = (case["channel"] != "beam" or is_plain) and (case["teachers"] == 1 or case["agents"] == "new")
+    return fits and (case["table"], case["likelihood"]) not in REFUSED
 
 
 def pairs_in(case):
@@ -70,7 +80,9 @@ def covering(seed):
     everything = [
         case for values in product(*CHOICES.values()) if is_valid(case := dict(zip(CHOICES, values, strict=True)))
     ]
-    wanted = set().union(*map(pairs_in, rng.sample(everything, 2_000)))
+    wanted = set().union(
+        *map(pairs_in, [*rng.sample(everything, 2_000), *(own for own in everything if own["channel"] == "beam")])
+    )
     while wanted:
         (one, value), (other, second) = min(
             wanted, key=lambda pair: ([list(CHOICES).index(name) for name, _ in pair], str(pair))
@@ -116,6 +128,9 @@ def model_settings(case):
     settings = {"channel": CHANNELS[case["channel"]][0](), "likelihood": likelihood, "epsilon": EPSILON}
     learner = NARROW | {"variance_floor": 0.01}
     settings |= {"teacher": partial(vcc.MLPTeacher, **NARROW), "learner": partial(vcc.GaussianLearner, **learner)}
+    if case["channel"] == "beam":
+        settings |= {"teacher": vcc.BeamTeacher, "learner": partial(vcc.AdditiveLearner, **learner)}
+    settings |= {"population": vcc.Population(teachers=2)} if case.get("teachers") == 2 else {}
     return settings | ({"candidates": CANDIDATES} if likelihood == "contrastive" else {})
 
 
@@ -130,12 +145,14 @@ def verdict_on(case, agents, rows, observed=None):
     given = as_given(rows, agents)
     wanted = given if candidates else rows.long() if agents.attribute_values else rows.double()
     seen, wire = given if observed is None else observed, CHANNELS[case["channel"]][1]
-    return judge.judged(agents, wire, seen, wanted, epsilon=EPSILON, candidates=candidates)
+    pairs = (agents.pair(teacher, 0) for teacher in range(case["teachers"]))
+    verdicts = [judge.judged(pair, wire, seen, wanted, epsilon=EPSILON, candidates=candidates) for pair in pairs]
+    return {name: np.mean([own[name] for own in verdicts], 0).tolist() for name in verdicts[0]}
 
 
 def assert_agrees(case, reported, verdict, rows, *, is_quick=False):
     """Exact sums must agree to rounding, and drawn scores to five of their standard errors."""
-    is_game, is_drawn = case["likelihood"] == "contrastive", case["channel"] in ("vectors", "drawn")
+    is_game, is_drawn = case["likelihood"] == "contrastive", case["channel"] in ("vectors", "drawn", "beam")
     draws = 20 * rows if is_game else 1_500 if is_quick else 150 * rows
     names = ["loss", "distortion", "rate", *["success"] * (is_game or case["likelihood"] == "categorical")]
     names += ["accuracy"] * is_game + ["marginal_kl", "mutual_information"] * (not is_drawn)
@@ -206,12 +223,16 @@ def check_an_own_trainer(case, path):
     settings |= {"attribute_values": reader.attribute_values}
     observed = (
         5 + 100 * (rows.flatten(1)[:, :2] / rows.std(0).flatten()[:2] + torch.randn(ROWS, 2) / 4)
-        if case["observed"]
+        if case["also"] == "observation"
         else None
     )
     items = [
         {"hypothesis": row} | ({} if observed is None else {"observation": observed[at]}) for at, row in enumerate(rows)
     ]
+    if case["also"] == "datum":
+        wire = CHANNELS[case["channel"]][1]
+        data = torch.randn(ROWS, 1) if wire is None else torch.tensor(wire.sent)[torch.randint(len(wire.sent), [ROWS])]
+        items = [item | {"datum": datum} for item, datum in zip(items, data, strict=True)]
     training, held = [item for at, item in enumerate(items) if at % 4], items[::4]
     training = DataLoader(training, case["batch_size"], shuffle=True)
     first, agents = vcc.CommunicationModule(**settings), {}
@@ -234,7 +255,9 @@ def check_an_own_trainer(case, path):
         said = first.teach(seen).sample([5])
         torch.testing.assert_close(module.teach(seen).log_prob(said), first.teach(seen).log_prob(said))
 
-    loaded = vcc.CommunicationModule.load_from_checkpoint("run.ckpt", **agents)
+    loaded = vcc.CommunicationModule.load_from_checkpoint(
+        "run.ckpt", **agents, **({"channel": settings["channel"]} if case["channel"] == "markov" else {})
+    )
     assert verdict_on(case, loaded, rows, observed) == verdict
     # Neither the order of the rows nor a batch that is smaller than a game changes a score.
     tested = unprefixed(used().test(loaded, DataLoader(held[::-1], 3), verbose=False)[0])
@@ -246,6 +269,7 @@ def check_an_own_trainer(case, path):
         predicted[:, :-1].long().tolist() if is_message else predicted[:, 0] if predicted.ndim == 3 else predicted
     )
     assert_predicts(case, loaded.teach(seen), predicted)
+    assert is_message is False or loaded.encode(seen).tolist() == predicted
 
 
 @pytest.mark.parametrize("case", named(covering(0)) + named(covering(1) + covering(2) + covering(3), pytest.mark.slow))
@@ -253,7 +277,12 @@ def test_the_judge_agrees_with_every_report(case, vcc_command):
     lightning.seed_everything(0, verbose=False)
     path = write_table(case["table"], case["likelihood"])
     # The command takes no observations and no ready modules.
-    if case["observed"] or case["agents"] == "ready" or (case["agents"] == "frozen" and not case["init_from"]):
+    if (
+        case["also"]
+        or case["channel"] == "markov"
+        or case["agents"] == "ready"
+        or (case["agents"] == "frozen" and not case["init_from"])
+    ):
         check_an_own_trainer(case, path)
     else:
         check_the_commands(case, path, vcc_command)

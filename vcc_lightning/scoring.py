@@ -165,7 +165,7 @@ class Scorer:
             draws = max(count // len(speakers), 1)
             for part in channel.in_parts(speakers, draws):
                 data = channel.draw(part, channel.noise(len(part), draws, self._generator)).flatten(0, 1)
-                for some in data.split(max(pairs // (10 * len(distinct)), 1)):
+                for some in data.split(max(_INFORMATION_ENTRIES // (10 * channel.entries_per_pair * len(distinct)), 1)):
                     log_teacher = torch.cat([channel.log_teacher_of(choice, some).cpu() for choice in choices], 1)
                     entropies.append(entr((log_teacher + prior.log()).softmax(1)).sum(1))
         return max(float(entr(prior).sum() - torch.cat(entropies).mean()), 0.0)

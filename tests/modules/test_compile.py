@@ -23,9 +23,10 @@ CHANNELS = {
     "sample": partial(vcc.Messages, 3, 2, "sample", noise=0.1),
     "gumbel": partial(vcc.Messages, 3, 2, "gumbel"),
     "ordered": partial(vcc.Messages, 3, 2, ordered=True),
+    "weights": partial(vcc.Messages, 3, 2, "sample", prior=[1, 2, 3], learn_prior=True),
     "ending": partial(vcc.Messages, 3, 2, "sample", end_probability=0.3),
 }
-LIKELIHOODS = ["gaussian", "bernoulli", "categorical", "contrastive"]
+LIKELIHOODS = ["gaussian", "bernoulli", "categorical", "contrastive", "squared_error"]
 QUICK = list(zip(CHANNELS, 2 * LIKELIHOODS, strict=False))
 
 

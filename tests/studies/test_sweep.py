@@ -12,6 +12,7 @@ import pytest
 from filelock import FileLock
 from helpers import STORED, SUPPORT, checkpoint_of, files_in, largest_difference, summary_of
 from processes import finished, started, wait_for
+from scipy import stats
 from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
@@ -83,7 +84,11 @@ def test_a_sweeps_tables_and_report_are_its_runs(vcc_command, unbroken):
     assert cells[["loss", "loss_sd"]].values.T.tolist() == [
         pytest.approx(list(x)) for x in (losses.mean(), losses.std())
     ]
-    assert f"{cells['loss'][0]:.4f} ± {cells['loss_sd'][0]:.4f}" in (out / "report.html").read_text()
+    without, with_delta = (group.to_numpy() for _, group in losses)
+    low, high = stats.ttest_1samp(without, 0).confidence_interval()
+    assert f"{without.mean():.4f} [{low:.4f}, {high:.4f}]" in (out / "report.html").read_text()
+    difference = pd.read_csv(out / "differences.csv").set_index("metric").loc["loss", ["low", "high"]]
+    assert difference.tolist() == pytest.approx(list(stats.ttest_rel(with_delta, without).confidence_interval()))
     assert "of 2 steps from one δ to the next" in outcome.out
     # A cell is an ordinary run, which its config repeats. Threads may round differently.
     last = out / runs["folder"][3]
@@ -115,6 +120,23 @@ def test_a_sweep_that_is_killed_ends_as_an_unbroken_one(vcc_command, clusters, m
     clusters[1:].to_csv("d.csv", index=False)
     refused = vcc_command("sweep --config own.yaml --out moved")
     assert refused.status == 2 and "was trained on other numbers than" in refused.err
+
+
+@pytest.mark.slow
+def test_a_finished_run_is_not_reused_once_its_class_has_changed(vcc_command, clusters, monkeypatch, no_figures):
+    clusters.to_csv("c.csv", index=False)
+    source = "import vcc_lightning as vcc\n\nclass Teacher(vcc.MLPTeacher):\n    note = 1\n"
+    Path("changing.py").write_text(source)
+    monkeypatch.syspath_prepend(".")
+    Path("own.yaml").write_text(
+        "base: points\nmodel: {teacher: changing.Teacher}\ndata: {path: c.csv}\ntrainer: {max_steps: 2}\nseeds: [0]"
+    )
+    assert vcc_command("sweep --config own.yaml --workers 1").status == 0
+    Path("changing.py").write_text(f"# A comment changes nothing.\n{source}")
+    assert "of which 1 finished earlier" in vcc_command("sweep --config own.yaml --workers 1").out
+    Path("changing.py").write_text(source.replace("note = 1", "note = 22"))
+    refused = vcc_command("sweep --config own.yaml --workers 1")
+    assert refused.status == 2 and "before the source of the module changing changed" in refused.err
 
 
 def test_a_signal_saves_the_runs_and_starts_no_more(vcc_command):

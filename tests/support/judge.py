@@ -24,9 +24,13 @@ def symbols(size, erased=0.0):
     return Wire(np.arange(size), np.full(size, 1 / size), np.arange(size + 1) if erased else None, transition)
 
 
-def messages(size, length, noise=0.0, end=None):
+def messages(size, length, noise=0.0, end=None, table=None):
+    """`table` has the weights of the next symbol after each symbol, and in its last row those of the first."""
     sent = np.array(list(product(range(size), repeat=length)))
     prior = np.full(len(sent), 1 / len(sent))
+    if table is not None:
+        chances = np.array(table) / np.sum(table, 1, keepdims=True)
+        prior = chances[np.column_stack([np.full(len(sent), -1), sent[:, :-1]]), sent].prod(1)
     if end:
         has_ended = np.cumsum(sent == 0, 1) - (sent == 0) > 0
         chances = np.where(has_ended, sent == 0, np.where(sent == 0, end, (1 - end) / (size - 1))).prod(1)

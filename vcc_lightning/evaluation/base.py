@@ -264,9 +264,7 @@ class Evaluator:
             if imitated := plan.imitated_at and min(plan.opening_steps or 0, taken):
                 yield f"In the first {imitated:,} of them, the teacher imitated the exact best response to the learner."
             # The first score takes a tenth of the draws.
-            if loss - initial > max(
-                _FAR_NATS, 10 * (summary.get("loss_standard_error") or 0) * bool(self.scored.draws)
-            ):
+            if loss - initial > max(_FAR_NATS, 10 * (summary.get("loss_standard_error") or 0)):
                 yield (
                     f"The run ends {loss - initial:.3f} nats ABOVE its own start: the steps did harm, or overfitted. "
                     "Try smaller learning rates or fewer steps."

@@ -75,7 +75,7 @@ class GameEvaluator(Evaluator):
             yield "These are the training rows, which agents can learn by heart: the bounds hold for held-out rows."
         else:
             yield "The bounds hold in expectation, so a score may pass one by its standard error."
-        if self.scored.draws:
+        if not self.channel.scores_exactly:
             yield f"These scores draw the data.{bounds_in_words(summary)}"
         if isinstance(self.channel, Messages):
             yield from best_teacher_notes(self.channel, summary)

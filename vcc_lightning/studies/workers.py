@@ -6,12 +6,11 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
+from pebble import ProcessPool
 
 from vcc_lightning._utils.resources import cpu_count
 from vcc_lightning.callbacks.checkpointing import signal_handlers
@@ -47,93 +46,63 @@ def divide_resources(count: int | None, *, with_gpus: bool) -> list[Resources]:
 
 
 class Workers:
-    """One executor for each worker, since a process that dies fails all the jobs of its executor."""
+    """One of Pebble's pools for each worker, so that each has its own GPU. A process that dies fails only its job."""
 
     def __init__(self, resources: Sequence[Resources]) -> None:
-        self._workers, self.is_stopping = [_Worker(own) for own in resources], False
+        # A forked copy of a process that has used threads or a GPU may hang.
+        context: Any = multiprocessing.get_context("spawn")
+        self._pools = [
+            ProcessPool(1, initializer=_initialize, initargs=list(own), context=context) for own in resources
+        ]
+        self._others, self.is_stopping = set(multiprocessing.active_children()), False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        for worker in self._workers:
-            worker.close()
+        for pool in self._pools:
+            pool.stop()
+        for pool in self._pools:
+            pool.join()
 
     def __len__(self) -> int:
-        return len(self._workers)
+        return len(self._pools)
 
     def map(self, function: Callable[[Item], Any], items: Sequence[Item]) -> Iterator[tuple[Item, Any]]:
         """Yield each item with its result or its Failure, as the calls end. Failures after `stop` are left out."""
-        waiting, idle = deque(items), deque(self._workers)
-        running: dict[Future, tuple[_Worker, Item]] = {}
+        waiting, idle = deque(items), deque(self._pools)
+        running: dict[Future, tuple[ProcessPool, Item]] = {}
         while running or (waiting and not self.is_stopping):
             while waiting and idle and not self.is_stopping:
-                worker, item = idle.popleft(), waiting.popleft()
-                running[worker.submit(function, item)] = worker, item
+                pool, item = idle.popleft(), waiting.popleft()
+                # A new process inherits this, so that Ctrl-C during its imports prints no traceback.
+                with signal_handlers([signal.SIGINT], signal.SIG_IGN):
+                    running[pool.schedule(_attempt, [function, item])] = pool, item
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                worker, item = running.pop(future)
-                result = worker.death() if isinstance(future.exception(), BrokenProcessPool) else future.result()
-                idle.append(worker)
+                pool, item = running.pop(future)
+                result = _death(error) if (error := future.exception()) else future.result()
+                idle.append(pool)
                 if not (self.is_stopping and isinstance(result, Failure)):
                     yield item, result
 
     def stop(self, *_: Any) -> None:
         """Start no more jobs, and send SIGTERM, on which a run saves and ends. A signal handler may call it."""
         self.is_stopping = True
-        for worker in self._workers:
-            if worker.process:
-                worker.process.terminate()
+        for process in set(multiprocessing.active_children()) - self._others:
+            process.terminate()
 
 
-class _Worker:
-    """A process that starts with its first job, and again after it has died."""
-
-    def __init__(self, resources: Resources) -> None:
-        self._resources = resources
-        self.process: Any = None
-
-    def submit(self, function: Callable[[Any], Any], item: Any) -> Future:
-        if self.process and self.process.is_alive():
-            return self._executor.submit(_attempt, function, item)
-        # A forked copy of a process that has used threads or a GPU may hang.
-        context, others = multiprocessing.get_context("spawn"), set(multiprocessing.active_children())
-        self._executor: ProcessPoolExecutor = ProcessPoolExecutor(1, context, _initialize, (self._resources.threads,))
-        # The process inherits both: Ctrl-C during its imports prints no traceback, and CUDA sees one GPU.
-        with signal_handlers([signal.SIGINT], signal.SIG_IGN), _only_gpu(self._resources.gpu):
-            future = self._executor.submit(_attempt, function, item)
-        self.process = next(iter(set(multiprocessing.active_children()) - others), None)
-        return future
-
-    def death(self) -> Failure:
-        """Why the process ended in the middle of a job."""
-        self._executor.shutdown()
-        status = self.process.exitcode if self.process else None
-        if status is None or status >= 0:
-            return Failure(f"its process ended with status {status}")
-        name = signal.Signals(-status).name
-        hint = ", as when memory runs out: try fewer --workers" if name == "SIGKILL" else ""
-        return Failure(f"its process was ended by {name}{hint}")
-
-    def close(self) -> None:
-        if self.process:
-            self.process.kill()
-            self._executor.shutdown()
+def _death(error: BaseException) -> Failure:
+    """Why a process ended in the middle of a job."""
+    if (status := getattr(error, "exitcode", 0)) >= 0:
+        return Failure(f"its process ended with status {status}")
+    name = signal.Signals(-status).name
+    hint = ", as when memory runs out: try fewer --workers" if name == "SIGKILL" else ""
+    return Failure(f"its process was ended by {name}{hint}")
 
 
-@contextmanager
-def _only_gpu(gpu: str | None) -> Iterator[None]:
-    before = os.environ.get(_VISIBLE_GPUS)
-    if gpu is not None:
-        os.environ[_VISIBLE_GPUS] = gpu
-    try:
-        yield
-    finally:
-        os.environ.pop(_VISIBLE_GPUS, None)
-        if before is not None:
-            os.environ[_VISIBLE_GPUS] = before
-
-
-def _initialize(threads: int) -> None:
+def _initialize(threads: int, gpu: str | None) -> None:
+    os.environ.update({} if gpu is None else {_VISIBLE_GPUS: gpu})
     torch.set_num_threads(threads)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
