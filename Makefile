@@ -23,7 +23,7 @@ test-slow: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build --strict
 
-# PARTS may name some of: solver sparse pragmatics contexts training steps embeddings commands growth vae messages tokens games frontier
+# PARTS may name some of those in benchmarks/__main__.py.
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks $(PARTS)

@@ -22,6 +22,7 @@ PARTS = (
     "messages",
     "tokens",
     "games",
+    "populations",
     "frontier",
 )
 

@@ -106,7 +106,7 @@ def ours(work: Work, seed: int, ordered: bool) -> Curve:
     return curve
 
 
-def _mlp(inputs: int, outputs: int) -> nn.Module:
+def mlp(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, 256), nn.SiLU(), nn.Linear(256, 256), nn.SiLU(), nn.Linear(256, outputs))
 
 
@@ -119,8 +119,8 @@ def loop(work: Work, seed: int, method: str, rate: float, knob: float) -> Curve:
     else:
         centre, spread = training.mean(0), training.var(0).mean().sqrt()
     width, code = training.shape[1] * max(values, 1), work.length * (1 if method == "FSQ" else size)
-    networks = nn.ModuleList([_mlp(width, code), _mlp(code, 64 if work.candidates else width)])
-    networks.extend([_mlp(width, 64)] if work.candidates else [])
+    networks = nn.ModuleList([mlp(width, code), mlp(code, 64 if work.candidates else width)])
+    networks.extend([mlp(width, 64)] if work.candidates else [])
 
     def seen(rows: Tensor) -> Tensor:
         return one_hot(rows, values).flatten(1).float() if is_attributes else (rows - centre) / spread

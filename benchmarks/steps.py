@@ -3,6 +3,7 @@
 import logging
 import time
 import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -37,7 +38,8 @@ def our_step(work: Work, ordered: bool, device: str, **settings: Any) -> float:
 
 
 def plain_step(work: Work, method: str, device: str) -> float:
-    with torch.device(device):
+    # A device's context slows every operation, so the CPU does without it.
+    with nullcontext() if device == "cpu" else torch.device(device):
         seconds = [point[0] for point in loop(work, 0, method, 3e-3, 1.0).points]
     return (seconds[-1] - seconds[1]) / (_STEPS - _WARM_UP)
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.tuner.lr_finder import _LRCallback
 
 from vcc_lightning._utils.distributed import Ranks
 
@@ -90,3 +91,8 @@ def without_lightnings_signals(trainer: Any) -> Iterator[None]:
 def is_running(module: LightningModule) -> bool:
     """Whether a Trainer is running `module`. Reading `module.trainer` would raise without a Trainer."""
     return module._trainer is not None and module._trainer.state.status == "running"
+
+
+def is_searching_rate(trainer: Trainer) -> bool:
+    """Whether the present steps are the trial steps of `Tuner.lr_find`."""
+    return any(isinstance(callback, _LRCallback) for callback in cast(Any, trainer).callbacks)

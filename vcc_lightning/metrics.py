@@ -89,6 +89,7 @@ METRICS = {
     "residual_kmeans_bits": MetricInfo("bits of residual k-means", form=".2f"),
     "collisions": MetricInfo("share of rows with another row's message"),
     "initial_loss": MetricInfo("loss before the first gradient step (nats)"),
+    "start_loss": MetricInfo("loss of the first learner with its best teacher (nats)"),
     "seconds": MetricInfo("seconds", form=".1f"),
 }
 

@@ -138,7 +138,7 @@ def test_two_devices_and_a_resume_give_the_answer_of_one_unbroken_run(vcc_comman
         ({"end_probability": 1}, "above 0 and below 1"),
         ({"noise": math.nan}, "at least 0 and below 1"),
         ({"estimator": "reinforce"}, "model.estimator must be one of"),
-        ({"vocabulary_size": 20_000, "length": 256}, "the limit is 1,000,000"),
+        ({"vocabulary_size": 200_000, "length": 256}, "the limit is 20,000,000"),
     ],
 )
 def test_bad_options_are_refused_by_name(settings, cause):

@@ -154,7 +154,9 @@ def test_a_large_frozen_model_is_run_sparingly_and_neither_copied_nor_saved():
         parts = {"channel": vcc.Messages(40_000, 2, prior=model), "teacher": Steered(model), "learner": Classifier()}
         return vcc.CommunicationModule.load_from_checkpoint("run.ckpt", **parts)
 
-    assert torch.equal(load(Unigram(40_000, 128)).teacher.shift.weight, module.teacher.shift.weight)
+    assert torch.equal(
+        load(Unigram(40_000, 128).requires_grad_(False)).teacher.shift.weight, module.teacher.shift.weight
+    )
     model.symbols.mul_(2)
     with pytest.raises(ValueError, match="leaves out the frozen"):
         load(model)

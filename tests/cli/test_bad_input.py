@@ -75,7 +75,7 @@ def mixture(covariance="[[1, 0], [0, 1]]", means="[[0, 0]]", weights="null"):
         ("fit --trainer.num_nodes 2", "nothing starts the other nodes"),
         ("fit --trainer.devices 2 --trainer.accelerator cpu --trainer.strategy fsdp", "fsdp"),
         ("fit --checkpoint_every 0", "checkpoint_every must be"),
-        ("fit --trainer.precision bf16-true", "trainer.precision must be one of"),
+        ("fit --trainer.precision bf16-true", "trainer.precision bf16-true is too coarse"),
         ("fit --trainer.default_root_dir t.csv", "cannot make"),
         ("fit --seed_everything -1", "seed_everything must be"),
         ("fit --name ../elsewhere", "name is the run's folder"),

@@ -125,7 +125,7 @@ def test_progress_names_the_model_on_standard_error(capsys):
     with log_progress("calibrating", "vcc_lightning.calibration", delay=0.001, interval=0.001):
         vcc.calibrate("games.csv", choices="choices.csv", depth=[1, 2])
     printed = capsys.readouterr()
-    assert "model 2 of 2 (depth 2, every)" in printed.err and not printed.out
+    assert "model 2 of 4 (depth 2, every)" in printed.err and not printed.out
 
 
 def test_an_unconverged_fit_fails_the_command(vcc_command):

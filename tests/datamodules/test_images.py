@@ -68,7 +68,8 @@ def test_a_bad_image_is_named(spoil, cause):
         read()
 
 
-def test_a_batch_reads_only_its_own_files(monkeypatch):
+def test_a_batch_of_a_large_folder_reads_only_its_own_files(monkeypatch):
+    monkeypatch.setattr("vcc_lightning.datamodules.points._MOST_RESIDENT_ENTRIES", 100)
     for number in range(30):
         write(f"{number}.png", np.full((4, 4), number, np.uint8))
     data, opened, open_image = vcc.PointsDataModule("in", batch_size=5, holdout=0), [], Image.open

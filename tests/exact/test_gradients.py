@@ -29,7 +29,9 @@ def check(function, game, fixed, **varied):
         if function is vcc.best_teacher:
             matrix = matrix.masked_fill(~support, torch.inf)
         result = function(matrix, **dict(zip(inputs, values, strict=True)), **fixed)
-        return tuple(value for name, value in vars(result).items() if getattr(value, "requires_grad", False))
+        # A finite difference of log 0 is NaN.
+        values = [value for value in vars(result).values() if getattr(value, "requires_grad", False)]
+        return tuple(value[value.isfinite()] for value in values)
 
     leaves = [leaf(lexicon[lexicon > 0]), *map(leaf, inputs.values())]
     assert len(outputs(*leaves)) >= 5

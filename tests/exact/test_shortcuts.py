@@ -22,7 +22,7 @@ def assert_as_in_logs(function, matrix, **settings):
     quick = function(matrix, **settings)
     # Only the log domain has gradients.
     general = function(torch.tensor(matrix, requires_grad=True), **settings)
-    for name in vars(quick).keys() - {"rounds", "bottleneck"}:
+    for name in vars(quick).keys() - {"rounds", "bottleneck", "observation_posterior"}:
         expected = getattr(general, name).detach()
         np.testing.assert_allclose(getattr(quick, name), expected, rtol=1e-9, atol=1e-11, err_msg=name)
     return quick, general

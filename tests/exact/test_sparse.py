@@ -49,6 +49,9 @@ def test_sparse_results_are_the_dense_ones(call, settings, seed):
             result = getattr(sparse, name)
             assert isinstance(value, np.ndarray) and np.array_equal(result.indices, matrix.indices)
             np.testing.assert_allclose(result.toarray(), value, atol=1e-10)
+        elif name.startswith("log_"):
+            stored = getattr(sparse, name).tocoo()
+            np.testing.assert_allclose(stored.data, value[stored.coords], atol=1e-9)
         elif name != "rounds":
             assert getattr(sparse, name) == (pytest.approx(value, abs=1e-9) if isinstance(value, float) else value)
 

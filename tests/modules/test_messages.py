@@ -108,7 +108,7 @@ def test_scores_that_are_drawn_carry_an_honest_standard_error():
         summary.values["loss_standard_error"],
     )
     assert 0 < error < 0.01 and summary.values["loss"] == pytest.approx(float(loss), abs=4 * error)
-    assert summary.values["best_teacher_loss"] is None
+    assert summary.values["best_teacher_loss"] < float(loss) and summary.values["best_teacher_loss_standard_error"] > 0
 
 
 def test_a_length_of_one_is_a_single_symbol(vcc_command):
@@ -221,7 +221,6 @@ def test_epsilon_one_is_told_why_the_agents_stay_silent(vcc_command):
         ("--model.message_length 0", "model.message_length must be"),
         ("--model.message_length 1000", "the limit is 256"),
         ("--model.message_length 20 --model.estimator enumerate", "4^20 messages"),
-        ("--model.learn_data_prior true", "μ is uniform over messages"),
         ("--model.covariance full", "model.covariance is for a Gaussian"),
     ],
 )

@@ -150,7 +150,7 @@ def test_both_agents_learn_a_language_from_a_tables_columns(vcc_command):
 
 
 @pytest.mark.parametrize(
-    ("channel", "data"), [(vcc.Symbols(3), KINDS), (vcc.Vectors(1), KINDS[:, None] + 0.1 * ROWS[:, :1].sin())]
+    ("channel", "data"), [(vcc.Symbols(3), KINDS), (vcc.Vectors(1), (ROWS[:, :1] - 60) / 20 + 0.1 * ROWS[:, 1:].sin())]
 )
 def test_given_symbols_and_vectors_are_learned_and_scored_without_them(channel, data):
     module = talker(channel, likelihood="gaussian", epsilon=1)

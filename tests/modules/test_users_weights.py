@@ -116,7 +116,9 @@ def test_the_initial_loss_is_the_loss_of_a_run_whose_steps_do_nothing():
     still = summary_on(ROWS, 60, teacher_learning_rate=1e-30, learner_learning_rate=1e-30).summary
     moved = summary_on(ROWS, 60).summary
     assert [still["loss"], moved["initial_loss"]] == pytest.approx([still["initial_loss"]] * 2, abs=1e-6)
-    assert f"60 gradient steps lowered it by {moved['initial_loss'] - moved['loss']:.4f}" in " ".join(moved["notes"])
+    # The steps are set against the start's learner with its exact teacher, and not against the random teacher.
+    assert [still["start_loss"], moved["start_loss"]] == pytest.approx([still["best_teacher_loss"]] * 2, abs=1e-6)
+    assert f"The run ends {abs(moved['loss'] - moved['start_loss']):.4f} nats" in " ".join(moved["notes"])
 
 
 def test_a_run_that_ends_above_its_start_says_so():

@@ -103,7 +103,7 @@ def test_an_ensemble_is_split_and_resumes_on_another_number_of_devices(line):
     stop = int(min(members_of(alone)["steps"].min() + 1, summary_of(alone)["steps"] - 20))
     assert Forked(f"{line} --name moved {signal_at(stop, rank=1)}", 2).wait().statuses == [1, 1]
     moved = Path("logs/moved/version_0")
-    assert len(checkpoint_of(moved)["state_dict"]["recipe.stopped_at"]) == len(members_of(alone))
+    assert len(checkpoint_of(moved)["state_dict"]["phases.stopped_at"]) == len(members_of(alone))
     assert f"Resuming from step {stop}" in Forked(f"fit --ckpt_path {moved}", 3).succeed()
 
     for folder in (shared, moved):

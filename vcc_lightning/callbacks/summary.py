@@ -74,10 +74,10 @@ class Summary(FolderCallback):
     def on_load_checkpoint(self, trainer: Trainer, module: AgentsModule, checkpoint: dict[str, Any]) -> None:
         self._initial_terms = checkpoint.get("initial_terms")
 
-    def _initial_loss(self, module: AgentsModule) -> float | None:
-        """The loss before the first gradient step, at the final ε and δ."""
-        terms = self._initial_terms
-        return float(module.objective.loss(terms["distortion"], terms["rate"], terms["marginal_kl"])) if terms else None
+    def _initial_loss(self, module: AgentsModule, prefix: str = "") -> float | None:
+        """The loss before the first gradient step, at the final ε and δ, from the terms with that `prefix`."""
+        terms: Any = [(self._initial_terms or {}).get(prefix + name) for name in ("distortion", "rate", "marginal_kl")]
+        return None if None in terms else float(module.objective.loss(*terms))
 
     def on_fit_end(self, trainer: Trainer, module: CommunicationModule | LexiconModule) -> None:
         if isinstance(module, LexiconModule):
@@ -90,7 +90,8 @@ class Summary(FolderCallback):
 
     def _of_channel(self, module: CommunicationModule) -> dict[str, Any]:
         evaluator, values = evaluator_for(module), _checked(module, module.source.seed, channel_scores(module))
-        values = values | {"best_step": None, "initial_loss": self._initial_loss(module)} | (self.replaced or {})
+        starts = {"initial_loss": self._initial_loss(module), "start_loss": self._initial_loss(module, "start_")}
+        values = values | {"best_step": None} | starts | (self.replaced or {})
         remarks = []
         if self.replaced:
             values["last_loss"] = values["last_loss"] if math.isfinite(values["last_loss"]) else None

@@ -17,7 +17,7 @@ from vcc_lightning._utils.distributed import Ranks
 from vcc_lightning._utils.float64 import float64_device
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning._utils.terminal import format_table
-from vcc_lightning.agents.base import eval_mode
+from vcc_lightning.agents.base import eval_mode, trainable_parameters
 from vcc_lightning.channels.base import UNLIMITED, Channel
 from vcc_lightning.channels.estimates import LogProbs
 from vcc_lightning.channels.unique import are_shared
@@ -49,6 +49,7 @@ _TERMS = ("distortion", "rate", "marginal_kl")
 _ROWS = {
     "": "trained teacher and learner",
     "initial_": "before the first gradient step",
+    "start_": "first learner, with its best teacher",
     "best_teacher_": "best teacher for this learner",
     "best_gaussian_": "best Gaussian pair found",
     "best_classes_": "best latent class pair found",
@@ -213,10 +214,13 @@ class Evaluator:
         values = dict(summary)
         if summary["cc"] is not None:
             entropy = summary["loss"] - summary["cc"]
-            values["initial_cc"] = summary["initial_loss"] and summary["initial_loss"] - entropy
+            values |= {f"{own}_cc": (summary[f"{own}_loss"] or 0) - entropy for own in ("initial", "start")}
+        if summary["start_loss"] is not None:
+            # That loss is of a random teacher, so it says nothing about the start.
+            values["initial_loss"] = None
         cells = [[f"In nats, on {summary['scored_points']:,} {summary['scored_on']}:", *names]]
         for prefix, label in _ROWS.items():
-            if summary.get(f"{prefix}loss") is not None and (is_held_out or prefix != "training_"):
+            if values.get(f"{prefix}loss") is not None and (is_held_out or prefix != "training_"):
                 cells.append([f"  {label}", *(shown(values, prefix + name) for name in names)])
         if "loss_bound" in summary:
             cells.append(["  bound for any agents" + " on those" * is_held_out, shown(summary, "loss_bound")])
@@ -225,7 +229,7 @@ class Evaluator:
 
     def notes(self, summary: Summary) -> list[str]:
         """Sentences on the result, on what the start and the steps each did, and on a bound for attributes."""
-        return [*self.findings(summary), *self._credit(summary), *_attribute_notes(summary)]
+        return [*self.findings(summary), *self._credit(summary), *self._attribute_notes(summary)]
 
     def findings(self, summary: Summary) -> Iterator[str]:
         """Sentences on what the gaps to the references mean, and on anything else that a reader should know."""
@@ -251,7 +255,16 @@ class Evaluator:
         plateau = getattr(callback_of(self.module.trainer, StopEarly), "plateau", None)
         taken = summary.get("best_step") or summary["steps"]
         if self.source.datum_shape:
+            initial = None
             yield "Both agents learned the given data. The loss shows how well they then communicate."
+        elif (start_loss := summary["start_loss"]) is not None:
+            imitated = min(plan.opening_steps or 0, taken)
+            yield (
+                f"At the start, {plan.description or 'the learner was given'}. With its exact best teacher, that "
+                f"learner had a loss of {start_loss:z.4f}. The teacher's network imitated that teacher for "
+                f"{pluralize(imitated, 'step')}, and {pluralize(taken - imitated, 'step')} on the objective followed. "
+                f"The run ends {abs(loss - start_loss):.4f} nats {'below' if loss < start_loss else 'above'} that loss."
+            )
         elif initial is not None:
             start, steps = plan.description, pluralize(taken, "gradient step")
             opening = f"At the start, {start}. That gave a loss of" if start else "The agents began at a loss of"
@@ -261,19 +274,31 @@ class Evaluator:
                 else f"{'lowered' if loss < initial else 'raised'} it by {abs(loss - initial):.4f}"
             )
             yield f"{opening} {initial:z.4f}, and {steps} {change}."
-            if imitated := plan.imitated_at and min(plan.opening_steps or 0, taken):
-                yield f"In the first {imitated:,} of them, the teacher imitated the exact best response to the learner."
-            # The first score takes a tenth of the draws.
-            if loss - initial > max(_FAR_NATS, 10 * (summary.get("loss_standard_error") or 0)):
-                yield (
-                    f"The run ends {loss - initial:.3f} nats ABOVE its own start: the steps did harm, or overfitted. "
-                    "Try smaller learning rates or fewer steps."
-                )
+        # The first score takes a tenth of the draws.
+        if initial is not None and loss - initial > max(_FAR_NATS, 10 * (summary.get("loss_standard_error") or 0)):
+            yield (
+                f"The run ends {loss - initial:.3f} nats ABOVE its own start: the steps did harm, or overfitted. "
+                "Try smaller learning rates or fewer steps."
+            )
         if plateau and summary["steps"] >= plateau.last_step and summary["steps"] < plateau.steps:
             yield (
                 f"The run ended early, after {summary['steps']:,} of {plateau.steps:,} steps, since steps on the "
                 "objective gained nothing. Set model.stop_early to false to take them all."
             )
+
+    def _attribute_notes(self, summary: Summary) -> Iterator[str]:
+        if "loss_bound" not in summary:
+            return
+        can_fall_silent = summary["epsilon"] >= 1 and trainable_parameters(self.channel.learner)
+        if can_fall_silent and summary["total_correlation"] < NOTABLE_NATS:
+            yield (
+                "The attributes are independent, so the learner can describe them without hearing anything. "
+                "From ε = 1 up, a nat of message costs all that it gains, and silence is optimal. Set model.epsilon "
+                "below 1, as in 0.5."
+            )
+        elif "estimator" in summary:
+            gap = summary.get("training_loss", summary["loss"]) - summary["loss_bound"]
+            yield f"On the training rows the loss is {gap:z.3f} nats above the least that any agents can have."
 
     def _attribute_bound(self) -> dict[str, float]:
         """The least loss that any agents can have on the training rows, with their entropy and total correlation.
@@ -351,19 +376,6 @@ def _prediction_columns(channel: Channel, predictions: Tensor) -> pd.DataFrame:
         messages = [" ".join(map(str, message)) for message in values[:, :-1].astype(int)]
         return pd.DataFrame({"message": messages, "probability": np.exp(values[:, -1].astype(float))})
     return pd.concat([pd.DataFrame({"datum": values.argmax(1)}), pd.DataFrame(values).add_prefix("q_")], axis=1)
-
-
-def _attribute_notes(summary: Summary) -> Iterator[str]:
-    if "loss_bound" not in summary:
-        return
-    if summary["epsilon"] >= 1 and summary["total_correlation"] < NOTABLE_NATS:
-        yield (
-            "The attributes are independent, so the learner can describe them without hearing anything. From ε = 1 up, "
-            "a nat of message costs all that it gains, and silence is optimal. Set model.epsilon below 1, as in 0.5."
-        )
-    elif "estimator" in summary:
-        gap = summary.get("training_loss", summary["loss"]) - summary["loss_bound"]
-        yield f"On the training rows the loss is {gap:z.3f} nats above the least that any agents can have."
 
 
 def shown(summary: Summary, name: str) -> str:

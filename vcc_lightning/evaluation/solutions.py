@@ -51,13 +51,17 @@ def short_label(label: object) -> str:
 
 def solution_json(result: Solution | SpeechActs, settings: Mapping[str, Any], notes: list[str]) -> Iterator[str]:
     """Yield the pieces of one JSON object, so that a large matrix is never held whole as text."""
-    values = {field.name: getattr(result, field.name) for field in fields(result) if field.name not in MATRICES}
+    left_out = {*MATRICES, "log_teacher", "log_learner", "observation_posterior"}
+    values = {field.name: getattr(result, field.name) for field in fields(result) if field.name not in left_out}
+    if (posterior := getattr(result, "observation_posterior", None)) is not None:
+        values["observation_posterior"] = np.asarray(posterior).tolist()
     if values.get("bottleneck"):
         values["bottleneck"] = asdict(values["bottleneck"])
     if isinstance(result, ContextSpeechActs):
         values["contexts"] = list(result.teachers)
         values["context_posterior"] = np.asarray(result.context_posterior).tolist()
-        values["teachers"] = {name: np.asarray(table).tolist() for name, table in result.teachers.items()}
+        for name in ("teachers", "joint_posterior"):
+            values[name] = {context: np.asarray(table).tolist() for context, table in values[name].items()}
     labels = dict(zip(("data", "hypotheses"), map(list, labels_of(result.learner)), strict=True))
     if is_sparse := isinstance(result.teacher, pd.Series):
         cells = pd.Series(result.teacher).index.codes

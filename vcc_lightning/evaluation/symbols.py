@@ -44,6 +44,15 @@ class SymbolEvaluator(Evaluator):
             "distinct_data": distinct_data(torch.cat([channel.predictions(batch) for batch in some]).T),
         }
 
+    def initial_terms(self) -> dict[str, float]:
+        """If the teacher will imitate the best response, also that response's terms, with `start_` before them."""
+        terms, channel, plan = super().initial_terms(), self.channel, self.module.plan
+        if not (plan and plan.at(0, self.objective).is_imitating):
+            return terms
+        with torch.no_grad():
+            taught, _ = self.with_best_teacher(partial(learner_cost, channel), log_prior_of(channel))
+        return terms | {f"start_{name}": taught[name] for name in terms}
+
     def references(self, trained: Summary) -> dict[str, Any]:
         """The best teacher for the trained learner, and the best pair that EM finds from its own starts."""
         channel, likelihood, units = self.channel, self.channel.likelihood, self.channel.standardizer

@@ -180,7 +180,9 @@ def _require_support(channel: Channel, source: HypothesisSource) -> None:
         return
     with eval_mode(channel):
         belief, rows = channel.belief(channel.some_data()), source.sample(_SUPPORT_ROWS, "support")
-    if belief._validate_args and not belief.support.check(channel.standardized(rows)).all():  # type: ignore[union-attr]
+    # torch.compile turns the default check off for the whole process, so only the user's own choice counts.
+    is_checked = vars(belief).get("_validate_args", True)
+    if is_checked and not belief.support.check(channel.standardized(rows)).all():  # type: ignore[union-attr]
         raise InputError(
             f"model.likelihood {channel.likelihood.name} cannot take these hypotheses: its support is {belief.support}"
         )

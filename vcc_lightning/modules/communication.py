@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from vcc_lightning._lightning import batches_taken
+from vcc_lightning._lightning import batches_taken, is_searching_rate
 from vcc_lightning._utils.seeding import seeded_generator
 from vcc_lightning.agents.base import ROLES, Role, differentiable_rnns, eval_mode, trainable_parameters
 from vcc_lightning.agents.learner import GaussianLearner
@@ -346,9 +346,9 @@ class CommunicationModule(AgentsModule):
 
     def on_train_start(self) -> None:
         if self.plan and self.plan.opening_steps is None:
-            self.plan = self.plan._replace(
-                opening_steps=int(self.plan.opening_share * (self.known_steps or self.usual_steps))
-            )
+            # A search for a rate needs one loss throughout.
+            share = bool(self.plan.opening_share) if is_searching_rate(self.trainer) else self.plan.opening_share
+            self.plan = self.plan._replace(opening_steps=int(share * (self.known_steps or self.usual_steps)))
         for agent in (
             agent for agent in (self.teacher, self.learner, *self.others.values()) if not trainable_parameters(agent)
         ):
