@@ -7,22 +7,24 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/training.md
+      - tutorials/tokens.md
       - tutorials/vectors.md
       - tutorials/messages.md
       - tutorials/games.md
+      - tutorials/populations.md
+      - tutorials/language-model.md
       - tutorials/lexicons.md
       - tutorials/experiments.md
       - tutorials/contexts.md
+      - tutorials/own-models.md
       - tutorials/frontier.md
   - How to:
       - how-to/lightning.md
-      - how-to/own-classes.md
-      - how-to/own-channel.md
+      - how-to/own-parts.md
       - how-to/runs.md
       - how-to/devices.md
       - how-to/lexicon-networks.md
       - how-to/sweeps.md
-      - how-to/reproduce.md
   - Reference:
       - reference/api.md
       - reference/settings.md

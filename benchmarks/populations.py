@@ -82,8 +82,7 @@ def strangers() -> None:
 
 def sizes() -> None:
     for size in (1, 3, 10):
-        settings = {"model": {"population": vcc.Population(size, size)}, "trainer": {"max_steps": 2_000}}
-        runs = [fit("referential", seed, **settings) for seed in _SEEDS]
+        runs = [fit("referential", seed, model={"population": vcc.Population(size, size)}) for seed in _SEEDS]
         show(f"{size} × {size} agents in a game on the digits", runs, "accuracy teacher_agreement seconds")
 
 

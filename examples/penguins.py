@@ -1,4 +1,7 @@
-"""Three words for the Palmer penguins, with a stock Trainer and your own DataLoader."""
+"""Three words for the Palmer penguins, with a stock Trainer and your own DataLoader.
+
+Gorman and Palmer Station LTER collected the data, and Horst, Hill and Gorman packaged them under CC0.
+"""
 
 import lightning
 import torch

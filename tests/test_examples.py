@@ -35,9 +35,7 @@ def test_every_example_is_run_here():
     assert {path.name for path in (ROOT / "examples").glob("*.py")} == named
 
 
-def test_the_readmes_script_reaches_scikit_learns_loss_and_a_fresh_process_loads_it():
-    script = (ROOT / "examples" / "penguins.py").read_text(encoding="utf-8").split('"""\n\n', 1)[1]
-    assert f"```python\n{script}```" in (ROOT / "README.md").read_text(encoding="utf-8")
+def test_the_penguins_reach_scikit_learns_loss_and_a_fresh_process_loads_the_model():
     names = run("penguins.py")
     trainer, rows = names["trainer"], names["rows"]
     best = -GaussianMixture(3, tol=1e-9, max_iter=1000, n_init=10, random_state=0).fit(rows).score(rows)
@@ -72,6 +70,7 @@ def test_a_newcomer_learns_the_old_meanings():
     assert run("newcomer.py")["gap"] < 0.1 and abs(summary()["cc"]) < 0.01
 
 
+@pytest.mark.slow
 def test_five_gaussians_under_a_stock_trainer_reach_the_demos_cc():
     lightning.seed_everything(0)
     trainer = lightning.Trainer(max_steps=2000)

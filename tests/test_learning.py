@@ -11,7 +11,8 @@ from scipy.stats import spearmanr
 import vcc_lightning as vcc
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figures"), pytest.mark.timeout(3600)]
-SEEDS = range(5)
+# No setting was chosen with these seeds in view.
+SEEDS = range(20, 25)
 GRUS = {"teacher": "vcc_lightning.GRUTeacher", "learner": "vcc_lightning.GRULearner"}
 UNORDERED = {"vocabulary_size": 16, "message_length": 4}
 
@@ -43,6 +44,14 @@ def test_every_epsilon_and_delta_trains_to_its_own_objective():
 def test_ordered_tokens_beat_residual_kmeans():
     ours, peer = medians(runs("ordered"), "r_squared", "residual_kmeans_r_squared")
     assert ours >= 0.71 and ours > peer
+
+
+def test_the_tokeniser_recovers_the_digits():
+    assert medians(runs("tokeniser"), "r_squared", "residual_kmeans_r_squared")["r_squared"] >= 0.76
+
+
+def test_exact_sums_reach_the_bound():
+    assert medians(runs("attributes"), "gap", "success")["gap"] < 0.05
 
 
 def test_a_language_generalises_to_new_combinations():

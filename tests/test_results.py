@@ -42,8 +42,7 @@ def fit(vcc_command):
         pytest.param(
             "gaussian5 --model.vocabulary_size 5 --model.covariance full --model.teacher.depth 1", 0.15, marks=slow
         ),
-        ("gaussian5", 0.085),
-        *(pytest.param(f"gaussian5 --seed_everything {seed}", 0.085, marks=slow) for seed in range(1, 5)),
+        *(pytest.param(f"gaussian5 --seed_everything {seed}", 0.085, marks=slow) for seed in range(5)),
     ],
 )
 def test_the_fast_recipe_reaches_its_targets(fit, flags, most):

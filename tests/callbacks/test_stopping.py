@@ -99,7 +99,7 @@ def test_without_checkpoints_a_stop_says_that_nothing_is_saved(vcc_command):
     assert outcome.status == 1 and "Nothing was saved" in outcome.err and not list(Path().glob("**/*.ckpt"))
 
 
-@pytest.mark.parametrize(("size", "stops"), [(1, 1), (3, 2)])
+@pytest.mark.parametrize(("size", "stops"), [(1, 1), pytest.param(3, 2, marks=pytest.mark.slow)])
 def test_sigterm_at_random_moments_resumes_exactly(size, stops):
     line, chance = f"{POINTS} --trainer.max_steps 120", random.Random(size)
     Forked(f"{line} --name unbroken", size).succeed()

@@ -67,7 +67,7 @@ def test_random_weights_learn_the_game_and_stay_within_the_bounds(channel):
 
 @pytest.mark.parametrize(("channel", "is_drawn"), [("symbols", False), ("vectors", True)])
 def test_a_drawn_marginal_kl_is_called_a_bound(channel, is_drawn):
-    assert ("Only bounds are known" in " ".join(played(player(channel), steps=1)["notes"])) == is_drawn
+    assert ("can only be bounded" in " ".join(played(player(channel), steps=1)["notes"])) == is_drawn
 
 
 def test_the_bounds_are_those_of_an_even_split():
@@ -145,6 +145,7 @@ def test_two_devices_and_a_resume_split_no_game(vcc_command, clusters):
     assert largest_difference(alone, "logs/two/version_0") < 1e-9
 
 
+@pytest.mark.slow
 def test_the_commands_predict_cross_play_and_sweep(vcc_command, clusters):
     clusters.to_csv("c.csv", index=False)
     outcome = vcc_command(f"{FIT} --trainer.max_steps 150 --data.holdout 0")

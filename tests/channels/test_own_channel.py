@@ -75,6 +75,7 @@ def test_flags_are_short_for_a_channel_and_either_replaces_a_presets(vcc_command
     assert both.status == 2 and "not both" in both.err
 
 
+@pytest.mark.slow
 def test_a_sweep_varies_a_channels_option(vcc_command):
     Path("s.yaml").write_text("base: zipf\ntrainer: {max_steps: 3}\ngrid: {model.channel.length: [2, 3]}\n")
     assert vcc_command("sweep --config s.yaml --out out --workers 1").status == 0

@@ -94,7 +94,7 @@ def test_arrays_that_cannot_be_trained_on_are_refused(images, model, cause):
 
 def test_the_digits_name_their_extra(vcc_command, monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
-    assert "pip install 'vcc_lightning[digits]'" in vcc_command("fit --config digits").err
+    assert "pip install scikit-learn" in vcc_command("fit --config digits").err
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 7, 10), (28, 28), (1, 1, 5)])

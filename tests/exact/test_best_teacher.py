@@ -143,6 +143,7 @@ def test_a_sample_at_epsilon_zero_with_a_large_delta_nears_unregularised_transpo
     assert l1(teacher / 3, ot.emd(MU, np.full(3, 1 / 3), COST)) < 1e-4
 
 
+@pytest.mark.slow
 def test_an_epsilon_beyond_the_reach_of_float64_is_reported_as_unconverged():
     cost, prior = torch.tensor([[1, 2], [0.3, 1.1]], dtype=torch.float64), torch.tensor([0.7, 0.3], dtype=torch.float64)
     assert not sampled_best_teacher(cost, prior.log(), epsilon=1e-30, delta=100).converged

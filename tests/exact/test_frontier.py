@@ -150,7 +150,8 @@ def test_the_command_writes_the_curve_the_table_and_the_figure(vcc_command):
 
 
 @pytest.mark.filterwarnings(IGNORED)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
 def test_networks_that_see_pairs_end_on_the_frontier(seed):
     counts = (BELIEFS.div(BELIEFS.sum(axis=1), axis=0) * 20).round().astype(int).to_numpy()
     seen, wanted = (torch.tensor(np.repeat(axis.ravel(), counts.ravel())) for axis in np.indices(counts.shape))
@@ -163,6 +164,7 @@ def test_networks_that_see_pairs_end_on_the_frontier(seed):
     assert -1e-4 < gap < 0.02
 
 
+@pytest.mark.slow
 def test_the_colour_survey_has_the_published_figures(real_data):
     chips = pd.read_csv(real_data / "wcs/chips.csv", index_col="chip")
     beliefs = pd.DataFrame(np.exp(-cdist(chips, chips, "sqeuclidean") / 128), chips.index, chips.index)

@@ -96,6 +96,7 @@ def test_two_clusters_reach_the_answer_by_quadrature(delta):
     assert summary["marginal_kl_bounds"] == pytest.approx([marginal_kl] * 2, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_random_start_reaches_the_closed_form_too():
     rates = {"teacher_learning_rate": 0.02, "learner_learning_rate": 0.02}
     _, summary = trained(

@@ -42,6 +42,7 @@ def test_the_tasks_of_a_job_share_one_run(vcc_command):
     assert largest_difference(folder, vcc_command(FIT).folder) < 1e-9
 
 
+@pytest.mark.slow
 def test_one_task_starts_as_many_processes_as_it_has_devices():
     line = f"vcc_lightning {FIT} --trainer.devices 2 {signal_at(3, rank=1)}"
     support = {"PYTHONPATH": str(STORED.parent / "support")}

@@ -60,6 +60,7 @@ def test_the_report_stands_alone_and_its_numbers_are_the_runs(capsys):
     assert claims.loc[claims["says"].str.contains("floating point"), "verdict"].item() == "differs"
 
 
+@pytest.mark.slow
 def test_a_stopped_study_picks_up_and_another_is_refused(vcc_command):
     process = Forked("reproduce table1 --out first", draws=True)
     wait_for(Path("first/runs/table1-10/version_0/checkpoints/last.ckpt").exists)
@@ -85,6 +86,7 @@ def test_a_stopped_study_picks_up_and_another_is_refused(vcc_command):
     assert "partly   Table 1" in vcc_command("reproduce table1 --out moved").out
 
 
+@pytest.mark.slow
 def test_workers_share_out_the_runs(vcc_command):
     outcome = vcc_command("reproduce table1 --workers 2 --out out")
     assert outcome.status == 0 and "2 at a time" in outcome.err

@@ -172,6 +172,7 @@ def test_failed_cells_are_recorded_and_tried_again(vcc_command):
     assert not Path("out/failed.csv").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_may_grow_but_never_takes_other_work_for_its_own(vcc_command):
     def sweep(text, file="own.yaml"):
         Path(file).write_text(text)
@@ -197,9 +198,9 @@ def test_a_sweep_may_grow_but_never_takes_other_work_for_its_own(vcc_command):
     ("grid", "cause"),
     [
         ("model.epsilon: [1, -1]", "model.epsilon -1: model.epsilon must be a finite number"),
-        ("model.epsilno: [1]", "epsilno"),
-        ("data: {size: [null], path: [absent.csv]}", "absent.csv"),
-        ("trainer.fast_dev_run: [true]", "writes no summary"),
+        pytest.param("model.epsilno: [1]", "epsilno", marks=pytest.mark.slow),
+        pytest.param("data: {size: [null], path: [absent.csv]}", "absent.csv", marks=pytest.mark.slow),
+        pytest.param("trainer.fast_dev_run: [true]", "writes no summary", marks=pytest.mark.slow),
     ],
 )
 def test_the_whole_grid_is_checked_before_anything_is_written(vcc_command, grid, cause):

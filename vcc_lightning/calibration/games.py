@@ -164,15 +164,17 @@ def _padded(game: ReferenceGame, shape: np.ndarray, replacing: Replacing) -> tup
     questions[: len(game.contexts), : len(game.hypotheses)] = game.questions
     utilities = np.reshape(list(game.utilities.values()), (-1, *game.lexicons.shape))
     replaced = np.array([[pair == own for own in product(CONTEXT_COLUMNS, game.contexts)] for pair in replacing], float)
+    # np.pad is slow even where it adds nothing.
+    pad: Any = np.pad if (shape != game.lexicons.shape).any() else lambda array, *_, **__: array
     return (
-        np.pad(np.pad(game.lexicons, ((0, 0), data, hypotheses)), (contexts, (0, 0), (0, 0)), "edge"),
-        np.pad(game.hypothesis_prior, hypotheses),
-        np.pad(game.costs, data),
-        np.pad(game.context_prior, contexts),
-        np.pad(game.informativity, contexts, constant_values=1),
+        pad(pad(game.lexicons, ((0, 0), data, hypotheses)), (contexts, (0, 0), (0, 0)), "edge"),
+        pad(game.hypothesis_prior, hypotheses),
+        pad(game.costs, data),
+        pad(game.context_prior, contexts),
+        pad(game.informativity, contexts, constant_values=1),
         questions,
-        np.pad(utilities, ((0, 0), contexts, data, hypotheses)),
-        np.pad(replaced.reshape(-1, 2, len(game.contexts)), ((0, 0), (0, 0), contexts)),
+        pad(utilities, ((0, 0), contexts, data, hypotheses)),
+        pad(replaced.reshape(-1, 2, len(game.contexts)), ((0, 0), (0, 0), contexts)),
     )
 
 

@@ -114,7 +114,8 @@ class HypothesisDataModule(SeededDataModule, HypothesisSource, ABC):
         return self.marginal.sample(self.drawn_rows, seeded_generator(self.seed, "step", number))
 
     def batches(self, first: int) -> Iterator[Tensor]:
-        ahead = max(1, _ENTRIES_AHEAD // (self.batch_size * self.dimension))
+        is_in_memory = isinstance(self.batch(first), Tensor)
+        ahead = max(1, is_in_memory * _ENTRIES_AHEAD // (self.batch_size * self.dimension))
         shards = (loaded(self._shard(whole, self._game)) for whole in map(self.batch, count(first)))
         while True:
             # Drawn one after another, batches take a third of the time that they take between steps.

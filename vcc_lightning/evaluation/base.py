@@ -334,9 +334,8 @@ def scored_on(source: HypothesisSource, scores: Scores) -> str:
 def bounds_in_words(summary: Summary) -> str:
     """A space and a sentence on the summary's intervals, or "" if it has none."""
     low, high = summary.get("marginal_kl_bounds") or (0, 0)
-    return " Only bounds are known on marginal_kl and mutual_information. The loss takes the least marginal_kl." * (
-        low < high
-    )
+    text = " mutual_information and marginal_kl can only be bounded. The loss uses marginal_kl's lower bound."
+    return text * (low < high)
 
 
 def prediction_table(

@@ -41,6 +41,7 @@ def estimated_best_teacher(channel: Messages, points: Hypotheses, trained: Mappi
     effects = -epsilon * 2 * draws * log_weights.softmax(0)
     if is_whole:
         loss, variance = shares.double() @ best, shares.double().square() @ effects.var(0) / (2 * draws)
+        variance += shares.double() @ (best - loss).square() / len(points)
     else:
         # The gap between the two teachers varies far less between rows than either loss does.
         gaps = (epsilon * (log_teacher - log_prior) - log_learner)[:draws].mean(0) - best

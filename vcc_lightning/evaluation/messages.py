@@ -60,7 +60,7 @@ class MessageEvaluator(Evaluator):
         return values | ({} if self.module.attribute_values else self._reconstruction())
 
     def findings(self, summary: Summary) -> Iterator[str]:
-        trained = _TRAINED[summary["estimator"]]
+        trained = "followed the given messages" if self.source.datum_shape else _TRAINED[summary["estimator"]]
         if summary["loss_standard_error"] is None:
             yield f"Training {trained}. These scores are exact sums."
         else:

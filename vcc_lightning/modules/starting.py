@@ -119,9 +119,8 @@ def _start(module: "CommunicationModule", trained: tuple[Role, ...]) -> Plan:
             ):
                 known.add("teacher")
             generator, skips = seeded_generator(module.source.seed, "starts"), bool(module.hparams["skip_connection"])
-            start = Start(
-                module.objective, sample, generator, known, kept, device, skips, bool(module.source.datum_shape)
-            )
+            has_data, has_population = bool(module.source.datum_shape), bool(module.others)
+            start = Start(module.objective, sample, generator, known, kept, device, skips, has_data, has_population)
             plan = start_agents(module.recipe, channel, own[1], start)
             for role, number in module.population.agents[2:]:
                 pair = channel_of(module, number * (role == "teacher"), number * (role == "learner"))

@@ -36,6 +36,8 @@ _SUMMED = Annealing(0.9, 1.0)
 _NOISY = Annealing(0.3, 0.0)
 # Ordered symbols keep their gradient when the teacher is sure, so they need little annealing.
 _ORDERED = Annealing(0.1, 1.0, share=0.1)
+# Many agents take long to agree by draws, and under a higher ε their teachers drop positions meanwhile.
+_POPULATION = Annealing(0.1, 1.0)
 
 
 def start_annealing(channel: Channel, start: Start) -> Plan:
@@ -49,7 +51,7 @@ def start_annealing(channel: Channel, start: Start) -> Plan:
     if start.may_write("learner", channel) and is_plain(channel.learner):
         start_at_mean_(channel.learner, rows[:, : channel.dimension])
     estimator = _estimator(channel, start.objective.epsilon) if isinstance(channel, Messages) else None
-    first_epsilon, extra_delta, share = _annealing(channel, estimator)
+    first_epsilon, extra_delta, share = _annealing(channel, estimator, start.has_population)
     # A language that exists already would only be disturbed.
     share = share if not start.trained and trainable_parameters(channel.learner) else 0
     peaks = _RATE_MULTIPLE * network_rate(teacher), _RATE_MULTIPLE * network_rate(channel.learner)
@@ -70,10 +72,12 @@ def _estimator(channel: Messages, epsilon: float) -> str:
     return "gumbel" if is_choice and are_built_in and is_smooth and epsilon <= _LARGEST_GUMBEL_EPSILON else "sample"
 
 
-def _annealing(channel: Channel, estimator: str | None) -> Annealing:
+def _annealing(channel: Channel, estimator: str | None, has_population: bool) -> Annealing:
     if getattr(channel, "error_rate", 0):
         return _NOISY
     if getattr(channel, "ordered", False) and estimator in ("straight_through", "gumbel"):
         return _ORDERED
+    if has_population and estimator in ("sample", "gumbel"):
+        return _POPULATION
     are_perceptrons = isinstance(channel.teacher, MLPTeacher) and is_plain(channel.learner)
     return _SUMMED if estimator == "enumerate" and are_perceptrons and channel.is_reconstructing else _USUAL

@@ -29,6 +29,7 @@ class Start:
     device: torch.device  # for a large search
     skip_connection: bool
     has_given_data: bool  # whether the agents learn those, by maximum likelihood
+    has_population: bool
 
     def may_write(self, role: Role, channel: Channel) -> bool:
         """Whether the start may set that agent's parameters directly."""

@@ -29,7 +29,9 @@ def _misspelt_options(games: Sequence[ReferenceGame], choices: "Choices") -> Ite
             ("datum", game.data, true.sum(1), choices.datum),
             ("hypothesis", game.hypotheses, true.sum(0), choices.hypothesis),
         ):
-            mentions = [label for label, count in zip(labels, links, strict=True) for _ in range(max(1, min(count, 2)))]
+            mentions = [
+                label for label, count in zip(labels, links.clip(1, 2).tolist(), strict=True) for _ in range(count)
+            ]
             trusted = {labels[position] for position in np.unique(chosen[choices.game == number])}
             for rare, usual in misspellings(mentions, trusted):
                 yield f"the game {game.name!r} has the {kind} {rare!r} beside {usual!r}: if it is misspelt, correct it"

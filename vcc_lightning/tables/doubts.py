@@ -8,7 +8,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import permutations
+from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -106,15 +107,23 @@ def misspellings(labels: Sequence[str], trusted: Collection[str] | None) -> Iter
     """
     counts, spellings = Counter(labels), dict[str, str]()
     for label, _ in counts.most_common():
-        usual = spellings.setdefault(
-            re.sub(r"(?<=[^\W\d_])[\s_.-]+|[\s_]+", "", unicodedata.normalize("NFKC", label)).casefold(), label
-        )
-        if usual != label:
+        if (usual := spellings.setdefault(_folded(label), label)) != label:
             yield label, usual
     if trusted is not None and len(spellings) <= _MOST_COMPARED_LABELS:
-        for rare, usual in permutations(spellings.values(), 2):
-            is_suspect = counts[rare] == 1 and rare not in trusted and (counts[usual] > 1 or usual in trusted)
-            # Labels such as face1 and face2 are meant to be alike.
-            is_numbered = re.sub(r"\D", "", rare) != re.sub(r"\D", "", usual)
-            if is_suspect and not is_numbered and SequenceMatcher(None, rare, usual).ratio() >= _SIMILAR:
+        suspects = dict.fromkeys(own for own in spellings.values() if counts[own] == 1 and own not in trusted)
+        for rare, usual in product(suspects, (own for own in spellings.values() if own not in suspects)):
+            if _are_alike(rare, usual):
                 yield rare, usual
+
+
+# Thousands of games may share their labels.
+@lru_cache(100_000)
+def _folded(label: str) -> str:
+    return re.sub(r"(?<=[^\W\d_])[\s_.-]+|[\s_]+", "", unicodedata.normalize("NFKC", label)).casefold()
+
+
+@lru_cache(100_000)
+def _are_alike(rare: str, usual: str) -> bool:
+    # Labels such as face1 and face2 are meant to be alike.
+    is_numbered = re.sub(r"\D", "", rare) != re.sub(r"\D", "", usual)
+    return not is_numbered and SequenceMatcher(None, rare, usual).ratio() >= _SIMILAR

@@ -127,7 +127,7 @@ def bundled_digits() -> Images:
     try:
         from sklearn.datasets import load_digits
     except ImportError as error:
-        raise InputError("the digits come with scikit-learn: pip install 'vcc_lightning[digits]'") from error
+        raise InputError("the digits come with scikit-learn: pip install scikit-learn") from error
     bundle = load_digits()
     digits, classes = (bundle.images[:, None] / 16).astype(np.float32), torch.from_numpy(bundle.target)
     return Images(
