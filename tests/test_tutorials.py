@@ -56,6 +56,7 @@ def follow(request, vcc_command):
                     assert Path(arguments[arguments.index("--ckpt_path") + 1]).resolve() == latest
                 outcome = vcc_command(shlex.join(arguments))
                 assert outcome.status == 0, outcome.err
+                assert outcome.out.count("\nRead ") <= (arguments[0] != "fit")
                 printed = [without_numbers(own) for own in outcome.out.splitlines()]
                 assert [own for own in shown if own != "..." and without_numbers(own) not in printed] == []
                 if arguments[0] == "fit":

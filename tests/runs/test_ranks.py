@@ -97,6 +97,14 @@ def test_one_two_and_three_processes_agree_unless_each_keeps_its_own_marginal(li
             assert curve(folder, tag) == pytest.approx(curve(alone, tag), rel=1e-6)
 
 
+def test_a_population_on_two_processes_is_that_of_one():
+    population = "--model.population.teachers 2 --model.population.learners 3 --model.population.replace_every 25"
+    line = f"{POINTS} --model.message_length 2 --model.estimator sample {population}"
+    alone, shared = run(line, 1), run(line, 2)
+    assert largest_difference(alone, shared) < 1e-9
+    pd.testing.assert_frame_equal(*(pd.read_csv(folder / "pairs.csv") for folder in (alone, shared)))
+
+
 @pytest.mark.parametrize("line", cases(ENSEMBLES, STUDIES_IN_FULL))
 def test_an_ensemble_is_split_and_resumes_on_another_number_of_devices(line):
     alone, shared = run(line, 1), run(line, 2)

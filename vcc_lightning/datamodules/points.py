@@ -174,6 +174,9 @@ class PointsDataModule(HypothesisDataModule):
         # A module that was built for these very pictures changes nothing.
         wants_colour = len(shape) == 3 and shape[0] == 3
         self._wants_colour |= wants_colour and getattr(self, "shape", None) == tuple(shape)
+        if self._takes_attributes is None and takes_attributes is not None and hasattr(self, "seed"):
+            # The table itself decided, and need not be read again if the module agrees.
+            self._takes_attributes = self.attribute_values is not None
         reading = takes_attributes, sends_messages, wants_colour
         has_changed = reading != (self._takes_attributes, self._sends_messages, self._wants_colour)
         self._takes_attributes, self._sends_messages, self._wants_colour = reading
