@@ -199,6 +199,9 @@ def test_the_summary_and_the_commands_agree_with_the_codec(vcc_command):
     assert summary["psnr"] == pytest.approx(-10 * np.log10(np.square(np.load("back.npy") - pictures).mean()), abs=1e-4)
     assert summary["bits"] == pytest.approx(8) and Path("codec/decoder.pt2").is_file()
     assert summary["collisions"] == pd.read_csv("ids.csv").duplicated(["datum_0", "datum_1"], keep=False).mean()
+    pd.read_csv("ids.csv").iloc[:, ::-1].rename(columns=str.upper).to_csv("moved.csv", sep=";", index=False)
+    vcc_command(f"decode {run} moved.csv --out again.npy")
+    assert np.array_equal(np.load("again.npy"), np.load("back.npy"))
     refused = vcc_command(f"encode {run} pictures.npy --out pictures.npy")
     assert refused.status == 2 and np.array_equal(np.load("pictures.npy"), pictures)
 

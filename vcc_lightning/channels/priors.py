@@ -81,7 +81,7 @@ class ModulePrior(MessagePrior):
     If it has the method `logits_of(messages [B, L])`, which gives [B, L, K], that scores whole messages in one call.
     """
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
 

@@ -62,7 +62,9 @@ def _encode(module: CommunicationModule, stored: StoredRun, flags: Namespace) ->
 def _decode(module: CommunicationModule, stored: StoredRun, flags: Namespace) -> None:
     table, channel = read_table(flags.file), module.channel
     table.require_rows()
-    names = [name for name in table.frame if name.lower().startswith(_COLUMN)] or list(table.frame)
+    named = [name for name in table.frame if name.lower().startswith(_COLUMN)]
+    # By number, since a spreadsheet's columns may have been moved.
+    names = sorted(named, key=lambda name: (len(name), name.lower())) or list(table.frame)
     codes = np.column_stack([table.numbers(name) for name in names])
     if not channel.is_continuous:
         if wrong := np.argwhere(codes % 1 != 0).tolist():
