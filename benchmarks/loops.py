@@ -23,8 +23,9 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Independen
 from torch.nn.functional import cross_entropy, gumbel_softmax, one_hot
 
 import vcc_lightning as vcc
+from benchmarks.timing import SEEDS
 
-_INTERVAL, _SEEDS, _TUNING_SEED, _RATES = 50, range(5), 100, (1e-3, 3e-3, 8e-3, 2e-2)
+_INTERVAL, _TUNING_SEED, _RATES = 50, 100, (1e-3, 3e-3, 8e-3, 2e-2)
 # Each method's own setting: the entropy bonus, the temperature, or the gain before the tanh, which can saturate.
 _KNOBS = {"REINFORCE": (0.03, 0.15, 0.6), "Gumbel-softmax": (0.5, 1.0, 2.0), "FSQ": (0.03, 0.1, 1.0)}
 
@@ -171,12 +172,12 @@ def race(work: Work, methods: Sequence[str] = tuple(_KNOBS)) -> dict[str, list[C
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     curves = {
-        f"ours, {'un' * (not ordered)}ordered": [ours(work, s, ordered) for s in _SEEDS] for ordered in (True, False)
+        f"ours, {'un' * (not ordered)}ordered": [ours(work, s, ordered) for s in SEEDS] for ordered in (True, False)
     }
     for method in methods:
         grid = itertools.product(_RATES, _KNOBS[method])
         best = max(grid, key=lambda settings: loop(work, _TUNING_SEED, method, *settings).final)
-        curves[f"{method} at {best}"] = [loop(work, seed, method, *best) for seed in _SEEDS]
+        curves[f"{method} at {best}"] = [loop(work, seed, method, *best) for seed in SEEDS]
     return curves
 
 

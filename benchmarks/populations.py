@@ -17,9 +17,9 @@ from torch.nn.functional import cross_entropy, gumbel_softmax, one_hot
 
 import vcc_lightning as vcc
 from benchmarks.loops import mlp
-from benchmarks.timing import scratch_run
+from benchmarks.timing import SEEDS, scratch_run
 
-_SEEDS, _TUNING_SEED, _STEPS = range(5), 100, 3_500
+_TUNING_SEED, _STEPS = 100, 3_500
 _ATTRIBUTES, _VALUES, _LENGTH, _SIZE = 5, 5, 6, 10
 _ROWS = torch.cartesian_prod(*[torch.arange(_VALUES)] * _ATTRIBUTES)
 _MEETINGS = list(itertools.permutations(range(3), 2))
@@ -73,16 +73,16 @@ def strangers() -> None:
             "channel": vcc.Messages(_SIZE, _LENGTH, ordered=ordered),
             "population": vcc.Population(3, 3, _MEETINGS),
         }
-        runs = [fit("triples", seed, table=table, model=model, trainer={"max_steps": _STEPS}) for seed in _SEEDS]
+        runs = [fit("triples", seed, table=table, model=model, trainer={"max_steps": _STEPS}) for seed in SEEDS]
         show(f"3 × 3 agents, {'un' * (not ordered)}ordered", runs, f"{columns} seconds")
     grid = itertools.product((1e-3, 3e-3, 8e-3), (0.5, 1.0, 2.0, 4.0))
     best = max(grid, key=lambda settings: gumbel_loop(_TUNING_SEED, *settings)["unmet_exact_match"])
-    show(f"Gumbel-softmax at {best}", [gumbel_loop(seed, *best) for seed in _SEEDS], f"{columns} seconds")
+    show(f"Gumbel-softmax at {best}", [gumbel_loop(seed, *best) for seed in SEEDS], f"{columns} seconds")
 
 
 def sizes() -> None:
     for size in (1, 3, 10):
-        runs = [fit("referential", seed, model={"population": vcc.Population(size, size)}) for seed in _SEEDS]
+        runs = [fit("referential", seed, model={"population": vcc.Population(size, size)}) for seed in SEEDS]
         show(f"{size} × {size} agents in a game on the digits", runs, "accuracy teacher_agreement seconds")
 
 
@@ -91,7 +91,7 @@ def given() -> None:
     messages = [" ".join(map(str, row)) for row in ((3 * rows + 1) % 10)[:, [2, 0, 1]].tolist()]
     table = pd.DataFrame(rows.numpy(), columns=list("abc")).map("v{}".format).assign(message=messages)
     settings = {"model": {"channel": vcc.Messages(10, 3)}, "data": {"datum_columns": ["message"]}}
-    runs = [fit("triples", seed, table=table, trainer={"max_steps": 300}, **settings) for seed in _SEEDS]
+    runs = [fit("triples", seed, table=table, trainer={"max_steps": 300}, **settings) for seed in SEEDS]
     show("A given compositional language", runs, "teacher_accuracy learner_accuracy seconds")
 
 

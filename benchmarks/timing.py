@@ -12,6 +12,9 @@ _SHORTEST_TURN = 0.3
 # NumPy's and torch's threads spin for a while after their work, which would slow the other side.
 _PAUSE = 0.15
 
+# No setting was chosen with these seeds in view.
+SEEDS = range(20, 25)
+
 
 @contextmanager
 def scratch_run() -> Iterator[None]:

@@ -31,9 +31,9 @@ from transformers import AutoModel, AutoTokenizer
 from vector_quantize_pytorch import FSQ, ResidualVQ
 
 import vcc_lightning as vcc
-from benchmarks.timing import scratch_run
+from benchmarks.timing import SEEDS, scratch_run
 
-SEEDS, _STEPS, _DOCUMENTED = range(5), 800, ast.FunctionDef | ast.ClassDef | ast.Module
+_STEPS, _DOCUMENTED = 800, ast.FunctionDef | ast.ClassDef | ast.Module
 # Training rows, held-out rows, K, L and a seed, to each result's name, decoded rows and seconds.
 Method = Callable[[np.ndarray, np.ndarray, int, int, int], dict[str, tuple[np.ndarray, float]]]
 

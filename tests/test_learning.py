@@ -32,8 +32,8 @@ def test_every_epsilon_and_delta_trains_to_its_own_objective():
     grid, regrets = list(itertools.product((0, 0.1, 1), (0, 0.5, 2))), []
     weights = np.array([[1, *pair] for pair in grid])
     cells = [runs("ordered", model=UNORDERED | {"epsilon": epsilon, "delta": delta}) for epsilon, delta in grid]
-    for seed in SEEDS:
-        terms = pd.DataFrame([cell[seed].summary for cell in cells])
+    for same_seed in zip(*cells, strict=True):
+        terms = pd.DataFrame([run.summary for run in same_seed])
         losses = weights @ terms[["distortion", "rate", "marginal_kl"]].to_numpy().T
         regrets.append(losses.diagonal() - losses.min(1))
         assert terms["mutual_information"].min() > 1

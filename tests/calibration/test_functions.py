@@ -1,5 +1,6 @@
 """Users' own functions in `calibrate`, and parameters that differ between people."""
 
+import itertools
 import math
 import re
 
@@ -108,7 +109,11 @@ def test_random_effects_are_the_integral_that_scipy_finds(trials):
     peer = minimize(lambda at: -np.log(posteriors(*at).sum(0)).sum(), [0, 0.5], bounds=[(-2, 2), (0.01, 2)], tol=1e-12)
     assert best["converged"] and best["log_likelihood"] == pytest.approx(likelihoods.max(0).sum() - peer.fun, abs=0.03)
     assert [math.log(best["slope"]), best["slope_sd"]] == pytest.approx(peer.x, abs=0.01)
-    weights = posteriors(*peer.x) / posteriors(*peer.x).sum(0)
+    weights = 0
+    for median, spread in itertools.product(np.linspace(0.3, 2.5, 30), np.linspace(0.01, 1.5, 30)):
+        joint = posteriors(math.log(median), spread) + 1e-300
+        weights += joint / joint.sum(0) * joint.sum(0).prod()
+    weights /= weights.sum(0)
     np.testing.assert_allclose(fit.people["slope"], np.exp(logs) @ weights, rtol=0.01)
     np.testing.assert_allclose(fit.people["slope_low"], np.exp(logs[(weights.cumsum(0) < 0.025).sum(0)]), rtol=0.02)
     assert len(fit.people_figure().axes) == 1
@@ -137,7 +142,7 @@ def test_the_intervals_of_random_effects_hold_the_truth(spread):
             [*held, ((people["slope_low"] <= slopes) & (slopes <= people["slope_high"])).mean(), best["slope_sd"]]
         )
     print("FIGURES", np.mean(rows, 0), np.median(rows, 0)[3])
-    assert np.mean(rows, 0)[:2].min() > 0.9 and np.median(rows, 0)[3] == pytest.approx(spread, abs=0.1)
+    assert np.mean(rows, 0)[:3].min() > 0.9 and np.median(rows, 0)[3] == pytest.approx(spread, abs=0.1)
 
 
 def test_the_command_fits_random_effects_to_games(vcc_command):

@@ -66,7 +66,7 @@ def estimate_parameters(parameters: tuple[Parameter, ...], fit: Fit, *, bootstra
 
 
 def _estimate(parameter: Parameter, point: float, status: str, profile: Profile, refits: np.ndarray | None) -> Estimate:
-    low, high = _likelihood_ratio_interval(profile)
+    low, high = likelihood_ratio_interval(profile)
     # These are the (B + 1)p-th smallest of B, which unlike NumPy's default is not too narrow for a small B.
     tails = (math.nan, math.nan) if refits is None or not len(refits) else np.quantile(refits, _TAILS, method="weibull")
     is_regular = (
@@ -81,7 +81,7 @@ def _estimate(parameter: Parameter, point: float, status: str, profile: Profile,
     return Estimate(value, *parameter.interval(low, high), status, too_alike)
 
 
-def _likelihood_ratio_interval(profile: Profile) -> tuple[float, float]:
+def likelihood_ratio_interval(profile: Profile) -> tuple[float, float]:
     """The first and last coordinate that a likelihood ratio test allows. The root of the drop is interpolated."""
     roots, coordinates = np.sqrt(np.nan_to_num(profile.drops)), profile.coordinates
     inside = np.flatnonzero(profile.drops < REJECTED_DROP)

@@ -203,9 +203,7 @@ class ModelFitter:
     def people(self, fitted: FittedModel) -> pd.DataFrame:
         """A row for each participant, with any posteriors and any held-out score."""
         columns: dict[str, Any] = {"participant": self._choices.people, "choices": self._choices.by_participant.sum(1)}
-        columns |= (
-            fitted.effects.posteriors(fitted.model.space.values(fitted.fit.point[None])) if fitted.effects else {}
-        )
+        columns |= fitted.effects.posteriors(fitted.model.space, fitted.fit) if fitted.effects else {}
         return pd.DataFrame(columns | ({} if fitted.held_out is None else {"held_out_log_likelihood": fitted.held_out}))
 
     def fit_each(self, fitted: FittedModel) -> pd.DataFrame:

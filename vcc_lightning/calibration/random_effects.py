@@ -11,13 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vcc_lightning.calibration.estimates import likelihood_ratio_interval
 from vcc_lightning.calibration.groups import fit_from_starts
 from vcc_lightning.calibration.likelihood import ChoiceModel
-from vcc_lightning.calibration.optimize import Fit
+from vcc_lightning.calibration.optimize import Fit, Profile
 from vcc_lightning.calibration.parameters import Parameter, ParameterSpace, Spread
 
 _FIRST_NODES, _MOST_NODES = {1: 25, 2: 13}, 2_500
 _WIDEST = 4.8  # in standard deviations
+_POPULATION_NODES, _WIDENING = 7, 1.75
 _STEADY_NATS, _FIRST_SPREADS = 0.02, (0.3, 2.0)
 
 
@@ -82,15 +84,38 @@ class RandomEffects:
         )
         return logs, converged, (-nodes.square().sum(1) / 2).log_softmax(0), values
 
-    def posteriors(self, values: dict[str, Tensor]) -> dict[str, np.ndarray]:
-        """Each participant's posterior mean and 95% interval [people], for the population's `values`."""
-        effects = self.finer().finer() if len(self.varied) == 1 else self.finer()
-        logs, _, log_weights, nodes = effects.at_nodes(self.base, values)
-        weights = (logs[0] @ self.counts.T + log_weights[:, None]).softmax(0).numpy()
+    def posteriors(self, space: ParameterSpace, fit: Fit) -> dict[str, np.ndarray]:
+        """Each participant's posterior mean and 95% interval [people], under the `fit` of the model with that `space`.
+
+        They average over the population's median and spread, with flat priors. With those two held at their estimates,
+        a spread of 0 would shrink every interval to a point.
+        """
+        best, effects = space.values(fit.point[None]), self.finer() if len(self.varied) == 1 else self
         columns: dict[str, np.ndarray] = {}
-        for own in self.varied:
-            places, inverse = np.unique(nodes[own.name][0].numpy(), return_inverse=True)
-            shares = np.eye(len(places))[:, inverse] @ weights
-            ends = np.array([np.interp((0.025, 0.975), own, places) for own in (shares.cumsum(0) - shares / 2).T])
-            columns |= {own.name: places @ shares, f"{own.name}_low": ends[:, 0], f"{own.name}_high": ends[:, 1]}
+        tried = {
+            own.name: _plausible_values(own, float(point), profile)
+            for own, point, profile in zip(space.parameters, fit.point, fit.profiles, strict=True)
+        }
+        for name in (own.name for own in self.varied):
+            places, shares = [], []
+            for median, spread in torch.cartesian_prod(tried[name], tried[f"{name}_sd"]).view(-1, 2, 1, 1):
+                logs, _, log_weights, nodes = effects.at_nodes(self.base, best | {name: median, f"{name}_sd": spread})
+                joint = logs[0] @ self.counts.T + log_weights[:, None]  # [Q, people]
+                weights = joint.softmax(0) * (joint.logsumexp(0).sum() - fit.log_likelihood).exp()
+                distinct, inverse = nodes[name][0].unique(return_inverse=True)
+                places.append(distinct)
+                shares.append(weights.new_zeros(len(distinct), len(self.counts)).index_add(0, inverse, weights))
+            values, order = torch.cat(places).sort()
+            weights = torch.cat(shares)[order] / torch.cat(shares).sum(0)
+            low, high = np.transpose(
+                [np.interp((0.025, 0.975), own, values) for own in (weights.cumsum(0) - weights / 2).T]
+            )
+            columns |= {name: (values @ weights).numpy(), f"{name}_low": low, f"{name}_high": high}
         return columns
+
+
+def _plausible_values(parameter: Parameter, estimate: float, profile: Profile) -> Tensor:
+    """Evenly spaced values over a range that is wider than the parameter's 95% interval."""
+    ends = (estimate + _WIDENING * (end - estimate) for end in likelihood_ratio_interval(profile))
+    low, high = (parameter.value(max(end, 0)) for end in ends)
+    return low + (high - low) * (torch.arange(_POPULATION_NODES, dtype=torch.float64) + 0.5) / _POPULATION_NODES

@@ -86,8 +86,8 @@ class ModulePrior(MessagePrior):
         self.module = module
 
     def forward(self, messages: Tensor) -> Tensor:
-        if hasattr(self.module, "logits_of"):
-            return _normalised(self.module.logits_of(messages.flatten(0, -2)), messages)
+        if logits_of := getattr(self.module, "logits_of", None):
+            return _normalised(logits_of(messages.flatten(0, -2)), messages)
         return torch.stack([self.after(messages[..., :position]) for position in range(messages.shape[-1])], -2)
 
     def after(self, prefix: Tensor) -> Tensor:
