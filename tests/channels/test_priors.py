@@ -33,7 +33,7 @@ def talker(channel, **settings):
 
 
 def enumerated(module, prior, size, length):
-    """The rate, the loss, and the best teacher's loss."""
+    """The rate, the loss, and the best teacher's loss on each row."""
     messages = np.array(list(itertools.product(range(size), repeat=length)))
     if isinstance(prior, Markov):
         table = prior.table.detach().double().softmax(1).numpy()
@@ -43,7 +43,7 @@ def enumerated(module, prior, size, length):
     q = module.teach(GRID).log_prob(torch.tensor(messages)[:, None]).detach().exp().double().numpy().T
     log_p, epsilon = module.infer(messages).log_prob(GRID[:, None]).double().numpy(), module.epsilon
     rate = rel_entr(q, chances).sum(1).mean()
-    return rate, epsilon * rate - (q * log_p).sum(1).mean(), -epsilon * logsumexp(log_p / epsilon, 1, chances).mean()
+    return rate, epsilon * rate - (q * log_p).sum(1).mean(), -epsilon * logsumexp(log_p / epsilon, 1, chances)
 
 
 @pytest.mark.parametrize("teacher", [SMALL["teacher"], partial(vcc.GRUTeacher, width=8), CachingTeacher])
@@ -75,8 +75,8 @@ def test_a_gru_nears_the_best_teacher_under_a_markov_prior(epsilon, length):
     (rate, loss, best), found = enumerated(module, prior, 5, length), summary.values
     print(rate, loss, best, found["rate"], found["best_teacher_loss"])
     assert torch.equal(prior.table, before) and found["rate"] == pytest.approx(rate, abs=0.03)
-    assert found["best_teacher_loss"] == pytest.approx(best, abs=1e-4)
-    assert rate < 0.05 if epsilon > 1 else loss - best < 0.1
+    assert found["best_teacher_loss"] == pytest.approx(best.mean(), abs=1e-4)
+    assert rate < 0.05 if epsilon > 1 else loss - best.mean() < 0.1
 
 
 @pytest.mark.parametrize("rows", [GRID, GRID.repeat(2000, 1)])
@@ -84,8 +84,10 @@ def test_the_estimate_of_the_best_teacher_has_an_honest_standard_error(rows, mon
     monkeypatch.setattr("vcc_lightning.evaluation.messages.RESPONSE_ENTRIES", 0)
     module = talker(vcc.Messages(5, 6, "sample", prior=(prior := Markov(5))))
     trainer(max_steps=100, callbacks=[summary := vcc.Summary()]).fit(module, DataLoader(rows, 60))
-    error = summary.values["best_teacher_loss_standard_error"]
-    assert abs(summary.values["best_teacher_loss"] - enumerated(module, prior, 5, 6)[2]) < 4 * error < 0.1
+    error, best = summary.values["best_teacher_loss_standard_error"], enumerated(module, prior, 5, 6)[2]
+    assert abs(summary.values["best_teacher_loss"] - best.mean()) < min(4 * error, 0.1)
+    # The draws add little to the spread between the rows.
+    assert error == pytest.approx(best.std() / len(rows) ** 0.5, abs=0.025)
 
 
 def test_a_teacher_with_its_own_cache_resumes_exactly_and_its_prior_is_passed_again():

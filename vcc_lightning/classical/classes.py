@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vcc_lightning.classical.em import Problem, alternate
+from vcc_lightning.classical.em import Problem, alternate, order_by_loss
 from vcc_lightning.classical.kmeans import seeded_teacher
 
 SEARCH_ROWS = 10_000
@@ -48,5 +48,5 @@ def search_classes(statistics: Tensor, problem: ClassProblem, generator: torch.G
     *fits, losses, _ = alternate(
         *problem.learner_step(teachers, statistics), None, statistics, problem, _SCREENING_ROUNDS
     )
-    log_table, log_prior, potentials = (part[losses.argmin()] for part in fits)
+    log_table, log_prior, potentials = (part[order_by_loss(losses)[0]] for part in fits)
     return LatentClasses(*alternate(log_table, log_prior, potentials, statistics, problem, _MOST_ROUNDS))

@@ -295,6 +295,14 @@ def _ranked(fits: GaussianFits, points: Tensor, problem: GaussianProblem) -> Gau
     return fits[rank_fits(fits, points, problem)]
 
 
+def order_by_loss(losses: Tensor) -> Tensor:
+    """The starts' indices, from the lowest of `losses` [S].
+
+    Starts often reach the same fit with the data numbered differently. The earliest wins, so rounding cannot choose.
+    """
+    return losses.round(decimals=9).argsort(stable=True)
+
+
 def rank_fits(fits: GaussianFits, points: Tensor, problem: GaussianProblem) -> Tensor:
     """The starts' indices in order of loss. A start whose Gaussian has collapsed onto a few `points` comes last.
 
@@ -308,7 +316,7 @@ def rank_fits(fits: GaussianFits, points: Tensor, problem: GaussianProblem) -> T
         log_prior = (fit.log_data_prior.unsqueeze(-1) + fit.log_weights).reshape(-1, 1)
         held = (log_prior - fit.learner.components.cost(sample)).softmax(0).sum(1)
         is_collapsed[start] &= held < few
-    order = fits.loss.argsort(stable=True)
+    order = order_by_loss(fits.loss)
     return order[is_collapsed.any(-1)[order].argsort(stable=True)]
 
 

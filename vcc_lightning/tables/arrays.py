@@ -97,7 +97,6 @@ def read_word_vectors(path: Path) -> pd.DataFrame | None:
         keep_default_na=False,
         encoding="utf-8-sig",
         encoding_errors="replace",
-        float_precision="round_trip",
     )
     if is_counted and len(frame) != int(head[0][0]):
         raise InputError(f"the first line of {path} promises {int(head[0][0]):,} words, and it has {len(frame):,}")
