@@ -4,17 +4,21 @@ INSTALLED := .venv/installed
 # The networks are too small to gain much from threads, so each core runs its own tests. `check-gpu` is for a GPU.
 PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow docs bench check-gpu install
+.PHONY: demo test lint test-quick test-slow docs bench check-gpu install
 
 # The preset's 2,000 steps gain only 0.001 nats more.
 demo: $(INSTALLED)
 	$(BIN)/vcc fit --trainer.max_steps 750
 
-test: $(INSTALLED) docs
+test: lint docs test-quick
+
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+test-quick: $(INSTALLED)
 	$(PYTEST)
 
 test-slow: $(INSTALLED)

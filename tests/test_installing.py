@@ -81,6 +81,10 @@ def test_an_installed_copy_is_whole_and_runs_its_commands(installed):
     output_of(command, "fit", "--config", "gaussian1", "--trainer.max_steps", "100")
     assert abs(json.loads(Path("logs/gaussian1/version_0/summary.json").read_text())["cc"]) < 0.05
 
+
+@pytest.mark.slow
+def test_an_installed_copy_starts_a_sweeps_workers(installed):
+    command = installed["scripts"] / "vcc"
     with subprocess.Popen([command, "sweep", "--config", "discrete-capacity", "--workers", "1"]) as sweep:
         while sweep.poll() is None and not (has_begun := any(Path("logs/sweeps").rglob("last.ckpt"))):
             time.sleep(0.1)

@@ -119,6 +119,7 @@ def test_random_effects_are_the_integral_that_scipy_finds(trials):
     assert len(fit.people_figure().axes) == 1
 
 
+@pytest.mark.slow
 def test_identical_people_have_no_spread_and_two_parameters_may_vary():
     rng = np.random.default_rng(0)
     choices = people_with(np.ones(40), 20, rng, biases=norm.ppf((np.arange(40) + 0.5) / 40, 0.3, 0.8))

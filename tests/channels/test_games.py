@@ -119,8 +119,14 @@ def test_a_teacher_who_sees_a_point_tells_its_class():
     assert (module.infer(module.teach(ROWS).mode).mode[:, 0] == KINDS).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("likelihood", ["gaussian", "bernoulli", "contrastive"])
-@pytest.mark.parametrize("channel", ["symbols", "vectors", "ordered"])
+@pytest.mark.parametrize(
+    ("channel", "likelihood"),
+    [
+        pytest.param(channel, likelihood, marks=[] if row == column else pytest.mark.slow)
+        for row, channel in enumerate(["symbols", "vectors", "ordered"])
+        for column, likelihood in enumerate(["gaussian", "bernoulli", "contrastive"])
+    ],
+)
 def test_the_teacher_sees_only_the_observation(channel, likelihood):
     hypotheses, candidates = (
         torch.eye(3).repeat(1, 3)[KINDS] * 0.8 + 0.2 * normal(150, 9).sigmoid().float(),

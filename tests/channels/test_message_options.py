@@ -58,7 +58,11 @@ def by_hand(module, options):
     }
 
 
-@pytest.mark.parametrize(("options", "estimator", "agents"), CASES)
+# The quick half covers each option with each estimator, and each estimator with both kinds of agent.
+@pytest.mark.parametrize(
+    ("options", "estimator", "agents"),
+    [pytest.param(*case, marks=[] if at % 2 == 0 else pytest.mark.slow) for at, case in enumerate(CASES)],
+)
 def test_random_weights_learn_and_the_scores_are_those_of_real_messages(options, estimator, agents):
     summary, module = vcc.Summary(), talker(2, estimator, options, epsilon=0.1, delta=0.5, **AGENTS[agents])
     _, path = fitted(module, DataLoader(GRID.repeat(8, 1), 48), max_steps=150, callbacks=[summary])

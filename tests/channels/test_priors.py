@@ -67,7 +67,10 @@ def test_the_rate_and_its_sampled_gradient_are_those_of_enumeration(prior, teach
     assert error < 3 * noise < 0.05 * exact.norm()
 
 
-@pytest.mark.parametrize(("epsilon", "length"), [(0.5, 4), (20, 4), pytest.param(0.5, 6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("epsilon", "length"),
+    [(0.5, 4), pytest.param(20, 4, marks=pytest.mark.slow), pytest.param(0.5, 6, marks=pytest.mark.slow)],
+)
 def test_a_gru_nears_the_best_teacher_under_a_markov_prior(epsilon, length):
     prior, before = Markov(5), Markov(5).table.clone()
     module = talker(vcc.Messages(5, length, "sample", prior=prior), teacher=vcc.GRUTeacher, epsilon=epsilon)

@@ -119,9 +119,9 @@ def test_a_length_of_one_is_a_single_symbol(vcc_command):
 @pytest.mark.parametrize(
     ("length", "size", "gap", "success", "seed"),
     [
-        (3, 4, 0.05, 0.95, 0),
-        *(slow(3, 4, 0.05, 0.95, seed) for seed in range(1, 5)),
-        *(slow(*case, seed) for case in ((4, 6, 0.08, 0.98), (8, 10, math.inf, 0.98)) for seed in range(5)),
+        slow(*case, seed)
+        for case in ((3, 4, 0.05, 0.95), (4, 6, 0.08, 0.98), (8, 10, math.inf, 0.98))
+        for seed in range(5)
     ],
 )
 def test_the_preset_reaches_the_bound(length, size, gap, success, seed):
@@ -148,6 +148,7 @@ def test_two_devices_and_a_resume_give_the_answer_of_one_unbroken_run(vcc_comman
     assert largest_difference(alone, "logs/two/version_0") < 1e-9
 
 
+@pytest.mark.slow
 def test_cross_play_finds_a_change_of_positions_and_symbols(vcc_command):
     first, other = (vcc_command(f"{FIT} --trainer.max_steps {steps}").folder for steps in (900, 1))
     checkpoint, order = torch.load(first / "checkpoints/last.ckpt"), [5, 4, 6, 7, 8, 9, 10, 11, 0, 1, 2, 3]

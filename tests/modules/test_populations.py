@@ -42,6 +42,7 @@ def all_weights(module):
     ]
 
 
+@pytest.mark.slow
 def test_pairs_that_never_met_understand_each_other_and_the_matrix_says_so(vcc_command):
     model = {"channel": vcc.Messages(6, 4, ordered=True), "epsilon": 0.1, "population": STRANGERS} | SMALL
     run = vcc.fit("attributes", model=model, trainer={"max_steps": 1200})

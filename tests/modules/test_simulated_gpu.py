@@ -59,8 +59,8 @@ def on_device(line, has_float64=True):
         "large",
         "vectors",
         "messages",
-        "drawn messages",
-        "game",
+        pytest.param("drawn messages", marks=pytest.mark.slow),
+        pytest.param("game", marks=pytest.mark.slow),
         "ordered",
         "joint",
         "alternating",
@@ -123,6 +123,6 @@ def own_script(has_float64):
     fit(fit(module, data), data)
 
 
-@pytest.mark.parametrize("has_float64", [True, False])
+@pytest.mark.parametrize("has_float64", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_users_script_runs_on_the_device(has_float64):
     Forked("--version", 1, partial(own_script, has_float64)).succeed()

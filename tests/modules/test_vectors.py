@@ -86,7 +86,8 @@ def by_quadrature(delta):
     return terms(minimize(lambda point: terms(point)[0], [0.3, -2], method="Nelder-Mead", tol=1e-9).x)
 
 
-@pytest.mark.parametrize("delta", [slow(0), slow(1), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("delta", [0, 1, 2])
 def test_two_clusters_reach_the_answer_by_quadrature(delta):
     loss, rate, marginal_kl = by_quadrature(delta)
     assert loss == pytest.approx([3.3482, 3.8395, 3.9753][delta], abs=1e-4)

@@ -54,6 +54,7 @@ def test_the_trained_networks_do_as_well_as_scikit_learn_on_new_rows():
     assert min(run.summary["data_use"]) > 0.005
 
 
+@pytest.mark.slow
 def test_gradient_steps_alone_find_clusters_from_random_weights():
     points, labels = embeddings(2_000, 20, 4)
     model = {"vocabulary_size": 8, "recipe": "paper", "teacher_learning_rate": 3e-3, "learner_learning_rate": 3e-3}
@@ -78,6 +79,7 @@ def test_the_skip_connection_is_resumed_and_passed_on(vcc_command, wide):
     assert torch.equal(*(vcc.load(run).teach(wide).probs for run in (unbroken, newcomer)))
 
 
+@pytest.mark.slow
 def test_every_rank_gets_the_skip_connection(vcc_command, wide):
     line = f"{WIDE} --model.delta 2 --trainer.precision 64-true --trainer.accelerator cpu"
     Forked(f"{line} --name two", 2).succeed()

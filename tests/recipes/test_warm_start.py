@@ -38,6 +38,7 @@ def test_a_mixtures_cost_matches_scipy(covariance):
 
 
 @pytest.mark.parametrize(("size", "components", "learn"), [(1, 3, False), (2, 2, True)])
+@pytest.mark.slow
 def test_the_search_over_mixtures_matches_scikit_learn(size, components, learn):
     # With μ learned, or one datum, the pair's marginal is any mixture of K · C Gaussians.
     points = paper_mixture(5).sample(1_000, generator())

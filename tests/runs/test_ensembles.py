@@ -109,6 +109,7 @@ def test_repeats_and_seeds_share_nothing_and_only_one_pairing_shares_weights():
     assert len({float(Member(repeat).lexicon(seed, 2).sum()) for seed in (0, 1) for repeat in (0, 1)}) == 4
 
 
+@pytest.mark.slow
 def test_the_perturbation_preset_matches_the_solver_and_scipy(vcc_command):
     outcome = vcc_command("fit --config perturbation --data.size 10")
     summary, members = outcome.summary, members_of(outcome.folder)

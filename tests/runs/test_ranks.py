@@ -106,6 +106,7 @@ def test_a_population_on_two_processes_is_that_of_one():
 
 
 @pytest.mark.parametrize("line", cases(ENSEMBLES, STUDIES_IN_FULL))
+@pytest.mark.slow
 def test_an_ensemble_is_split_and_resumes_on_another_number_of_devices(line):
     alone, shared = run(line, 1), run(line, 2)
     stop = int(min(members_of(alone)["steps"].min() + 1, summary_of(alone)["steps"] - 20))
@@ -266,7 +267,8 @@ def test_a_script_under_torchrun_gets_each_of_its_runs_on_every_rank():
 
 
 @pytest.mark.filterwarnings(IGNORED)
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_a_stock_trainer_on_two_devices_uses_the_global_marginal(strategy):
     variables = ON_LOOPBACK_CPU | {"PYTHONPATH": str(SUPPORT)}
     process = started(f"stock_ddp 2 {strategy}", variables)

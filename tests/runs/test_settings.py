@@ -29,7 +29,14 @@ def sends_one_symbol(config):
     )
 
 
-@pytest.mark.parametrize("preset", [name for name in preset_files() if sends_one_symbol(read_config(name))])
+@pytest.mark.parametrize(
+    "preset",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name.endswith(("1", "5")) else [])
+        for name in preset_files()
+        if sends_one_symbol(read_config(name))
+    ],
+)
 @pytest.mark.usefixtures("no_figures")
 def test_every_preset_of_single_symbols_learns(vcc_command, clusters, preset):
     clusters.to_csv("c.csv", index=False)

@@ -25,6 +25,7 @@ from vcc_lightning.studies.reproduce import (
 from vcc_lightning.studies.trials import run_trials
 
 
+@pytest.mark.slow
 def test_the_report_stands_alone_and_its_numbers_are_the_runs(capsys):
     def shrunk(trials, **settings):
         return [replace(trial, configs=[*trial.configs, settings]) for trial in trials]

@@ -153,6 +153,7 @@ def test_a_signal_saves_the_runs_and_starts_no_more(vcc_command):
     assert 0 < checkpoint_of(folder)["global_step"] < 20_000
 
 
+@pytest.mark.slow
 def test_failed_cells_are_recorded_and_tried_again(vcc_command):
     mishap = "{{trainer.callbacks: [{{class_path: own_classes.Mishap, init_args: {{kind: {}}}}}]}}"
     kinds = ", ".join(f"{kind}: {mishap.format(kind)}" for kind in ("killed", "raises", "none"))
@@ -198,11 +199,12 @@ def test_a_sweep_may_grow_but_never_takes_other_work_for_its_own(vcc_command):
     ("grid", "cause"),
     [
         ("model.epsilon: [1, -1]", "model.epsilon -1: model.epsilon must be a finite number"),
-        pytest.param("model.epsilno: [1]", "epsilno", marks=pytest.mark.slow),
-        pytest.param("data: {size: [null], path: [absent.csv]}", "absent.csv", marks=pytest.mark.slow),
-        pytest.param("trainer.fast_dev_run: [true]", "writes no summary", marks=pytest.mark.slow),
+        ("model.epsilno: [1]", "epsilno"),
+        ("data: {size: [null], path: [absent.csv]}", "absent.csv"),
+        ("trainer.fast_dev_run: [true]", "writes no summary"),
     ],
 )
+@pytest.mark.slow
 def test_the_whole_grid_is_checked_before_anything_is_written(vcc_command, grid, cause):
     Path("own.yaml").write_text(f"{LEXICON}grid: {{{grid}}}")
     outcome = vcc_command("sweep --config own.yaml")
