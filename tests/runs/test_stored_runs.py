@@ -46,7 +46,7 @@ def test_lightning_loads_it(name):
 def test_it_resumes_to_as_low_a_loss_as_that_release_did(name):
     run, summary = vcc.fit(ckpt_path=Path(shutil.copytree(STORED / name, "run"))), expected(name)["summary"]
     assert run.summary.keys() >= summary.keys()
-    if summary.get("solved_by_least_squares"):
+    if is_lexicon(name) and summary["converged"]:
         # Such a run stops once only rounding moves its plan, so its last step depends on the processor.
         assert run.summary["converged"] and run.summary["l1_to_exact"] < 1e-12
     else:
