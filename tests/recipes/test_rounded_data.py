@@ -35,7 +35,8 @@ def test_iris_by_the_command(seed, steps):
     assert run.summary["distinct_data"] == 3 and run.summary["data_on_floor"] == []
 
 
-@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 10))])
+# On seeds 4 and 9, too high a rate saturates the teacher on a wrong datum, and the loss ends at 1.3.
+@pytest.mark.parametrize("seed", [seed if seed in (4, 9) else slow(seed) for seed in range(30)])
 def test_iris_in_shuffled_batches_under_a_stock_trainer(seed):
     lightning.seed_everything(seed, verbose=False)
     summary = vcc.Summary()

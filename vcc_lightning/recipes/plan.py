@@ -15,6 +15,8 @@ from vcc_lightning.recipes.rates import one_cycle, paper_rate
 RecipeName = Literal["fast", "paper"]
 # After imitation Adam's moments do not fit the loss, so the rates rise again from 0 over this share of the run.
 _RELEASE_SHARE = 0.05
+# At the imitation's rate, a spike of Adam can saturate the teacher on a wrong datum, where the objective is flat.
+_RATE_AFTER_IMITATION = 0.3
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Plan(NamedTuple):
         share, opening = one_cycle(step / steps), self.opening_steps or 0
         if not self.imitated_at:
             return [share] * 3
-        return (
-            [share, 0, 0] if step < opening else [share * min(1, (step + 1 - opening) / (_RELEASE_SHARE * steps))] * 3
-        )
+        if step < opening:
+            return [share, 0, 0]
+        share *= min(1, (step + 1 - opening) / (_RELEASE_SHARE * steps))
+        return [share * (_RATE_AFTER_IMITATION if opening else 1), share, share]
