@@ -92,6 +92,17 @@ def test_a_run_that_overfits_reports_and_loads_its_best_and_resumes_from_its_las
     assert torch.equal(vcc.load(folder / "checkpoints/last.ckpt").teach(rows).mean, last.teach(rows).mean)
 
 
+def test_a_run_that_overfits_before_its_first_validation_returns_its_start(vcc_command):
+    # In pure noise, all that the steps can learn is the training rows.
+    np.save("few.npy", rows := np.random.default_rng(0).normal(size=(200, 200)))
+    outcome = vcc_command("fit --config tokeniser --data.path few.npy --trainer.max_steps 100")
+    summary, run = outcome.summary, vcc.load(outcome.folder)
+    assert summary["best_step"] == 0 and summary["last_loss"] > summary["loss"] + 0.1 and run.summary == summary
+    assert "owe nothing to gradient steps" in " ".join(summary["notes"])
+    start = vcc.fit("tokeniser", table=rows, model={"learner_learning_rate": 1e-30}, trainer={"max_steps": 1})
+    assert torch.allclose(run.decode(run.encode(rows)), start.decode(start.encode(rows)), atol=1e-5)
+
+
 def test_a_run_that_does_not_overfit_keeps_its_last_weights():
     run = vcc.fit("points", table=ROWS.numpy(), model=SMALL, trainer={"max_steps": 100, "val_check_interval": 10})
     assert run.summary["best_step"] is None and (run.folder / "checkpoints/best.ckpt").is_file()

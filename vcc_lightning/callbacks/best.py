@@ -46,6 +46,11 @@ class BestCheckpoint(FolderCallback):
     def on_save_checkpoint(self, trainer: Trainer, module: CommunicationModule, checkpoint: dict[str, Any]) -> None:
         checkpoint |= {"held_out": self._latest, "is_worse_than_best": self._is_clearly_worse()}
 
+    def on_train_start(self, trainer: Trainer, module: CommunicationModule) -> None:
+        # If the start has fitted both agents, a small table may be overfitted before the first validation.
+        if not trainer.global_step and module.plan and module.plan.description and not module.plan.opening_share:
+            self._take(trainer, module, _quick_scores(module))
+
     def on_validation_end(self, trainer: Trainer, module: CommunicationModule) -> None:
         # After a newcomer has come the loss rises, and that is no overfitting.
         if (
@@ -56,16 +61,11 @@ class BestCheckpoint(FolderCallback):
             self._take(trainer, module, monitor.scores[0])
 
     def on_fit_end(self, trainer: Trainer, module: CommunicationModule) -> None:
-        rows, ranks = module.source.scoring_points, module.ranks
-        self._take(
-            trainer,
-            module,
-            ranks.run_on_rank_zero(lambda: score_meetings(module, rows, is_quick=True)),
-        )
+        self._take(trainer, module, _quick_scores(module))
         self._last.save(trainer, module)
         if self._best and self._latest and self._is_clearly_worse():
             path = Path(self.file(BEST_CHECKPOINT))
-            module.load_state_dict(ranks.run_on_rank_zero(lambda: read_checkpoint(path)["state_dict"]))
+            module.load_state_dict(module.ranks.run_on_rank_zero(lambda: read_checkpoint(path)["state_dict"]))
             self._summary.replaced = {"best_step": self._best["step"], "last_loss": self._latest["loss"]}
 
     def _take(self, trainer: Trainer, module: CommunicationModule, scores: Scores) -> None:
@@ -87,3 +87,8 @@ class BestCheckpoint(FolderCallback):
         if not (best and latest and best["conditions"] == latest["conditions"]):
             return False
         return not latest["loss"] <= best["loss"] + max(_CLEAR_NATS, _CLEAR_ERRORS * best["standard_error"])
+
+
+def _quick_scores(module: CommunicationModule) -> Scores:
+    rows = module.source.scoring_points
+    return module.ranks.run_on_rank_zero(lambda: score_meetings(module, rows, is_quick=True))

@@ -253,7 +253,7 @@ class Evaluator:
     def _credit(self, summary: Summary) -> Iterator[str]:
         initial, loss, plan = summary["initial_loss"], summary["loss"], self.module.plan or Plan()
         plateau = getattr(callback_of(self.module.trainer, StopEarly), "plateau", None)
-        taken = summary.get("best_step") or summary["steps"]
+        taken = summary["steps"] if summary.get("best_step") is None else summary["best_step"]
         if self.source.datum_shape:
             initial = None
             yield "Both agents learned the given data. The loss shows how well they then communicate."
@@ -265,6 +265,8 @@ class Evaluator:
                 f"{pluralize(imitated, 'step')}, and {pluralize(taken - imitated, 'step')} on the objective followed. "
                 f"The run ends {abs(loss - start_loss):.4f} nats {'below' if loss < start_loss else 'above'} that loss."
             )
+        elif plan.description and not taken:
+            yield f"At the start, {plan.description}. These results owe nothing to gradient steps."
         elif initial is not None:
             start, steps = plan.description, pluralize(taken, "gradient step")
             opening = f"At the start, {start}. That gave a loss of" if start else "The agents began at a loss of"

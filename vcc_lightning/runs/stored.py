@@ -125,7 +125,8 @@ class StoredRun:
             return None
         summary = read_summary(path)
         # A summary from another step describes other weights.
-        return summary if (summary.get("best_step") or summary["steps"]) == self.step else None
+        step = summary["steps"] if summary.get("best_step") is None else summary["best_step"]
+        return summary if step == self.step else None
 
     @property
     def data_state(self) -> dict[str, Any]:
