@@ -1,6 +1,6 @@
 """The figures of docs/background/results.md, from full runs with default settings. `pytest -rP` prints them."""
 
-import os
+import re
 import subprocess
 import sys
 
@@ -93,11 +93,13 @@ def test_the_vowels_reach_the_best_known_loss(fit, real_data):
 def peak_gigabytes(line):
     if sys.platform != "linux":
         pytest.skip("reads Linux's count of peak memory")
-    with subprocess.Popen([sys.executable, "-m", "vcc_lightning", *line.split()], stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    print(f"{line}: peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
-    assert status == 0
-    return usage.ru_maxrss * 1024 / 1e9
+    # A child's ru_maxrss starts from its parent's, so the child reports its own VmHWM.
+    code = "import atexit, runpy; atexit.register(lambda: print(open('/proc/self/status').read()))\n"
+    code += "runpy.run_module('vcc_lightning', run_name='__main__')"
+    report = subprocess.check_output([sys.executable, "-c", code, *line.split()], text=True)
+    peak = int(re.search(r"VmHWM:\s*(\d+) kB", report)[1]) * 1024 / 1e9
+    print(f"{line}: peak {peak:.2f} GB")
+    return peak
 
 
 @slow
