@@ -3,6 +3,8 @@ site_dir: build/docs
 theme:
   name: readthedocs
   highlightjs: false
+extra_css:
+  - tables.css
 nav:
   - index.md
   - Tutorials:
@@ -61,3 +63,6 @@ plugins:
             show_signature: false
             merge_init_into_class: true
             members: false
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false

@@ -138,8 +138,8 @@ def best_teacher(
     At δ = inf this is entropic optimal transport between μ and ν.
 
     Args:
-        cost: -log p(h|d), or any other cost, [..., K, N], with data in rows. inf rules a pair out. An entry that a
-            sparse cost lacks is 0, and gets a warning.
+        cost: -log p(h|d), or any other cost, [..., K, N], with data in rows. inf rules a pair out. A sparse cost
+            must store every entry.
         epsilon: ε, the weight of the rate, 0 or more, [...].
         delta: δ, the weight of the marginal KL, from 0 to inf, [...].
         data_prior: Weights for μ, [..., K]. Uniform by default.
