@@ -78,7 +78,7 @@ def solve(
             sparse lexicon that is too large to be dense, and for a Series.
 
     Returns:
-        Both agents, their plans and their metrics: as tensors if any argument is one, as DataFrames if the lexicon
+        Both agents, their plans and their metrics, as tensors if any argument is one, as DataFrames if the lexicon
             is one, and otherwise as NumPy arrays.
 
     Raises:

@@ -61,7 +61,7 @@ class Frontier:
             seed: Fixes those permutations.
 
         Returns:
-            A row for each language: its `complexity` and `accuracy`; the `epsilon` at which its loss above the
+            A row for each language, with its `complexity` and `accuracy`; the `epsilon` at which its loss above the
                 frontier's, divided by ε, is least; that loss above the frontier's as its `inefficiency`, in nats; and
                 its `gnid` to the frontier's teacher there. With `permutations`, the copies' means are
                 `permuted_inefficiency` and `permuted_gnid`, and `p_value` is the share, among the copies and the
