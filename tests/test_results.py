@@ -169,7 +169,7 @@ def test_the_common_ground_sweep_meets_its_targets(shipped):
 @slow
 @pytest.mark.timeout(3600)
 def test_the_regularisation_sweep_meets_its_targets(shipped):
-    runs = shipped("regularisation").rename(columns={"model.epsilon": "epsilon", "model.delta": "delta"})
+    runs = shipped("regularisation")
     means = runs.groupby(["delta", "epsilon"])[["rate", "distortion"]].mean().groupby("delta").diff()
     assert means["rate"].max() < 0.01 and means["distortion"].min() > -0.01
     assert (runs.query("epsilon == 4")["distinct_data"] == 1).all()
