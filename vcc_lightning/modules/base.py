@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from multiprocessing import parent_process
 from pathlib import Path
 from typing import Any, ClassVar, Self, get_args
 
@@ -100,7 +101,9 @@ class AgentsModule(LightningModule):
             raise InputError(f"this {type(self).__name__} has no agents yet: {advice}")
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        self.require_built("give it its optimiser as the argument `optimizer`, or under LightningCLI --model.optimizer")
+        # ddp_spawn lists the parameters in each new process, before `setup` has built the agents.
+        if parent_process() is None:
+            self.require_built("give its optimiser as the argument `optimizer`, or under a CLI as --model.optimizer")
         return super().parameters(recurse)
 
     def setup(self, stage: str) -> None:
