@@ -288,6 +288,13 @@ def test_the_judge_agrees_with_every_report(case, vcc_command):
         check_the_commands(case, path, vcc_command)
 
 
+def test_the_rows_that_fill_up_a_game_count_once(vcc_command):
+    """The text table holds out 27 rows, which do not divide into games of four."""
+    case = {"channel": "ordered", "table": "text", "likelihood": "contrastive", "agents": "new", "precision": "32-true"}
+    case |= {"also": None, "teachers": 1, "init_from": False, "batch_size": 9}
+    check_the_commands(case, write_table("text", "contrastive"), vcc_command)
+
+
 @pytest.mark.parametrize(("table", "likelihood"), REFUSED)
 def test_the_other_combinations_are_refused_in_one_line(table, likelihood):
     model = model_settings({"channel": "messages", "likelihood": likelihood})

@@ -148,10 +148,12 @@ class ObjectiveMetric(Metric):
         draws: int,
         generator: torch.Generator,
         marginal: Marginal | None = None,
+        is_target: Tensor | None = None,
     ) -> None:
         """Add `hypotheses` [N, D] from `marginal`, with so many `draws` for each, or by exact sums at 0.
 
-        In a game, each run of `candidates` rows is played together.
+        In a game, each run of `candidates` rows is played together. Exact sums take `is_target` [N], which is False
+        for the rows that are only there to fill up a game.
         """
         likelihood = channel.likelihood
         self.extras = ["success"] * (
@@ -159,8 +161,12 @@ class ObjectiveMetric(Metric):
         )
         if likelihood.value_counts and not channel.observation_shape:
             self.most_information = sum(map(math.log, likelihood.value_counts))
-        for part in channel.in_parts(hypotheses, draws):
+        parts = channel.in_parts(hypotheses, draws)
+        masks = [None] * len(parts) if is_target is None else is_target.split(len(parts[0]))
+        for part, mask in zip(parts, masks, strict=True):
             rows, shares = (part, None) if draws else channel.thinned(part)
+            count = len(part) if mask is None else int(mask.sum())
+            shares = shares if mask is None else mask.to(channel.anchor) / count
             estimates = channel(rows, channel.noise(len(part), draws, generator) if draws else None)
             estimates = estimates if shares is None else estimates._replace(shares=shares)
             log_density = marginal.log_density(part.cpu()) if marginal and likelihood.has_density else None
@@ -168,7 +174,7 @@ class ObjectiveMetric(Metric):
             if "success" in self.extras and not likelihood.has_density:
                 extras["accuracy"] = hits(channel, part, generator)
             self.extras = list(dict.fromkeys([*self.extras, *extras]))
-            self.update(estimates, len(part), log_density, extras)
+            self.update(estimates, count, log_density, extras)
 
     def update(
         self, estimates: Estimates, count: int, log_density: Tensor | None = None, extras: Mapping[str, Tensor] = {}

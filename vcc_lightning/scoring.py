@@ -65,7 +65,7 @@ class Scorer:
     ) -> None:
         self._channel, self._marginal, self._ranks = channel, marginal, ranks or Ranks()
         self._effort, self._device = _QUICK_SHARE if is_quick else 1.0, channel.standardizer.centre.device
-        self._candidates, self._draws = channel.likelihood.candidates, 0
+        self._candidates, self._draws, self._fillers = channel.likelihood.candidates, 0, 0
         self._sums_hypotheses = bool(channel.likelihood.value_counts) and not channel.observation_shape
         # Games need rows of all kinds to meet, and a sum over the hypotheses needs them all.
         self._is_pooled = self._candidates > 1 or (self._sums_hypotheses and not channel.scores_exactly)
@@ -97,7 +97,9 @@ class Scorer:
             name: found[key] / math.sqrt(max(rows - 1, 1)) for name in values if (key := f"{name}_deviation") in found
         }
         bounds = self._bounds(values) if self._draws and (self._effort == 1 or self._sums_hypotheses) else {}
-        return Scores(values, errors, bounds, self._metric.data_marginal.cpu(), rows, targets, self._draws)
+        return Scores(
+            values, errors, bounds, self._metric.data_marginal.cpu(), rows, targets + self._fillers, self._draws
+        )
 
     def _reservoir(self) -> Reservoir:
         return Reservoir(seeded_generator(0, "scored sample", self._ranks.rank))
@@ -115,14 +117,20 @@ class Scorer:
             entries = channel.entries_per_hypothesis(1)
             samples = min(self._effort * min(_SAMPLES, _SAMPLE_ENTRIES // entries), most)
             self._draws = max(min(int(samples / len(played)), _ROW_ENTRIES // entries), 1)
-        for part in split(played, self._candidates):
-            self._score(part)
+        # The rows that fill up a deal's last game would otherwise count twice in an exact sum.
+        count, fillers = len(self._rows), 0 if self._draws else -len(self._rows) % self._candidates
+        is_target = torch.arange(len(played)) % (count + fillers) < count
+        self._fillers += int((~is_target).sum())
+        parts = split(played, self._candidates)
+        for part, mask in zip(parts, is_target.split([len(part) for part in parts]), strict=True):
+            self._score(part, mask if fillers else None)
 
     @torch.no_grad()
-    def _score(self, rows: Tensor) -> None:
+    def _score(self, rows: Tensor, is_target: Tensor | None = None) -> None:
         # Without autocast, so that the scores are those of `teach` and `infer`.
         with eval_mode(self._channel), torch.autocast(self._channel.anchor.device.type, enabled=False):
-            self._metric.score(self._channel, rows.to(self._device), self._draws, self._generator, self._marginal)
+            rows = rows.to(self._device)
+            self._metric.score(self._channel, rows, self._draws, self._generator, self._marginal, is_target)
 
     def _bounds(self, values: dict[str, float]) -> dict[str, list[float]]:
         """Bounds on marginal_kl and mutual_information. If they meet, `values` are corrected in place.
